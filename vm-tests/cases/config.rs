@@ -1,0 +1,76 @@
+//! A bad file is refused with its line, and a good one takes effect without a restart.
+
+use std::fs;
+
+use crate::harness::cases;
+use crate::kit::Via::Run;
+use crate::kit::agent::{self, USUAL_OFFER};
+use crate::kit::{MIB, Process, SHARED_DIRECTORY, attempt, sh};
+
+cases![
+    mistakes_are_refused_with_their_line,
+    bad_reload_keeps_the_old_file_in_force,
+    larger_offer_admits_a_waiting_build,
+    sighup_reloads,
+];
+
+fn mistakes_are_refused_with_their_line() {
+    let file = format!("{SHARED_DIRECTORY}/bad.toml");
+    for (line, culprit) in [
+        (r#"features = ["mem:lots"]"#, "lots"),
+        (r#"features = ["mem:0"]"#, "mem:0"),
+        (r#"features = ["mem:99999999999999999999"]"#, "99999999999999999999"),
+        // The fix for a misspelt key is the right spelling.
+        (r#"faetures = ["mem:4"]"#, "features"),
+    ] {
+        fs::write(&file, format!("# A comment.\n\n{line}\n")).unwrap();
+        for command in ["check-config", "daemon --config"] {
+            attempt(&format!("buildgovernor {command} {file}"))
+                .exited(78)
+                .said("bad.toml:3")
+                .said(culprit);
+        }
+    }
+}
+
+fn bad_reload_keeps_the_old_file_in_force() {
+    agent::offer(USUAL_OFFER);
+    let (pid, features) = (agent::pid(), agent::status().features);
+    let journal = format!(
+        "journalctl --follow --lines all --output cat _PID={pid} --since @{} >&2",
+        sh("date +%s")
+    );
+    let mut journal = Process::spawn("journal", &journal);
+    agent::write_config("cpu:2 mem:lots", "");
+    journal.wait_for_log("config.toml:1");
+
+    let status = agent::status();
+    assert_eq!(status.capacity["mem"], 512 * MIB);
+    assert_eq!((agent::pid(), status.features), (pid, features));
+    Run.running("unharmed", "mem:512M").finish();
+    agent::offer(USUAL_OFFER);
+}
+
+fn larger_offer_admits_a_waiting_build() {
+    agent::offer(USUAL_OFFER);
+    let holder = Run.running("holder", "mem:512M");
+    let patient = Run.waiting("patient", "mem:256M");
+    agent::offer("cpu:2 mem:768M");
+    patient.finish();
+    holder.finish();
+}
+
+fn sighup_reloads() {
+    agent::offer(USUAL_OFFER);
+    // A write through a link in another directory is one that a watch on this one cannot see.
+    let link = format!("{SHARED_DIRECTORY}/linked.toml");
+    fs::hard_link(agent::CONFIG, &link).unwrap();
+    fs::write(&link, "features = \"cpu:2 mem:512M matlab:3\"\n").unwrap();
+    fs::remove_file(link).unwrap();
+    let pid = agent::pid();
+    sh("systemctl reload buildgovernor.service");
+    agent::wait_for("the new offer is in force", |status| {
+        status.capacity.get("matlab") == Some(&3)
+    });
+    assert_eq!(agent::pid(), pid);
+}

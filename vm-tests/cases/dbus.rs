@@ -1,0 +1,102 @@
+//! The D-Bus interface, on the system bus and on the agent's own socket.
+
+use std::os::fd::AsFd;
+
+use rustix::process::{PidfdFlags, pidfd_open};
+use zbus::zvariant::Value;
+
+use crate::harness::cases;
+use crate::kit::Via::{Nix, Run};
+use crate::kit::agent::{self, USUAL_OFFER};
+use crate::kit::bus::Transport::{self, Socket, System};
+use crate::kit::bus::{Bus, GOVERNOR, ROOT};
+use crate::kit::{Build, MIB, Status, assert_contains, cgroups, sh, wait_until};
+
+cases![
+    remaining_falls_and_comes_back,
+    fits_says_now_later_or_never,
+    lease_counts_until_it_is_closed(System, Socket),
+    pidfd_is_confined_until_it_exits(System, Socket),
+    acquire_names_its_errors,
+];
+
+fn remaining_falls_and_comes_back() {
+    agent::offer(USUAL_OFFER);
+    let bus = Bus::connect(System);
+    let mut changes = bus.watch();
+    assert_eq!(remaining_by_busctl(), 512 * MIB);
+    let build = Nix.running("watched", "mem:384M");
+    changes.wait_for_remaining("mem", 128 * MIB);
+    assert_eq!(remaining_by_busctl(), 128 * MIB);
+    build.finish();
+    changes.wait_for_remaining("mem", 512 * MIB);
+    assert_eq!(remaining_by_busctl(), 512 * MIB);
+}
+
+fn remaining_by_busctl() -> u64 {
+    let reply =
+        sh(&format!("busctl --json=short get-property {GOVERNOR} {ROOT} {GOVERNOR} Remaining"));
+    let reply: serde_json::Value = serde_json::from_str(&reply).unwrap();
+    reply["data"]["mem"].as_u64().unwrap()
+}
+
+fn fits_says_now_later_or_never() {
+    agent::offer(USUAL_OFFER);
+    let holder = Run.running("holder", "mem:256M");
+    let bus = Bus::connect(System);
+    for (need, expected) in [("mem:256M", "now"), ("mem:512M", "later"), ("mem:4", "never")] {
+        let reply = bus.call(ROOT, GOVERNOR, "Fits", &(vec![need],)).unwrap();
+        let (verdict, reason): (String, String) = reply.body().deserialize().unwrap();
+        assert_eq!(verdict, expected, "{need}: {reason}");
+    }
+    holder.finish();
+}
+
+fn lease_counts_until_it_is_closed(transport: Transport) {
+    agent::offer(USUAL_OFFER);
+    let bus = Bus::connect(transport);
+    let first = bus.acquire(&["mem:512M"], &[("name", "first".into())]).unwrap();
+    let second = bus.acquire(&["mem:256M"], &[]).unwrap();
+    assert_eq!(bus.state(&first), "granted");
+    assert_eq!(bus.state(&second), "waiting");
+    assert_eq!(agent::status().grant("first").held["mem"], 512 * MIB);
+
+    drop(first);
+    wait_until("the second is granted", || bus.state(&second) == "granted");
+    // It is the lease that holds the grant, and not the connection.
+    drop(bus);
+    assert_eq!(agent::status().remaining["mem"], 256 * MIB);
+    drop(second);
+    agent::wait_for("everything is returned", Status::is_idle);
+}
+
+fn pidfd_is_confined_until_it_exits(transport: Transport) {
+    agent::offer(USUAL_OFFER);
+    let mut process = Build::under("adopted", "env");
+    let pidfd = pidfd_open(process.pid(), PidfdFlags::empty()).unwrap();
+    let bus = Bus::connect(transport);
+    let options = [("pidfd", Value::Fd(pidfd.as_fd().into()))];
+    let grant = bus.acquire(&["mem:384M", "cpu:1"], &options).unwrap();
+    wait_until("it is granted", || bus.state(&grant) == "granted");
+    assert_eq!(cgroups::memory_limit(process.pid()), Some(384 * MIB));
+    assert_eq!(process.sh("nproc"), "1");
+
+    drop((grant, bus));
+    let next = Run.waiting("next", "mem:256M");
+    process.finish();
+    next.finish();
+}
+
+fn acquire_names_its_errors() {
+    agent::offer(USUAL_OFFER);
+    let bus = Bus::connect(System);
+    let _everything = bus.acquire(&["mem:512M"], &[]).unwrap();
+    for (need, name) in [
+        ("mem:4", "org.buildgovernor.Governor1.Error.NeverFits"),
+        ("mem:64M", "org.buildgovernor.Governor1.Error.Busy"),
+        ("mem:lots", "org.freedesktop.DBus.Error.InvalidArgs"),
+    ] {
+        let error = bus.acquire(&[need], &[("wait", false.into())]).unwrap_err();
+        assert_contains(&error.to_string(), name);
+    }
+}

@@ -1,0 +1,77 @@
+//! A declared amount is a guarantee and a cap.
+
+use std::time::{Duration, Instant};
+
+use crate::harness::cases;
+use crate::kit::Via::{self, Nix, Run};
+use crate::kit::agent::{self, USUAL_OFFER};
+use crate::kit::nix::Derivation;
+use crate::kit::{Build, MIB, wait_until};
+
+cases![
+    build_past_its_memory_dies_alone(Nix, Run),
+    one_cpu_is_seen_and_enforced,
+    builds_get_different_cores,
+    grant_file_says_what_is_held(Nix, Run),
+    waiting_never_trips_max_silent_time,
+];
+
+fn build_past_its_memory_dies_alone(via: Via) {
+    agent::offer(USUAL_OFFER);
+    let mut neighbour = Run.running("neighbour", "mem:128M");
+    let holder = neighbour.sh("probe hold 80");
+    let mut greedy = via.running("greedy", "mem:64M");
+    greedy.sh("probe allocate 40");
+    greedy.begin("probe allocate 100");
+    greedy.outcome().failed().said("out of memory: probe was killed at the declared mem:64M");
+    neighbour.sh(&format!("grep VmRSS /proc/{holder}/status && kill {holder}"));
+    neighbour.finish();
+}
+
+fn one_cpu_is_seen_and_enforced() {
+    agent::offer(USUAL_OFFER);
+    let mut build = Build::of(&Derivation::new("single", "cpu:1"), "--cores 2");
+    build.wait_until_running();
+    assert_eq!(build.sh("nproc"), "1");
+    assert_eq!(build.sh("echo $NIX_BUILD_CORES"), "1");
+    let cores: f64 = build.sh("probe spin 4 2").parse().unwrap();
+    assert!((0.3..1.1).contains(&cores), "it used {cores} cores");
+    build.finish();
+}
+
+fn builds_get_different_cores() {
+    agent::offer(USUAL_OFFER);
+    let mut builds = ["first", "second"].map(|name| Run.running(name, "cpu:1"));
+    let [first, second] =
+        builds.each_mut().map(|build| build.sh("grep Cpus_allowed_list /proc/self/status"));
+    assert_ne!(first, second);
+    let third = Run.waiting("third", "cpu:1");
+    for build in builds {
+        build.finish();
+    }
+    third.finish();
+}
+
+fn grant_file_says_what_is_held(via: Via) {
+    agent::offer(USUAL_OFFER);
+    let mut build = via.running("curious", "mem=128M cpu:1");
+    let grant: serde_json::Value = serde_json::from_str(&build.sh("cat $gate/grant")).unwrap();
+    assert_eq!(grant["name"], "curious");
+    assert_eq!(grant["held"]["mem"], 128 * MIB);
+    assert_eq!(grant["held"]["cpu"], 1);
+    build.finish();
+}
+
+fn waiting_never_trips_max_silent_time() {
+    agent::offer(USUAL_OFFER);
+    let holder = Run.running("holder", "mem:512M");
+    let mut quiet = Build::of(&Derivation::new("quiet", "mem:256M"), "--max-silent-time 30");
+    quiet.client.wait_for_log("waiting for");
+    let since = Instant::now();
+    wait_until("the limit has passed", || {
+        since.elapsed() > Duration::from_secs(33) || quiet.client.has_exited()
+    });
+    quiet.assert_waiting();
+    holder.finish();
+    quiet.finish();
+}

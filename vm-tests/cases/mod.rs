@@ -1,0 +1,49 @@
+//! Every case, by topic.
+
+mod access;
+mod arrival;
+mod broken_nodes;
+mod config;
+mod dbus;
+mod discovery;
+mod gpu;
+mod groups;
+mod kvm;
+mod limits;
+mod pool;
+mod proxy;
+mod queue;
+mod refusal;
+mod release;
+mod restart;
+mod run;
+mod setup;
+mod standalone;
+
+use crate::harness::Case;
+
+/// Topics that need no agent come first, and those with one offer are together, to save restarts.
+pub fn all() -> Vec<Case> {
+    let topics = [
+        setup::cases(),
+        standalone::cases(),
+        config::cases(),
+        run::cases(),
+        refusal::cases(),
+        queue::cases(),
+        arrival::cases(),
+        limits::cases(),
+        pool::cases(),
+        release::cases(),
+        dbus::cases(),
+        access::cases(),
+        restart::cases(),
+        kvm::cases(),
+        gpu::cases(),
+        groups::cases(),
+        discovery::cases(),
+        broken_nodes::cases(),
+        proxy::cases(),
+    ];
+    topics.into_iter().flatten().collect()
+}

@@ -1,0 +1,179 @@
+/* What the tests need of a build and busybox cannot do. Linked statically, to run in a sandbox. */
+#define _GNU_SOURCE
+#include <err.h>
+#include <fcntl.h>
+#include <linux/kvm.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+static int must(int result, const char *what) {
+    if (result < 0)
+        err(1, "%s", what);
+    return result;
+}
+
+static int open_node(const char *path) { return must(open(path, O_RDWR | O_NOCTTY), path); }
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+/* obey SOCKET: becomes a shell that reads the test's commands, and answers on descriptor 3. */
+static void obey(char **arguments) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, arguments[0], sizeof address.sun_path - 1);
+    int test = must(socket(AF_UNIX, SOCK_STREAM, 0), "socket");
+    must(connect(test, (struct sockaddr *)&address, sizeof address), arguments[0]);
+    must(dup2(test, 0), "dup2");
+    must(dup2(test, 3), "dup2");
+    execl("/opt/vm-tests/tools/sh", "sh", NULL);
+    err(1, "sh");
+}
+
+/* allocate MIB: touches that much memory. */
+static void allocate(char **arguments) {
+    size_t size = (size_t)atoi(arguments[0]) << 20;
+    volatile char *memory =
+        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+        err(1, "mmap");
+    for (size_t offset = 0; offset < size; offset += 4096)
+        memory[offset] = 1;
+}
+
+/* hold MIB: leaves a process behind that has that much memory, and prints its pid. */
+static void hold(char **arguments) {
+    int ready[2];
+    char byte;
+    must(pipe(ready), "pipe");
+    pid_t holder = must(fork(), "fork");
+    if (holder == 0) {
+        allocate(arguments);
+        must(write(ready[1], "", 1), "write");
+        closefrom(0);
+        pause();
+    }
+    close(ready[1]);
+    if (read(ready[0], &byte, 1) != 1)
+        errx(1, "the holder died");
+    printf("%d\n", holder);
+}
+
+/* spin PROCESSES SECONDS: tries to use every core, and prints how many it got. */
+static void spin(char **arguments) {
+    cpu_set_t every_core;
+    memset(&every_core, 0xff, sizeof every_core);
+    must(sched_setaffinity(0, sizeof every_core, &every_core), "sched_setaffinity");
+    double start = now(), end = start + atof(arguments[1]);
+    for (int left = atoi(arguments[0]); left > 0; left--) {
+        if (must(fork(), "fork") == 0) {
+            while (now() < end)
+                for (volatile int i = 0; i < 100000; i++) {}
+            _exit(0);
+        }
+    }
+    while (wait(NULL) > 0) {}
+    struct rusage usage;
+    getrusage(RUSAGE_CHILDREN, &usage);
+    double used = usage.ru_utime.tv_sec + usage.ru_stime.tv_sec +
+                  (usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) / 1e6;
+    printf("%.2f\n", used / (now() - start));
+}
+
+/* open NODE */
+static void open_only(char **arguments) { open_node(arguments[0]); }
+
+/* open-nonblocking NODE */
+static void open_nonblocking(char **arguments) {
+    must(open(arguments[0], O_RDWR | O_NOCTTY | O_NONBLOCK), arguments[0]);
+}
+
+/* poll DESCRIPTOR MILLISECONDS: says whether it became readable. */
+static void poll_input(char **arguments) {
+    struct pollfd input = {.fd = atoi(arguments[0]), .events = POLLIN};
+    must(poll(&input, 1, atoi(arguments[1])), "poll");
+    puts(input.revents & POLLIN ? "readable" : "quiet");
+}
+
+/* kvm NODE: creates a virtual machine. */
+static void kvm(char **arguments) {
+    must(ioctl(open_node(arguments[0]), KVM_CREATE_VM, 0), "KVM_CREATE_VM");
+    puts("created a VM");
+}
+
+/* time-kvm NODE CALLS: prints the seconds that one cheap ioctl takes. */
+static void time_kvm(char **arguments) {
+    int node = open_node(arguments[0]), calls = atoi(arguments[1]);
+    double start = now();
+    for (int i = 0; i < calls; i++)
+        must(ioctl(node, KVM_GET_API_VERSION, 0), "KVM_GET_API_VERSION");
+    printf("%g\n", (now() - start) / calls);
+}
+
+/* drm NODE: prints the name of the driver behind it. */
+static void drm(char **arguments) {
+    char name[64] = {0};
+    /* DRM_IOCTL_VERSION's argument, whose header libc does not ship everywhere. */
+    struct version {
+        int major, minor, patch;
+        struct {
+            size_t length;
+            char *text;
+        } name, date, description;
+    } version = {.name = {sizeof name - 1, name}};
+    must(ioctl(open_node(arguments[0]), _IOWR('d', 0, struct version), &version), "DRM version");
+    puts(name);
+}
+
+/* time-echo NODE BYTES ROUNDS: prints the seconds until a block written to a terminal is back. */
+static void time_echo(char **arguments) {
+    static char block[1 << 16];
+    int node = open_node(arguments[0]), rounds = atoi(arguments[2]);
+    size_t size = atoi(arguments[1]);
+    if (size > sizeof block)
+        errx(2, "at most %zu bytes", sizeof block);
+    double start = now();
+    for (int i = 0; i < rounds; i++) {
+        for (size_t sent = 0; sent < size;)
+            sent += must(write(node, block, size - sent), "write");
+        for (size_t received = 0; received < size;)
+            received += must(read(node, block, size - received), "read");
+    }
+    printf("%g\n", (now() - start) / rounds);
+}
+
+static const struct {
+    const char *name;
+    int argument_count;
+    void (*run)(char **arguments);
+} commands[] = {
+    {"obey", 1, obey},         {"allocate", 1, allocate},
+    {"hold", 1, hold},         {"spin", 2, spin},
+    {"open", 1, open_only},    {"open-nonblocking", 1, open_nonblocking},
+    {"poll", 2, poll_input},   {"kvm", 1, kvm},
+    {"time-kvm", 2, time_kvm}, {"drm", 1, drm},
+    {"time-echo", 3, time_echo},
+};
+
+int main(int argc, char **argv) {
+    for (size_t i = 0; i < sizeof commands / sizeof *commands; i++) {
+        if (argc == commands[i].argument_count + 2 && strcmp(argv[1], commands[i].name) == 0) {
+            commands[i].run(argv + 2);
+            return 0;
+        }
+    }
+    errx(2, "no such command, or the wrong number of arguments");
+}

@@ -1,0 +1,107 @@
+//! Starts and stops the QEMU process.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::Guest;
+use super::cache::Cache;
+use super::protocol::PORT_NAME;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lifetime {
+    ThisRun,
+    /// The guest outlives this process, for the next run to adopt.
+    Kept,
+}
+
+/// Starts a guest, and returns the host's end of its serial port.
+pub fn start(cache: &Cache, guest: Guest, image: &Path, lifetime: Lifetime) -> Result<UnixStream> {
+    let log = cache.running("qemu.log");
+    let mut command = Command::new("setpriv");
+    match lifetime {
+        Lifetime::ThisRun => command.args(["--pdeathsig", "KILL"]),
+        Lifetime::Kept => command.process_group(0),
+    };
+    let mut qemu = command
+        .arg("qemu-system-x86_64")
+        .args(arguments(guest, image))
+        .current_dir(cache.running(""))
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(File::create(&log)?)
+        .spawn()
+        .context("cannot start QEMU")?;
+    while qemu.try_wait()?.is_none() {
+        if let Ok(port) = connect(cache) {
+            thread::spawn(move || qemu.wait());
+            return Ok(port);
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+    bail!("QEMU did not start: {}", fs::read_to_string(log)?)
+}
+
+pub fn connect(cache: &Cache) -> io::Result<UnixStream> {
+    UnixStream::connect(cache.running("port"))
+}
+
+/// Ends the running guest, if there is one, whichever run started it.
+pub fn stop(cache: &Cache) {
+    if let Ok(mut monitor) = UnixStream::connect(cache.running("monitor")) {
+        let _ = monitor.write_all(b"quit\n");
+        // The socket closes when QEMU is gone.
+        let _ = io::copy(&mut monitor, &mut io::sink());
+    }
+}
+
+fn arguments(guest: Guest, image: &Path) -> Vec<String> {
+    let image = image.display();
+    let port = format!("virtserialport,chardev=port,name={PORT_NAME}");
+    [
+        ["-accel", "tcg,thread=multi"],
+        // Five-level paging and `rep movsb` are much slower to emulate than what they replace.
+        ["-cpu", "max,la57=off,erms=off"],
+        ["-smp", "2"],
+        ["-m", "3G"],
+        ["-nodefaults", "-no-reboot"],
+        ["-display", "none"],
+        ["-nic", "none"],
+        ["-kernel", &format!("{image}/vmlinuz")],
+        ["-initrd", &format!("{image}/initrd.img")],
+        ["-append", &kernel_command_line(guest)],
+        ["-drive", &format!("file={image}/root.img,format=raw,if=virtio,snapshot=on")],
+        ["-virtfs", "local,path=share,mount_tag=share,security_model=none,readonly=on"],
+        ["-serial", "file:console.log"],
+        ["-monitor", "unix:monitor,server=on,wait=off"],
+        ["-chardev", "socket,id=port,path=port,server=on,wait=off"],
+        ["-device", "virtio-serial-pci"],
+        ["-device", &port],
+        ["-device", "virtio-rng-pci"],
+        // With vgem, this makes two real DRM render nodes.
+        ["-device", "virtio-gpu-pci"],
+    ]
+    .as_flattened()
+    .iter()
+    .map(|argument| argument.to_string())
+    .collect()
+}
+
+fn kernel_command_line(guest: Guest) -> String {
+    let cgroups = match guest {
+        Guest::Current => "",
+        Guest::Old => "systemd.unified_cgroup_hierarchy=0",
+    };
+    // no_timer_check: on a busy host the kernel's test of the timer fails, and it panics.
+    format!(
+        "root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check mitigations=off \
+         init_on_alloc=0 modprobe.blacklist=virtio_gpu drm_kms_helper.fbdev_emulation=0 {cgroups}"
+    )
+}

@@ -1,0 +1,94 @@
+//! The system's agent: installed by `setup` when first needed, and reconfigured for each case.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::process::Command;
+
+use super::{Status, nix, sh, wait_until};
+
+pub const CONFIG: &str = "/etc/buildgovernor/config.toml";
+
+/// Most cases offer this, so that nix-daemon seldom has to restart between them.
+pub const USUAL_OFFER: &str = "cpu:2 mem:512M";
+
+/// Starts a bare feature that is unique to each configuration, and shows when that is in force.
+pub const MARKER: &str = "configuration-";
+
+const INSTALLED_MARK: &str = "/run/vm-tests.installed";
+
+#[track_caller]
+pub fn offer(features: &str) {
+    configure(features, "");
+}
+
+/// Returns once the agent has these features and the `rest` of the file in force.
+#[track_caller]
+pub fn configure(features: &str, rest: &str) {
+    let marker = write_config(features, rest);
+    if !is_installed() {
+        install();
+    }
+    wait_for("the configuration is in force", |status| status.features.contains(&marker));
+}
+
+/// Replaces the file, and returns its marker.
+pub fn write_config(features: &str, rest: &str) -> String {
+    let mut hasher = DefaultHasher::new();
+    (features, rest).hash(&mut hasher);
+    let marker = format!("{MARKER}{:x}", hasher.finish());
+    let text = format!("features = \"{features} {marker}\"\n{rest}\n");
+    print!("--- {CONFIG}\n{text}");
+    let draft = Path::new(CONFIG).with_extension("draft");
+    fs::create_dir_all(draft.parent().unwrap()).unwrap();
+    fs::write(&draft, text).unwrap();
+    fs::rename(draft, CONFIG).unwrap();
+    marker
+}
+
+pub fn is_installed() -> bool {
+    Path::new(INSTALLED_MARK).exists()
+}
+
+#[track_caller]
+pub fn install() {
+    sh("buildgovernor setup");
+    fs::write(INSTALLED_MARK, "").unwrap();
+    // Connecting nix-daemon is setup's job, so the kit must not do it for it.
+    nix::assume_daemon_is_fresh();
+}
+
+#[track_caller]
+pub fn uninstall() {
+    if is_installed() {
+        sh("buildgovernor setup --undo");
+        fs::remove_file(INSTALLED_MARK).unwrap();
+        nix::assume_daemon_is_fresh();
+    }
+}
+
+/// Zero while the service has no process.
+pub fn pid() -> i32 {
+    let pid = sh("systemctl show --property MainPID --value buildgovernor.service");
+    pid.parse().unwrap()
+}
+
+#[track_caller]
+pub fn status() -> Status {
+    try_status().expect("the agent answers")
+}
+
+/// Waits for a condition on the status, through any restart of the agent.
+#[track_caller]
+pub fn wait_for(what: &str, mut condition: impl FnMut(&Status) -> bool) {
+    wait_until(what, || try_status().is_ok_and(|status| condition(&status)));
+}
+
+fn try_status() -> Result<Status, String> {
+    let mut command = Command::new("buildgovernor");
+    let output = command.args(["status", "--json"]).output().unwrap();
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).into_owned());
+    }
+    Ok(serde_json::from_slice(&output.stdout).expect("the status is in its documented form"))
+}

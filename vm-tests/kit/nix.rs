@@ -1,0 +1,99 @@
+//! Derivations that need no nixpkgs, and the stock Nix that builds them.
+
+use std::fs;
+
+use super::{Process, SHARED_DIRECTORY, Shell, TOOLS, agent, sh};
+use crate::harness::Guest;
+
+pub const CONFIG: &str = "/etc/nix/nix.conf";
+/// The root of a second store, which nix-daemon knows nothing of.
+pub const OTHER_STORE: &str = "/var/lib/other-store";
+const AGENT_CONFIG: &str = "/run/buildgovernor/nix.conf";
+/// The settings that nix-daemon was last started with.
+const DAEMON_SETTINGS: &str = "/run/vm-tests.nix-settings";
+
+/// Its builder is a `Shell` of the same name, and its output is that shell's socket's path.
+pub struct Derivation {
+    name: String,
+    attributes: String,
+}
+
+impl Derivation {
+    pub fn new(name: &str, needs: &str) -> Derivation {
+        let features: Vec<_> = needs.split_whitespace().map(|n| format!("{n:?}")).collect();
+        Derivation {
+            name: name.to_owned(),
+            attributes: format!("requiredSystemFeatures = [ {} ];", features.join(" ")),
+        }
+    }
+
+    /// Adds attributes, written in Nix without single quotes.
+    pub fn with(mut self, attributes: &str) -> Derivation {
+        self.attributes.extend([" ", attributes]);
+        self
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn expression(&self) -> String {
+        let Derivation { name, attributes } = self;
+        let (command, socket) = (Shell::command(name), Shell::socket(name));
+        format!(
+            r#"(derivation {{ name = "{name}"; system = "x86_64-linux"; builder = "{TOOLS}/sh"; args = [ "-c" "{command} && echo {socket} >${{placeholder "out"}}" ]; {attributes} }})"#
+        )
+    }
+}
+
+/// One client of nix-daemon, building all of these.
+pub fn build(derivations: &[&Derivation], options: &str) -> Process {
+    let list: Vec<_> = derivations.iter().map(|d| d.expression()).collect();
+    let label = derivations[0].name();
+    build_expression(label, &format!("[ {} ]", list.join(" ")), options)
+}
+
+pub fn build_expression(label: &str, expression: &str, options: &str) -> Process {
+    restart_daemon_if_stale();
+    // Left to itself, root's client would build without the daemon.
+    let command = format!("env NIX_REMOTE=daemon nix-build --no-out-link {options} -E");
+    Process::spawn(label, &format!("{command} '{expression}'"))
+}
+
+/// The nix.conf of a user who has not heard of the agent.
+pub fn own_config() -> String {
+    let experiments = match Guest::here() {
+        Guest::Current => "extra-experimental-features = cgroups auto-allocate-uids\n",
+        Guest::Old => "",
+    };
+    format!(
+        "sandbox = true\n\
+         build-users-group = nixbld\n\
+         substituters =\n\
+         max-jobs = 4\n\
+         fsync-metadata = false\n\
+         extra-sandbox-paths = {TOOLS} {SHARED_DIRECTORY}\n\
+         {experiments}"
+    )
+}
+
+/// Records that nix-daemon is to be trusted to have the present settings.
+pub fn assume_daemon_is_fresh() {
+    fs::write(DAEMON_SETTINGS, settings()).unwrap();
+}
+
+pub fn restart_daemon_if_stale() {
+    if fs::read_to_string(DAEMON_SETTINGS).ok() != Some(settings()) {
+        // Cases restart it faster than systemd's rate limit allows.
+        sh("systemctl reset-failed nix-daemon.service nix-daemon.socket 2>/dev/null || true
+            systemctl restart nix-daemon.service");
+        assume_daemon_is_fresh();
+    }
+}
+
+fn settings() -> String {
+    let files = [CONFIG, AGENT_CONFIG].map(|path| fs::read_to_string(path).unwrap_or_default());
+    let words = files.iter().flat_map(|text| text.split_whitespace());
+    let words: Vec<_> = words.filter(|word| !word.contains(agent::MARKER)).collect();
+    words.join(" ")
+}
