@@ -1,0 +1,9 @@
+{
+  imports = [
+    ./agent.nix
+    ./assertions.nix
+    ./guix-daemon.nix
+    ./nix-daemon.nix
+    ./options.nix
+  ];
+}

@@ -1,0 +1,43 @@
+# Connects Nix. Nothing here makes nix-daemon depend on the agent, so a broken agent cannot stop the
+# rebuild that mends it.
+{ config, lib, ... }:
+
+let
+  cfg = config.services.buildgovernor;
+
+  # The agent writes this, because the amounts to advertise are known only on the running host.
+  agentSettings = "/run/buildgovernor/nix.conf";
+  lastSeen = "/run/buildgovernor-nix-settings.seen";
+in
+{
+  config = lib.mkIf (cfg.enable && cfg.governNix) {
+    # Last, since a later `system-features =` would discard the `extra-` lines of the file.
+    # `!include` passes over a missing file.
+    nix.extraOptions = lib.mkAfter "!include ${agentSettings}";
+
+    # nix-daemon reads its settings once. A restart trigger would race with the agent's reload, and
+    # would miss an agent that starts late, so follow the file itself.
+    systemd.paths.buildgovernor-nix-settings = {
+      description = "Changes to the Nix settings of buildgovernor";
+      wantedBy = [ "buildgovernor.service" ];
+      before = [ "buildgovernor.service" ];
+      pathConfig.PathChanged = agentSettings;
+    };
+
+    systemd.services.buildgovernor-nix-settings = {
+      description = "Make nix-daemon read the Nix settings of buildgovernor";
+      startLimitIntervalSec = 0;
+      serviceConfig.Type = "oneshot";
+      # The restart spares running builds (KillMode=process). Comparing first keeps an agent in a
+      # crash loop from driving nix-daemon into its start limit.
+      script = ''
+        while settings=$(cat ${agentSettings} 2>/dev/null || echo "# absent")
+          [ "$settings" != "$(cat ${lastSeen} 2>/dev/null)" ]
+        do
+          systemctl try-restart nix-daemon.service
+          printf '%s\n' "$settings" >${lastSeen}
+        done
+      '';
+    };
+  };
+}

@@ -1,0 +1,3 @@
+final: _: {
+  buildgovernor = final.callPackage ./package.nix { };
+}
