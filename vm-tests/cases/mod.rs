@@ -8,8 +8,13 @@ mod dbus;
 mod discovery;
 mod gpu;
 mod groups;
+mod guix;
+mod guix_kit;
+mod guix_system;
 mod kvm;
 mod limits;
+mod nixos;
+mod nixos_guix_sources;
 mod pool;
 mod proxy;
 mod queue;
@@ -44,6 +49,9 @@ pub fn all() -> Vec<Case> {
         discovery::cases(),
         broken_nodes::cases(),
         proxy::cases(),
+        nixos::cases(),
+        guix::cases(),
+        guix_system::cases(),
     ];
     topics.into_iter().flatten().collect()
 }

@@ -1,0 +1,110 @@
+//! Stock guix-daemon under systemd, connected by `buildgovernor setup`.
+
+use std::os::unix::net::UnixStream;
+
+use super::guix_kit::Declared::{Features, Nothing, Property};
+use super::guix_kit::Kind::{self, Root, Rootless};
+use super::guix_kit::{GuixBuild, STOCK_BUILD_USERS, Store, client};
+use crate::harness::{Guest::Current, cases};
+use crate::kit::Via::{Nix, Run};
+use crate::kit::drm::{self, GPUS};
+use crate::kit::{agent, sh, wait_until};
+
+cases![
+    builds_are_governed(Root, Rootless).only(Current),
+    waiting_builds_do_not_exhaust_the_build_users.only(Current),
+    the_daemon_starts_when_the_agent_cannot.only(Current),
+];
+
+fn connect(kind: Kind, features: &str, rest: &str) -> Store {
+    let store = Store::new(kind);
+    sh("systemctl start guix-daemon.service");
+    agent::configure(features, rest);
+    wait_for_daemon();
+    store
+}
+
+fn wait_for_daemon() {
+    wait_until("guix-daemon listens", || {
+        UnixStream::connect("/var/guix/daemon-socket/socket").is_ok()
+    });
+}
+
+/// One case, because changing the kind of daemon takes longer than the builds.
+fn builds_are_governed(kind: Kind) {
+    let rule = "[[rule]]\nname = \"ruled-*\"\nneeds = \"mem:64M\"\n";
+    let _store = connect(kind, agent::USUAL_OFFER, &(drm::config(1) + rule));
+    check_one_ledger_with_nix_and_run();
+    check_caps_and_refusals();
+    check_devices();
+}
+
+fn check_one_ledger_with_nix_and_run() {
+    let first = GuixBuild::running("first", Features("mem=256M"));
+    let nix = Nix.running("from-nix", "mem:128M");
+    let run = Run.running("from-run", "mem:128M");
+    let status = agent::status();
+    assert_eq!(status.grant("first").source, "guix");
+    assert_eq!(status.remaining["mem"], 0);
+
+    let second = GuixBuild::waiting("second", Property("mem=256M cpu=1"));
+    let behind = Run.waiting("behind", "mem:256M");
+    nix.finish();
+    run.finish();
+    second.finish().said("first holds 256M").said("buildgovernor: admitted after");
+    behind.finish();
+    first.finish();
+}
+
+fn check_caps_and_refusals() {
+    let greedy = client(&["ruled-1.0"], Nothing, "probe allocate 128").wait();
+    greedy.failed().said("buildgovernor: out of memory").said("mem:64M");
+    let huge = client(&["huge"], Features("mem=4"), "true").wait();
+    huge.failed().said("buildgovernor: can never run here");
+}
+
+fn check_devices() {
+    let [gpu, _] = GPUS;
+    let script =
+        format!("probe drm {}; echo cores=$NIX_BUILD_CORES; : </dev/buildgovernor/grant", gpu.node);
+    client(&["holder"], Features("gpu=1 cpu=1"), &script)
+        .wait()
+        .succeeded()
+        .said(gpu.driver)
+        .said("cores=1");
+    client(&["bystander"], Nothing, &script)
+        .wait()
+        .failed()
+        .said(&format!("{}: No such file", gpu.node));
+}
+
+fn waiting_builds_do_not_exhaust_the_build_users() {
+    let _store = connect(Root, agent::USUAL_OFFER, "");
+    let holder = Run.running("holder", "mem:512M");
+    let names: Vec<String> =
+        (0..STOCK_BUILD_USERS + 2).map(|index| format!("queued-{index}")).collect();
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+
+    let mut queued = client(&names, Features("mem=64M"), "true");
+    agent::wait_for("every build waits", |status| {
+        status.waiting == names.len() || queued.has_exited()
+    });
+    holder.finish();
+    queued.wait().succeeded();
+}
+
+fn the_daemon_starts_when_the_agent_cannot() {
+    let _store = connect(Rootless, agent::USUAL_OFFER, "");
+    // The state after booting with a bad configuration.
+    sh(&format!(
+        "systemctl stop guix-daemon.service buildgovernor.service
+        systemctl stop buildgovernor-builds.scope
+        while umount --lazy /run/buildgovernor/gate 2>/dev/null; do :; done
+        echo 'features = \"mem:0\"' >{}
+        systemctl start guix-daemon.service",
+        agent::CONFIG
+    ));
+    wait_for_daemon();
+    client(&["ungoverned"], Nothing, "[ ! -e /dev/buildgovernor ]").wait().succeeded();
+    agent::uninstall();
+}

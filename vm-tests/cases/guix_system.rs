@@ -1,0 +1,112 @@
+//! The channel in guix/, with real Guix and a real Shepherd.
+
+use std::path::Path;
+
+use super::guix_kit::Declared::{Features, Nothing};
+use super::guix_kit::Kind::{self, Root, Rootless};
+use super::guix_kit::{GuixBuild, Store, client, guile};
+use super::nixos_guix_sources as sources;
+use crate::harness::{Guest::Current, cases};
+use crate::kit::{MIB, Process, agent, assert_contains, attempt, sh, wait_until};
+
+cases![
+    the_service_folds_and_refuses_bad_values.only(Current),
+    shepherd_governs_a_rootless_daemon.only(Current).timeout_secs(300),
+    shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it.only(Current).timeout_secs(300),
+];
+
+const DIRECTORY: &str = "/opt/vm-tests/guix-system";
+const HERD: &str = "herd --socket /opt/vm-tests/guix-system/control/socket";
+
+/// Has the service's own definitions, and Guix's own for guix-daemon. The agent is not started.
+struct Shepherd {
+    _process: Process,
+    _store: Store,
+}
+
+impl Shepherd {
+    fn start(kind: Kind) -> Shepherd {
+        let store = Store::new(kind);
+        sh(&format!("rm -rf {DIRECTORY}; {} {kind:?} {DIRECTORY}", guile("render-shepherd.scm")));
+        // Guix System mounts its store read-only, and the daemon's service counts on that.
+        sh(&format!(
+            "install -D -m 644 {DIRECTORY}/config.toml {}
+            mkdir -m 700 {DIRECTORY}/control
+            mount --bind -o ro /gnu/store /gnu/store",
+            agent::CONFIG
+        ));
+        let process = Process::spawn(
+            "shepherd",
+            &format!(
+                "env GUILE_AUTO_COMPILE=0 shepherd --config {DIRECTORY}/shepherd.scm --logfile /dev/stderr \
+                 --socket {DIRECTORY}/control/socket --pid={DIRECTORY}/pid"
+            ),
+        );
+        wait_until("shepherd listens", || Path::new(DIRECTORY).join("pid").exists());
+        wait_until("shepherd has its services", || {
+            attempt(&format!("{HERD} status guix-daemon")).code == 0
+        });
+        let shepherd = Shepherd { _process: process, _store: store };
+        sh(&format!("{HERD} start guix-daemon; {HERD} start buildgovernor-doorbell"));
+        shepherd
+    }
+}
+
+impl Drop for Shepherd {
+    fn drop(&mut self) {
+        attempt(&format!(
+            "set +e
+            {HERD} stop root
+            tail -n 20 /var/log/buildgovernor.log /var/log/guix-daemon.log
+            rm -f /var/log/buildgovernor.log /var/log/guix-daemon.log
+            if cd /sys/fs/cgroup/buildgovernor; then
+                echo 1 >cgroup.kill
+                until grep -q 'populated 0' cgroup.events; do sleep 0.1; done
+                find $PWD -depth -type d -delete
+            fi
+            umount --lazy /gnu/store /run/buildgovernor/gate
+            rm -rf /run/buildgovernor /run/buildgovernor-doorbell /etc/buildgovernor"
+        ));
+    }
+}
+
+fn the_service_folds_and_refuses_bad_values() {
+    sources::install();
+    sh(&format!("cd /tmp; {}", guile("service-test.scm")));
+}
+
+fn shepherd_governs_a_rootless_daemon() {
+    let _shepherd = Shepherd::start(Rootless);
+    sh(&format!("{HERD} start buildgovernor"));
+    check_builds_are_governed();
+}
+
+fn shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it() {
+    let _shepherd = Shepherd::start(Root);
+    client(&["ungoverned"], Nothing, "[ ! -e /dev/buildgovernor ]").wait().succeeded();
+    assert_contains(&sh("cat /var/log/guix-daemon.log"), "buildgovernor: builds are NOT governed");
+
+    sh(&format!("{HERD} start buildgovernor; {HERD} restart guix-daemon"));
+    check_builds_are_governed();
+}
+
+fn check_builds_are_governed() {
+    let config: toml::Table = sh(&format!("cat {}", agent::CONFIG)).parse().unwrap();
+    assert_eq!(config["rule"][1]["name"].as_str(), Some("a \"quoted\" \\ näme\n*"));
+    assert_eq!(agent::status().capacity["mem"], 512 * MIB);
+
+    let first = GuixBuild::running("first", Features("mem=512M"));
+    assert_eq!(
+        sh("findmnt --noheadings /dev/full || true"),
+        "",
+        "the doorbell is the daemon's alone"
+    );
+    sh(&format!("{HERD} reload buildgovernor; {HERD} restart buildgovernor"));
+    let second = GuixBuild::waiting("second", Features("mem=256M"));
+    first.finish();
+    second.finish().said("buildgovernor: admitted after");
+
+    let greedy = client(&["ruled-1.0"], Nothing, "probe allocate 128").wait();
+    greedy.failed().said("buildgovernor: out of memory");
+    agent::wait_for("every grant is returned", |status| status.is_idle());
+}

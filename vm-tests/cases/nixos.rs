@@ -1,0 +1,257 @@
+//! The module in nixos/, evaluated by real Nix on a stand-in for nixpkgs, and then run.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use super::nixos_guix_sources::{self as sources, CHECKOUT};
+use crate::harness::{Guest::Current, cases};
+use crate::kit::Via::Nix;
+use crate::kit::nix::{self, Derivation};
+use crate::kit::{
+    Build, Outcome, SHARED_DIRECTORY, agent, assert_contains, attempt, sh, wait_until,
+};
+
+cases![
+    bad_values_fail_at_evaluation.only(Current),
+    a_file_that_the_agent_would_refuse_fails_the_build.only(Current),
+    every_option_renders_and_text_stays_text.only(Current),
+    the_bare_switch_governs_and_a_later_switch_loses_no_build.only(Current),
+    a_broken_agent_does_not_stop_a_rebuild.only(Current),
+    expanded_features_are_those_that_the_agent_advertises.only(Current),
+    test_needs_are_held_only_between_the_check_hooks.only(Current),
+];
+
+const EXPRESSION: &str = "/tmp/nixos-case.nix";
+
+/// `configuration` is the body of a module in which the service is enabled.
+fn with_system(command: &str, configuration: &str) -> Outcome {
+    sources::install();
+    let enabled = "{ services.buildgovernor.enable = true; }";
+    let module = format!("{{ imports = [ {enabled} ]; {configuration} }}");
+    println!("--- configuration\n{configuration}");
+    fs::write(
+        EXPRESSION,
+        format!("import {CHECKOUT}/vm-tests/nixos/stand-in {{ configuration = {module}; }}"),
+    )
+    .unwrap();
+    attempt(&format!("{command} {EXPRESSION} --attr root"))
+}
+
+fn try_build_system(configuration: &str) -> Outcome {
+    with_system("nix-build --no-out-link --option sandbox false", configuration)
+}
+
+/// Returns the tree of its files.
+fn build_system(configuration: &str) -> String {
+    try_build_system(configuration).succeeded().stdout.trim().to_owned()
+}
+
+fn evaluate_helper(expression: &str) -> serde_json::Value {
+    sources::install();
+    fs::write(EXPRESSION, format!("with (import {CHECKOUT} {{ }}).lib; {expression}")).unwrap();
+    serde_json::from_str(&sh(&format!("nix-instantiate --eval --strict --json {EXPRESSION}")))
+        .unwrap()
+}
+
+/// The guest, running what the module generates. Dropping it takes that away again.
+struct System {
+    tree: String,
+}
+
+impl System {
+    fn boot(configuration: &str) -> System {
+        agent::uninstall();
+        let system = System { tree: build_system(&System::with_own_nix_settings(configuration)) };
+        system.activate();
+        sh("systemctl reload dbus.service; systemctl restart nix-daemon.service");
+        system
+    }
+
+    /// Does what `switch-to-configuration` does when only a reload trigger has changed.
+    fn switch(&mut self, configuration: &str) {
+        self.tree = build_system(&System::with_own_nix_settings(configuration));
+        self.activate();
+        sh("systemctl reload buildgovernor.service");
+    }
+
+    fn with_own_nix_settings(configuration: &str) -> String {
+        format!("nix.extraOptions = ''{}''; {configuration}", nix::own_config())
+    }
+
+    fn activate(&self) {
+        sh(&format!("cp -rP --remove-destination {}/etc /; systemctl daemon-reload", self.tree));
+    }
+
+    /// Waits for the module's own units to restart nix-daemon, which the kit would otherwise do.
+    fn changing_nix_settings(&mut self, change: impl FnOnce(&mut System)) {
+        let daemon = || sh("systemctl show --property MainPID --value nix-daemon.service");
+        let before = daemon();
+        change(self);
+        wait_until("nix-daemon restarts", || ![before.as_str(), "0"].contains(&daemon().as_str()));
+        nix::assume_daemon_is_fresh();
+    }
+}
+
+impl Drop for System {
+    fn drop(&mut self) {
+        attempt(&format!(
+            "set +e
+            systemctl stop buildgovernor-nix-settings.path buildgovernor.service
+            systemctl stop buildgovernor-builds.scope
+            umount --lazy /run/buildgovernor/gate
+            cd {}; find etc ! -type d -printf '/%p\\n' | xargs rm -f
+            rm -rf /run/buildgovernor /run/buildgovernor-nix-settings.seen /etc/systemd/system/buildgovernor*
+            systemctl daemon-reload; systemctl reset-failed",
+            self.tree
+        ));
+        fs::write(nix::CONFIG, nix::own_config()).unwrap();
+    }
+}
+
+fn bad_values_fail_at_evaluation() {
+    let own = |setting: &str| format!("services.buildgovernor.{setting};");
+    for (configuration, message) in [
+        (own("feature = [ ]"), "`services.buildgovernor.feature' does not exist"),
+        (own(r#"features = [ "mem:0" ]"#), "never zero"),
+        (own(r#"features = [ "cpu:2 mem:4" ]"#), "one to a string"),
+        (own(r#"features = [ "mem:4" "mem=8" ]"#), "more than one amount for: mem"),
+        (own(r#"devices.gpu.shared = [ "kfd" ]"#), "absolute path"),
+        (own("devices.gpu = { }"), "devices.gpu has no node"),
+        (own(r#"rules = [ { needs = [ "mem:4" ]; } ]"#), "has no `name` or `feature`"),
+        (own(r#"settings.features = "kvm""#), "Set services.buildgovernor.features instead"),
+        (own("governGuix = true"), "needs services.guix.enable"),
+        ("nix.settings.sandbox = false;".into(), "nix.settings.sandbox is false"),
+        (
+            "systemd.services.buildgovernor.serviceConfig.PrivateTmp = true;".into(),
+            "sets PrivateTmp",
+        ),
+    ] {
+        let outcome = with_system("nix-instantiate", &configuration).failed();
+        // The trace before it quotes the module's source, messages included.
+        assert_contains(outcome.stderr.rsplit("error:").next().unwrap(), message);
+    }
+}
+
+fn a_file_that_the_agent_would_refuse_fails_the_build() {
+    try_build_system(r#"services.buildgovernor.settings.memory_reserv = "1G";"#)
+        .failed()
+        .said("memory_reserv");
+}
+
+fn every_option_renders_and_text_stays_text() {
+    let tree = build_system(
+        r#"services.guix.enable = true;
+        services.buildgovernor = {
+          features = [ "mem:32" "dongle:2" ];
+          group = "domain users";
+          devices.gpu = { units = [ [ "/dev/a \"b\"" ] ]; shared = [ "/dev/kfd" ]; paths = [ "/run/opengl-driver" ]; };
+          devices.dongle.proxy = "/dev/ttyUSB0";
+          devices.card.discover = [ "amd" ];
+          rules = [ { name = "it's \"a\" \\ $(näme) *"; needs = [ "mem:24" ]; } { feature = "kvm"; needs = [ "cpu:1" ]; } ];
+          settings.groups = [ "test" "bench" ];
+        };"#,
+    );
+    let expected = toml::toml! {
+        features = ["mem:32", "dongle:2"]
+        acquire_group = "domain users"
+        groups = ["test", "bench"]
+        rule = [{ name = "it's \"a\" \\ $(näme) *", needs = ["mem:24"] }, { feature = "kvm", needs = ["cpu:1"] }]
+        [devices]
+        gpu = { units = [["/dev/a \"b\""]], shared = ["/dev/kfd"], paths = ["/run/opengl-driver"] }
+        dongle = { proxy = "/dev/ttyUSB0" }
+        card = { discover = ["amd"] }
+    };
+    assert_eq!(
+        sh(&format!("cat {tree}{}", agent::CONFIG)).parse::<toml::Table>().unwrap(),
+        expected
+    );
+
+    let units = "buildgovernor.service buildgovernor-nix-settings.path guix-daemon.service";
+    let complaints = sh(&format!(
+        "SYSTEMD_UNIT_PATH={tree}/etc/systemd/system: systemd-analyze verify --man=no {units} 2>&1"
+    ));
+    assert_eq!(complaints, "");
+}
+
+fn the_bare_switch_governs_and_a_later_switch_loses_no_build() {
+    let mut system = System::boot("");
+    system.changing_nix_settings(|_| drop(sh("systemctl start buildgovernor.service")));
+    let agent_pid = agent::pid();
+    sh("busctl status org.buildgovernor.Governor1");
+
+    // `big-parallel` is the user's own feature, and the kit's shell comes by the user's own sandbox paths.
+    let mut survivor = Nix.running("survivor", "mem:64M big-parallel");
+    system.changing_nix_settings(|system| {
+        system.switch(r#"services.buildgovernor.features = [ "licence:1" ];"#)
+    });
+    assert_eq!(agent::pid(), agent_pid);
+
+    let holder = Nix.running("holder", "licence:1");
+    let queued = Nix.waiting("queued", "licence:1");
+    sh("systemctl restart buildgovernor.service");
+    holder.finish();
+    queued.finish();
+    survivor.begin("probe allocate 128");
+    survivor.outcome().failed().said("buildgovernor: out of memory");
+}
+
+fn a_broken_agent_does_not_stop_a_rebuild() {
+    let mut system = System::boot("");
+    system.changing_nix_settings(|_| drop(sh("systemctl start buildgovernor.service")));
+
+    // The rescue in docs/nixos.md, with the gate dead.
+    sh("systemctl stop buildgovernor; systemctl kill --signal KILL buildgovernor-builds.scope");
+    system.changing_nix_settings(|_| drop(sh("rm /run/buildgovernor/nix.conf")));
+    let mut rebuild = Nix.running("rebuild", "");
+    rebuild.sh("[ ! -e $gate ]");
+    rebuild.finish();
+    assert_eq!(agent::pid(), 0);
+}
+
+fn expanded_features_are_those_that_the_agent_advertises() {
+    agent::offer("cpu:2 mem:512M disk:2 licence:3 big-parallel");
+    let settings = fs::read_to_string("/run/buildgovernor/nix.conf").unwrap();
+    let line =
+        settings.lines().find_map(|line| line.strip_prefix("extra-system-features =")).unwrap();
+    let advertised: BTreeSet<&str> =
+        line.split_whitespace().filter(|word| !word.contains(agent::MARKER)).collect();
+
+    let expanded = evaluate_helper(
+        r#"expandFeatures { features = [ "cpu:2" "mem:512M" "disk=2GiB" "licence:3" "big-parallel" ]; }"#,
+    );
+    let expanded: BTreeSet<&str> =
+        expanded.as_array().unwrap().iter().filter_map(|word| word.as_str()).collect();
+    assert_eq!(expanded, advertised);
+}
+
+fn test_needs_are_held_only_between_the_check_hooks() {
+    agent::offer("cpu:2 mem:512M licence:1");
+    let package = evaluate_helper(
+        r#"let make = own: own // { overrideAttrs = change: make (own // change own); };
+           plain = make { requiredSystemFeatures = [ "cpu:1" ]; preCheck = [ "checks=ran" ]; postCheck = "echo $checks"; };
+        in removeAttrs (withTestNeeds [ "licence:1" ] (withNeeds [ "mem:64M" ] plain)) [ "overrideAttrs" ]"#,
+    );
+    assert_eq!(
+        package["requiredSystemFeatures"],
+        serde_json::json!(["cpu:1", "mem:64M", "test.licence:1"])
+    );
+    let hook = |name: &str| package[name].as_str().unwrap();
+    let script = format!("{SHARED_DIRECTORY}/check-phase");
+    let pause = |name: &str| format!("until [ -e {script}.{name} ]; do sleep 0.2; done");
+    let phases = [hook("preCheck"), &pause("checked"), hook("postCheck"), &pause("installed")];
+    fs::write(&script, phases.join("\n")).unwrap();
+
+    // stdenv's hooks are bash, which the guest has only as a dynamic program.
+    let derivation = Derivation::new("checked", "cpu:1 mem:64M test.licence:1");
+    let mut build = Build::of(&derivation, "--option extra-sandbox-paths /usr");
+    build.begin(&format!(
+        "/usr/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2 /usr/bin/bash -eu {script}"
+    ));
+    agent::wait_for("the check phase holds the licence", |status| status.remaining["licence"] == 0);
+    fs::write(format!("{script}.checked"), "").unwrap();
+    agent::wait_for("the licence is returned", |status| status.remaining["licence"] == 1);
+    fs::write(format!("{script}.installed"), "").unwrap();
+    build.end().succeeded().said("ran");
+    build.finish();
+    sh(&format!("rm {script}*"));
+}

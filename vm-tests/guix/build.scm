@@ -1,0 +1,33 @@
+;;; Usage: guile build.scm FEATURES PROPERTY SCRIPT NAME...
+;;;
+;;; One client of guix-daemon, which builds a derivation of each NAME at once.
+;;; They run SCRIPT in busybox, with the tests' probe on the path.
+
+(use-modules (guix derivations)
+             (guix store)
+             (ice-9 match))
+
+(match (command-line)
+  ((_ features property script names ...)
+   (with-store store
+     (define tools
+       (add-to-store store "tools" #t "sha256" "/opt/vm-tests/tools"
+                     #:select? (lambda (file stat)
+                                 (eq? (stat:type stat) 'regular))))
+
+     (define (derivation-named name)
+       (derivation store name (string-append tools "/busybox")
+                   (list "sh" "-ec" (string-append script "\n: >$out"))
+                   #:sources (list tools)
+                   #:env-vars `(("PATH" . ,tools)
+                                ("requiredSystemFeatures" . ,features)
+                                ("unique" . ,(number->string (getpid))))
+                   #:properties (if (string-null? property)
+                                    '()
+                                    `((buildgovernor . ,property)))))
+
+     (setvbuf (current-error-port) 'none)
+     (set-build-options store
+                        #:use-substitutes? #f
+                        #:max-build-jobs (length names))
+     (build-derivations store (map derivation-named names)))))

@@ -1,0 +1,69 @@
+;;; Usage: guile render-shepherd.scm Root|Rootless DIRECTORY
+;;;
+;;; Writes what Guix System would run with that kind of daemon:
+;;; DIRECTORY/shepherd.scm and DIRECTORY/config.toml.
+
+(use-modules (buildgovernor daemon)
+             (buildgovernor service)
+             (folding)
+             (gnu)
+             (gnu services shepherd)
+             (guix build utils)
+             (ice-9 match)
+             (lower)
+             (srfi srfi-1))
+
+(define %under-test
+  '(buildgovernor buildgovernor-cgroups buildgovernor-doorbell guix-daemon))
+
+(define (services privileged?)
+  (system-services
+   (govern-guix-daemon
+    (cons (service buildgovernor-service-type
+                   (buildgovernor-configuration
+                    (features '("cpu=2" "mem=512M"))
+                    (rules (list (buildgovernor-rule
+                                  (name "ruled-*")
+                                  (needs '("mem=64M")))
+                                 (buildgovernor-rule
+                                  (name "a \"quoted\" \\ näme\n*")
+                                  (needs '("cpu=1")))))))
+          (modify-services %base-services
+            (guix-service-type
+             config => (guix-configuration
+                        (inherit config)
+                        (use-substitutes? #f)
+                        (privileged? privileged?))))))))
+
+(define (render directory services)
+  (define tested
+    (filter (lambda (service)
+              (memq (shepherd-service-canonical-name service) %under-test))
+            (shepherd-services services)))
+
+  ;; The guest has already done their work.
+  (define stubs
+    (map (lambda (name) (shepherd-service (provision (list name))))
+         (lset-difference eq?
+                          (delete-duplicates
+                           (append-map shepherd-service-requirement tested))
+                          %under-test)))
+
+  (mkdir-p directory)
+  (match (assoc "buildgovernor/config.toml"
+                (folded-value services etc-service-type))
+    ((_ file)
+     (copy-file (lower-into directory file)
+                (string-append directory "/config.toml"))))
+  (call-with-output-file (string-append directory "/shepherd.scm")
+    (lambda (port)
+      (write `(register-services
+               (map primitive-load
+                    ',(lower-into directory
+                                  (map shepherd-service-file
+                                       (append stubs tested)))))
+             port))))
+
+(match (command-line)
+  ((_ kind directory)
+   (render directory (services (string=? kind "Root")))))

@@ -1,0 +1,113 @@
+;;; What can be known of the package and the service without running them.
+
+(use-modules (buildgovernor configuration)
+             (buildgovernor daemon)
+             (buildgovernor package)
+             (buildgovernor service)
+             (folding)
+             (gnu)
+             (gnu services dbus)
+             (gnu services desktop)
+             (gnu services shepherd)
+             (guix diagnostics)
+             (guix packages)
+             (guix profiles)
+             (ice-9 exceptions)
+             (srfi srfi-1)
+             (srfi srfi-64))
+
+(define (message-of thunk)
+  (guard (error ((formatted-message? error)
+                 (apply format #f (formatted-message-string error)
+                        (formatted-message-arguments error)))
+                ((exception-with-message? error) (exception-message error)))
+    (thunk)
+    "no error"))
+
+(define-syntax-rule (test-refusal expected exp)
+  (let ((message (message-of (lambda () exp))))
+    (test-assert (format #f "~s is in ~s" expected message)
+      (string-contains message expected))))
+
+(define-syntax-rule (toml field ...)
+  (buildgovernor-configuration->toml (buildgovernor-configuration field ...)))
+
+(define (test-system name user-services)
+  (define services (system-services (govern-guix-daemon user-services)))
+
+  (test-group name
+    (test-equal "Shepherd services"
+      '()
+      (lset-difference eq?
+                       '(buildgovernor buildgovernor-doorbell dbus-system)
+                       (map shepherd-service-canonical-name
+                            (shepherd-services services))))
+    (test-assert "bus policy"
+      (memq buildgovernor
+            ((@@ (gnu services dbus) dbus-configuration-services)
+             (folded-value services dbus-root-service-type))))
+    (test-assert "group"
+      (find (lambda (account)
+              (and (user-group? account)
+                   (string=? (user-group-name account) "buildgovernor")))
+            (folded-value services account-service-type)))
+    (test-equal "build users"
+      64
+      (guix-configuration-build-accounts
+       (folded-value services guix-service-type)))
+    (test-equal "one guix and the agent in the profile"
+      '("buildgovernor" "guix")
+      (sort (filter (lambda (name) (member name '("buildgovernor" "guix")))
+                    (map manifest-entry-name
+                         (manifest-entries
+                          (packages->manifest
+                           (delete-duplicates
+                            (folded-value services profile-service-type)
+                            eq?)))))
+            string<?))))
+
+(test-begin "buildgovernor")
+
+(test-assert "the package has the crates of Cargo.lock"
+  (find (lambda (input) (string-prefix? "rust-zbus-" (car input)))
+        (map (lambda (input) (list (origin-file-name (cadr input))))
+             (package-inputs buildgovernor))))
+
+(test-system "without elogind" %base-services)
+(test-system "with elogind" (cons (service elogind-service-type) %base-services))
+
+(test-equal "text stays text"
+  "\"devices\" = { \"gpu\" = { \"shared\" = [\"/dev/a \\\"b\\\"\"] } }
+\"rule\" = [{ \"name\" = \"a\\\\b\\u000a[c]\", \"needs\" = [\"mem=1\"] }]
+\"acquire_group\" = \"domain users\"
+\"cgroup\" = \"/buildgovernor\"
+\"when_stopped\" = \"open\"
+\"groups\" = [\"test\", \"bench\"]
+"
+  (toml (devices (list (buildgovernor-device (name "gpu")
+                                             (shared '("/dev/a \"b\"")))))
+        (rules (list (buildgovernor-rule (name "a\\b\n[c]")
+                                         (needs '("mem=1")))))
+        (group "domain users")
+        (extra-settings '((groups . #("test" "bench"))))))
+
+(test-refusal "field 'features'" (toml (features '("mem=0"))))
+(test-refusal "field 'features'" (toml (features "mem=4")))
+(test-refusal "field 'when-stopped'" (toml (when-stopped 'ajar)))
+(test-refusal "field 'shared'"
+              (buildgovernor-device (name "gpu") (shared '("kfd"))))
+(test-refusal "'gpu' has no node"
+              (toml (devices (list (buildgovernor-device (name "gpu"))))))
+(test-refusal "has no 'name' or 'feature'"
+              (toml (rules (list (buildgovernor-rule (needs '("mem=1")))))))
+(test-refusal "'features' has a field of its own"
+              (toml (extra-settings '((features . #("kvm"))))))
+(test-refusal "has no guix-service-type" (govern-guix-daemon '()))
+(test-refusal "chroot is disabled"
+              (govern-guix-daemon
+               (list (service guix-service-type
+                              (guix-configuration (chroot? #f))))))
+
+(define failures (test-runner-fail-count (test-runner-current)))
+(test-end "buildgovernor")
+(exit (zero? failures))

@@ -1,0 +1,30 @@
+# Stands in for nixpkgs' `lib`, which the test guests do not have.
+with builtins;
+
+let
+  modules = import ./modules.nix;
+
+  lib = {
+    inherit concatStringsSep elem filter head mapAttrs;
+    inherit (modules) mkAfter mkDefault mkIf mkOption;
+
+    types = import ./types.nix;
+    evalModules = modules.evalModulesWith lib;
+    literalExpression = text: text;
+    mkEnableOption =
+      description:
+      lib.mkOption {
+        inherit description;
+        type = lib.types.bool;
+        default = false;
+      };
+
+    count = predicate: list: length (filter predicate list);
+    unique = foldl' (seen: value: if elem value seen then seen else seen ++ [ value ]) [ ];
+    mapAttrsToList = function: set: attrValues (mapAttrs function set);
+    filterAttrs = keep: set: removeAttrs set (filter (name: !keep name set.${name}) (attrNames set));
+    importTOML = file: fromTOML (readFile file);
+    getExe = package: "${package}/bin/${package.meta.mainProgram}";
+  };
+in
+lib

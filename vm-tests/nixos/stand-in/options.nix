@@ -1,0 +1,59 @@
+# The NixOS options that the module may touch, with the names and types that nixpkgs gives them.
+{ lib, ... }:
+
+let
+  inherit (lib) types;
+  inherit (types) attrsOf bool listOf nullOr str;
+
+  required = type: lib.mkOption { inherit type; };
+  option = type: default: lib.mkOption { inherit type default; };
+  record = options: types.submodule { inherit options; };
+  setOf = options: option (attrsOf (record options)) { };
+
+  packages = option (listOf types.package) [ ];
+  unitNames = option (listOf (types.strMatching "[a-z0-9@_.-]+[.](service|socket|path|target)")) [ ];
+  section = option (attrsOf (types.oneOf [ bool types.int str (listOf str) ])) { };
+
+  unit = {
+    description = option str "";
+    after = unitNames;
+    before = unitNames;
+    wants = unitNames;
+    wantedBy = unitNames;
+    reloadTriggers = packages;
+    startLimitIntervalSec = option (nullOr types.int) null;
+  };
+in
+{
+  options = {
+    assertions = option (listOf (record {
+      assertion = required bool;
+      message = required str;
+    })) [ ];
+
+    environment.etc = setOf { source = required types.package; };
+    environment.systemPackages = packages;
+    users.groups = setOf { members = option (listOf str) [ ]; };
+
+    nix.enable = option bool true;
+    nix.extraOptions = option types.lines "";
+    nix.settings.sandbox = option (types.either bool (types.enum [ "relaxed" ])) true;
+    nix.settings.system-features = option (listOf str) [ "big-parallel" ];
+
+    services.dbus.packages = packages;
+    services.guix.enable = option bool false;
+    services.guix.extraArgs = option (listOf str) [ ];
+    services.guix.nrBuildUsers = option types.int 10;
+
+    systemd.packages = packages;
+    systemd.paths = setOf (unit // { pathConfig = section; });
+    systemd.services = setOf (
+      unit
+      // {
+        script = option types.lines "";
+        serviceConfig = section;
+        stopIfChanged = option bool true;
+      }
+    );
+  };
+}
