@@ -68,7 +68,11 @@ let
 
     rustPlatform.buildRustPackage =
       package:
-      pkgs.runCommandLocal "${package.pname}-${package.version}" { } ''
+      let
+        # A kept guest must not reuse what an older program generated.
+        programHash = builtins.hashFile "sha256" program;
+      in
+      pkgs.runCommandLocal "${package.pname}-${package.version}" { inherit programHash; } ''
         mkdir -p $out/bin
         ln -s ${program} $out/bin/buildgovernor
         ${package.postInstall}
