@@ -19,10 +19,11 @@ rustPlatform.buildRustPackage {
       ../Cargo.lock
       ../Cargo.toml
       ../dist
+      ../examples
       ../src
       # Cargo wants every target that the manifest declares to exist.
+      ../benches
       ../vm-tests/main.rs
-      (lib.fileset.maybeMissing ../benches)
     ];
   };
   cargoLock.lockFile = ../Cargo.lock;
