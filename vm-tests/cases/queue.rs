@@ -84,7 +84,7 @@ fn loud_build_does_not_block_a_waiting_sibling() {
 
     let running = started(&mut shells)[0];
     let mut loud = shells.remove(running);
-    loud.sh("yes $(printf %04000d 0) | head -n 800 >&4");
+    loud.sh("line=$(printf %04000d 0); for _ in $(seq 800); do echo $line; done >&4");
     assert!(!shells[0].has_started());
     loud.release();
     shells[0].release();

@@ -114,6 +114,12 @@ static void kvm(char **arguments) {
     puts("created a VM");
 }
 
+/* keep-vm NODE: creates one, and never ends. */
+static void keep_vm(char **arguments) {
+    kvm(arguments);
+    pause();
+}
+
 /* time-kvm NODE CALLS: prints the seconds that one cheap ioctl takes. */
 static void time_kvm(char **arguments) {
     int node = open_node(arguments[0]), calls = atoi(arguments[1]);
@@ -165,7 +171,7 @@ static const struct {
     {"open", 1, open_only},    {"open-nonblocking", 1, open_nonblocking},
     {"poll", 2, poll_input},   {"kvm", 1, kvm},
     {"time-kvm", 2, time_kvm}, {"drm", 1, drm},
-    {"time-echo", 3, time_echo},
+    {"keep-vm", 1, keep_vm},   {"time-echo", 3, time_echo},
 };
 
 int main(int argc, char **argv) {

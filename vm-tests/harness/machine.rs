@@ -16,7 +16,7 @@ use super::qemu::{self, Lifetime};
 const BOOT_ATTEMPTS: u32 = 3;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 const ADOPTION_TIMEOUT: Duration = Duration::from_secs(30);
-const CONSOLE_TAIL_LINES: usize = 25;
+const CONSOLE_TAIL_LINES: usize = 80;
 
 pub struct Machine {
     pub guest: Guest,

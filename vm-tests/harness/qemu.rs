@@ -100,8 +100,9 @@ fn kernel_command_line(guest: Guest) -> String {
         Guest::Old => "systemd.unified_cgroup_hierarchy=0",
     };
     // no_timer_check: on a busy host the kernel's test of the timer fails, and it panics.
+    // norandmaps: QEMU translates a program again for each address that it is loaded at.
     format!(
-        "root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check mitigations=off \
+        "root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check norandmaps mitigations=off \
          init_on_alloc=0 modprobe.blacklist=virtio_gpu drm_kms_helper.fbdev_emulation=0 {cgroups}"
     )
 }

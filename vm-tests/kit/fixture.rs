@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::{SHARED_DIRECTORY, Status, agent, cgroups, nix, sh, wait_until};
+use super::{Process, SHARED_DIRECTORY, Status, agent, cgroups, nix, sh, wait_until};
 
 pub fn prepare() {
     if !Path::new(SHARED_DIRECTORY).exists() {
@@ -21,8 +21,11 @@ pub fn check_nothing_leaked() {
 
 /// Takes the guest back to how it booted, without counting on the product to work.
 pub fn reset() {
-    sh(&format!(
-        "exec >/dev/null 2>&1
+    println!("(resetting the guest)");
+    Process::start(
+        "",
+        &format!(
+            "exec >/dev/null 2>&1
         set +e
         systemctl kill --signal KILL buildgovernor-builds.scope
         timeout 30 buildgovernor setup --undo
@@ -32,5 +35,8 @@ pub fn reset() {
         set -e
         rm -rf /run/buildgovernor /etc/buildgovernor /usr/local/bin/buildgovernor /etc/cdi \\
             /run/vm-tests.installed /run/vm-tests.nix-settings {SHARED_DIRECTORY}"
-    ));
+        ),
+    )
+    .wait()
+    .succeeded();
 }

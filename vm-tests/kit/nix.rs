@@ -72,6 +72,7 @@ pub fn own_config() -> String {
          substituters =\n\
          max-jobs = 4\n\
          fsync-metadata = false\n\
+         compress-build-log = false\n\
          extra-sandbox-paths = {TOOLS} {SHARED_DIRECTORY}\n\
          {experiments}"
     )

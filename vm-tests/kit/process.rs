@@ -81,7 +81,7 @@ impl Process {
         Process::start(label, &format!("exec {command}"))
     }
 
-    fn start(label: &str, script: &str) -> Process {
+    pub(super) fn start(label: &str, script: &str) -> Process {
         let mut child = Command::new("sh")
             .args(["-ec", script])
             .process_group(0)
