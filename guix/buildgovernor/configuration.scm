@@ -117,8 +117,9 @@ the daemon needs no membership.")
    (list-of-strings '())
    "The users, besides root, whose sandboxes are taken to be builds.")
   (cgroup
-   (absolute-file "/buildgovernor")
-   "The control group for builds, below @file{/sys/fs/cgroup}.")
+   (absolute-file "/")
+   "An existing control group, below @file{/sys/fs/cgroup}, in which the agent
+makes its subtree @file{buildgovernor}.")
   (when-stopped
    (stopped-policy 'open)
    "Whether new builds may start while the agent is stopped: @code{'open} or

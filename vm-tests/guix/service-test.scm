@@ -80,7 +80,7 @@
   "\"devices\" = { \"gpu\" = { \"shared\" = [\"/dev/a \\\"b\\\"\"] } }
 \"rule\" = [{ \"name\" = \"a\\\\b\\u000a[c]\", \"needs\" = [\"mem=1\"] }]
 \"acquire_group\" = \"domain users\"
-\"cgroup\" = \"/buildgovernor\"
+\"cgroup\" = \"/\"
 \"when_stopped\" = \"open\"
 \"groups\" = [\"test\", \"bench\"]
 "

@@ -1,0 +1,44 @@
+<!DOCTYPE node PUBLIC "-//freedesktop//DTD D-BUS Object Introspection 1.0//EN"
+  "http://www.freedesktop.org/standards/dbus/1.0/introspect.dtd">
+<node>
+  <interface name="org.buildgovernor.Governor1">
+    <property name="Capacity" type="a{st}" access="read"/>
+    <property name="Remaining" type="a{st}" access="read"/>
+    <property name="Features" type="as" access="read"/>
+    <property name="Waiting" type="u" access="read"/>
+    <property name="Load" type="d" access="read"/>
+    <property name="Overloaded" type="b" access="read"/>
+    <property name="Accepting" type="b" access="read"/>
+    <method name="Fits">
+      <arg name="needs" type="as" direction="in"/>
+      <arg name="verdict" type="s" direction="out"/>
+      <arg name="reason" type="s" direction="out"/>
+    </method>
+    <method name="Acquire">
+      <arg name="needs" type="as" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="grant" type="o" direction="out"/>
+      <arg name="lease" type="h" direction="out"/>
+    </method>
+    <method name="Reserve">
+      <arg name="needs" type="as" direction="in"/>
+      <arg name="lifetime_ms" type="u" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="token" type="s" direction="out"/>
+    </method>
+    <method name="Follow">
+      <arg name="grant" type="o" direction="in"/>
+    </method>
+    <method name="Status">
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="Why">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="builds" type="a(tssas)" direction="out"/>
+    </method>
+    <method name="DrainUnit">
+      <arg name="unit" type="s" direction="in"/>
+      <arg name="drained" type="b" direction="in"/>
+    </method>
+  </interface>
+</node>

@@ -1,0 +1,137 @@
+//! Feeding the scheduler and acting on its answers, from a request's submission to its end.
+
+use tracing::{debug, info};
+
+use super::Agent;
+use crate::cgroup::Place;
+use crate::feature::MEM;
+use crate::host;
+use crate::scheduler::{Action, Event, Id};
+
+const STORIES_KEPT: usize = 256;
+
+impl Agent {
+    pub(super) fn feed(&mut self, event: Event) {
+        for action in self.scheduler.handle(event, host::now()) {
+            match action {
+                Action::Admit(id) => self.admit(id),
+                Action::Refuse { id, misfit } => {
+                    self.condemn(id, format!("can never run here: {misfit}"))
+                }
+                Action::Expire(id) => {
+                    self.condemn(id, "the reservation expired unclaimed".to_owned())
+                }
+                Action::Enter { id, group } => self.let_in(id, &group),
+                Action::Bar { id, group, why } => self.bar(id, &group, why),
+            }
+        }
+        self.limit_pool();
+    }
+
+    /// Puts a build whose record has its request into the line.
+    pub(super) fn submit(&mut self, id: Id, reservation: Option<Id>) {
+        let Some(request) = self.builds.get(&id).and_then(|build| build.record.request.clone())
+        else {
+            return;
+        };
+        self.subscribers.touch(id);
+        self.observe();
+        self.feed(match reservation {
+            Some(reservation) => Event::Claimed { id, request, reservation },
+            None => Event::Submitted { id, request },
+        });
+        if self.builds.get(&id).is_some_and(|build| !build.is_granted()) {
+            self.save(id);
+            self.explain_wait(id);
+        }
+    }
+
+    /// Tells the scheduler what undeclared builds really use, so that it promises nobody that.
+    pub(super) fn observe(&mut self) {
+        let elastic = self.scheduler.grants().filter(|(_, grant)| grant.cap(MEM).is_none());
+        let in_use = |(id, _): (Id, _)| {
+            Some((id, self.builds.get(&id)?.cgroup(&self.site.tree)?.unreclaimable_memory()?))
+        };
+        // An eighth more, for the program text and files that it cannot work without.
+        let uses: Vec<(Id, u64)> =
+            elastic.filter_map(in_use).map(|(id, bytes)| (id, bytes + bytes / 8)).collect();
+        if !uses.is_empty() {
+            self.feed(Event::Observed(uses));
+        }
+    }
+
+    /// Looks at a build whose processes may have ended or run out of memory.
+    pub(super) fn check(&mut self, id: Id) {
+        let Some(build) = self.builds.get(&id) else { return };
+        let has_ended = build.has_ended(&self.site.tree);
+        let cgroup = build.cgroup(&self.site.tree).filter(|_| build.fate.is_none());
+        if let Some((cause, cgroup)) =
+            cgroup.and_then(|cgroup| Some((cgroup.out_of_memory()?, cgroup)))
+        {
+            let explanation = self.explain_out_of_memory(id, &cgroup, cause);
+            self.condemn(id, explanation);
+        }
+        if has_ended {
+            self.end(id);
+        }
+    }
+
+    /// Says why, and ends the build. What it holds stays taken until its processes are gone.
+    pub(super) fn condemn(&mut self, id: Id, reason: String) {
+        let Some(build) = self.builds.get_mut(&id).filter(|build| build.fate.is_none()) else {
+            return;
+        };
+        info!("{} ({id}): {reason}", build.record.name);
+        build.fate = Some(reason.clone());
+        self.say(id, reason);
+        match self.builds.get(&id) {
+            Some(build) if build.has_confined_processes() => {
+                build.kill(&self.site.tree);
+                self.handle.post(move |agent| agent.check(id));
+            }
+            _ => self.end(id),
+        }
+    }
+
+    pub(super) fn end(&mut self, id: Id) {
+        self.announce_end(id);
+        let Some(build) = self.builds.remove(&id) else { return };
+        debug!("{} ({id}) ended", build.record.name);
+        if build.access.is_some() {
+            self.site.gate.withdraw(id);
+        }
+        let places = build
+            .record
+            .place
+            .into_iter()
+            .chain(build.record.source.is_sandbox().then_some(Place::Lobby));
+        let cgroups = places.map(|place| self.site.tree.cgroup(place, id));
+        self.leftovers.extend(cgroups.filter(|cgroup| cgroup.remove().is_err()));
+        self.store.forget(id);
+        if build.record.request.is_some() || build.fate.is_some() {
+            self.ended.push_back(build.story(super::State::Ended));
+            self.ended.drain(..self.ended.len().saturating_sub(STORIES_KEPT));
+        }
+        if self.scheduler.is_anyone_waiting() {
+            self.observe();
+        }
+        self.feed(Event::Ended(id));
+    }
+
+    fn admit(&mut self, id: Id) {
+        let (Some(build), Some(grant)) = (self.builds.get_mut(&id), self.scheduler.grant(id))
+        else {
+            return;
+        };
+        if build.fate.is_some() {
+            return;
+        }
+        build.record.request = Some(grant.request.clone());
+        build.record.holding = Some(grant.holding.clone());
+        build.record.memory_offered = self.scheduler.offered().offer.amount(MEM);
+        debug!("{} ({id}) admitted with {}", build.record.name, grant.request.needs);
+        self.explain_end_of_wait(id, "admitted");
+        self.confine_or_kill(id);
+        self.subscribers.touch(id);
+    }
+}

@@ -1,0 +1,149 @@
+//! One request, from its arrival to its end.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+
+use super::Agent;
+use crate::cgroup::{Cgroup, Place, Tree, Watch};
+use crate::device::Access;
+use crate::host::{self, Process, ProcessIdentity};
+use crate::sandbox::{Bind, Log, LogIdentity};
+use crate::scheduler::{Holding, Id, Request};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    Nix,
+    Guix,
+    #[default]
+    Client,
+    Reservation,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Source::Nix => "nix",
+            Source::Guix => "guix",
+            Source::Client => "client",
+            Source::Reservation => "reservation",
+        }
+    }
+
+    pub(super) fn is_sandbox(self) -> bool {
+        matches!(self, Source::Nix | Source::Guix)
+    }
+}
+
+/// What the next agent needs to know. It is stored before it is acted on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Record {
+    pub id: Id,
+    pub name: String,
+    pub source: Source,
+    pub uid: u32,
+    pub arrived: Duration,
+    /// Absent while a sandbox is being set up, and for a builtin builder.
+    pub request: Option<Request>,
+    /// Present once it is admitted.
+    pub holding: Option<Holding>,
+    /// Absent for a grant that only counts.
+    pub process: Option<ProcessIdentity>,
+    pub place: Option<Place>,
+    pub cgroup_owner: Option<(u32, u32)>,
+    pub log: Option<LogIdentity>,
+    pub mounts: Vec<Bind>,
+    /// The offer of memory when it was admitted. A smaller one later takes nothing from it.
+    pub memory_offered: Option<u64>,
+    pub token: Option<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Build {
+    pub record: Record,
+    pub process: Option<Arc<Process>>,
+    pub log: Option<Log>,
+    pub watch: Option<Watch>,
+    /// They wait for its process to exit and its lease to close, and end with it.
+    pub tasks: JoinSet<()>,
+    /// What its filter, directory and mounts show, once they show anything.
+    pub access: Option<Access>,
+    /// The gate's number for the latest visit to each group.
+    pub visits: BTreeMap<String, u64>,
+    /// Groups that it has closed, and that are not returned while it still uses something of them.
+    pub leaving: BTreeSet<String>,
+    pub proxy_handles: BTreeMap<String, u64>,
+    pub said: VecDeque<String>,
+    /// Since when it has waited, and when its log last heard of that.
+    pub waiting: Option<(Duration, Duration)>,
+    /// Why we killed or refused it.
+    pub fate: Option<String>,
+}
+
+impl Build {
+    pub fn cgroup(&self, tree: &Tree) -> Option<Cgroup> {
+        self.record.place.map(|place| tree.cgroup(place, self.record.id)).filter(Cgroup::is_usable)
+    }
+
+    pub fn is_granted(&self) -> bool {
+        self.record.holding.is_some()
+    }
+
+    /// A grant that only counts has no processes to lose.
+    pub fn has_ended(&self, tree: &Tree) -> bool {
+        let first_process_lives = self.process.as_ref().is_some_and(|process| process.is_alive());
+        self.record.process.is_some()
+            && !first_process_lives
+            && !self.cgroup(tree).is_some_and(|cgroup| cgroup.is_populated())
+    }
+
+    /// A client's process is not ours to kill until it is admitted.
+    pub fn has_confined_processes(&self) -> bool {
+        self.record.place.is_some()
+    }
+
+    pub fn kill(&self, tree: &Tree) {
+        if self.has_confined_processes() {
+            self.cgroup(tree).inspect(|cgroup| cgroup.kill());
+            self.process.as_ref().inspect(|process| process.signal(Signal::KILL));
+        }
+    }
+}
+
+impl Agent {
+    pub(super) fn new_record(&mut self, name: String, source: Source, uid: u32) -> Record {
+        Record {
+            id: self.store.next_id(),
+            name,
+            source,
+            uid,
+            arrived: host::now(),
+            ..Record::default()
+        }
+    }
+
+    pub(super) fn track(&mut self, record: Record, process: Option<Process>) -> &mut Build {
+        let id = record.id;
+        let mut build = Build { record, process: process.map(Arc::new), ..Build::default() };
+        if let Some(process) = build.process.clone() {
+            let handle = self.handle.clone();
+            build.tasks.spawn(async move {
+                let _ = process.exited().await;
+                handle.post(move |agent| agent.check(id));
+            });
+        }
+        self.builds.entry(id).or_insert(build)
+    }
+
+    pub(super) fn save(&self, id: Id) {
+        if let Some(build) = self.builds.get(&id) {
+            self.store.save(&build.record);
+        }
+    }
+}

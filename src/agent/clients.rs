@@ -1,0 +1,257 @@
+//! What clients ask of the agent, and who may ask it.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use nix::unistd::Group;
+
+use super::{Agent, Source};
+use crate::feature::{CPU, MEM, Needs};
+use crate::host::{self, Process};
+use crate::scheduler::{Id, Request};
+use crate::text::label;
+
+const MAX_RESERVATION: Duration = Duration::from_secs(600);
+
+/// As the kernel or the bus reports it.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub uid: u32,
+    pub groups: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Denial {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("can never run here: {0}")]
+    Never(String),
+    #[error("{0}")]
+    Busy(String),
+    #[error("there is no grant {0}")]
+    NoSuchGrant(Id),
+    #[error("{0}")]
+    Failed(String),
+}
+
+#[derive(Debug, Default)]
+pub struct Acquisition {
+    pub needs: Vec<String>,
+    pub name: Option<String>,
+    pub pidfd: Option<OwnedFd>,
+    /// A group to be inside from start to end.
+    pub group: Option<String>,
+    pub reservation: Option<String>,
+    pub must_not_wait: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Now,
+    Later(String),
+    Never(String),
+}
+
+impl Caller {
+    /// Root, or whoever runs an agent that is not root's.
+    fn is_operator(&self) -> bool {
+        self.uid == 0 || self.uid == rustix::process::geteuid().as_raw()
+    }
+
+    pub(super) fn may_steer(&self, owner: Option<u32>) -> Result<(), Denial> {
+        if self.is_operator() || owner == Some(self.uid) {
+            return Ok(());
+        }
+        Err(Denial::Forbidden("only root may steer what is not its own".to_owned()))
+    }
+}
+
+impl From<std::io::Error> for Denial {
+    fn from(error: std::io::Error) -> Self {
+        Denial::Failed(error.to_string())
+    }
+}
+
+impl Agent {
+    pub fn fits(&mut self, words: &[String]) -> Result<Verdict, Denial> {
+        let request = Request::sized(self.parse(words)?, &self.scheduler.offered().offer);
+        Ok(self.judge(&request))
+    }
+
+    pub fn acquire(&mut self, caller: &Caller, wish: Acquisition) -> Result<(Id, OwnedFd), Denial> {
+        self.may_acquire(caller)?;
+        let name = label(wish.name.as_deref().unwrap_or("unnamed"));
+        let mut needs = self.settings.config.apply_rules(&name, &self.parse(&wish.needs)?);
+        if let Some(group) = &wish.group {
+            let undeclared = || {
+                Denial::Invalid(format!(
+                    "there is no group `{0}` in its needs; ask for one, as in {0}.gpu:1",
+                    label(group)
+                ))
+            };
+            needs = needs.always_inside(group).ok_or_else(undeclared)?;
+        }
+        let process = wish.pidfd.map(|pidfd| own_process(caller, &pidfd)).transpose()?;
+        if let Some(parent) =
+            process.as_ref().and_then(|process| self.site.tree.build_of(process.pid()))
+        {
+            return self.draw_on(parent, &needs);
+        }
+        let request = if process.is_some() {
+            Request::sized(needs, &self.scheduler.offered().offer)
+        } else {
+            Request::exact(needs)
+        };
+        let reservation = wish.reservation.as_ref().and_then(|token| {
+            self.builds
+                .values()
+                .find(|build| build.record.token.as_ref() == Some(token))
+                .map(|build| build.record.id)
+        });
+        let is_covered =
+            reservation.is_some_and(|reservation| self.scheduler.covers(reservation, &request));
+        self.insist(&request, wish.must_not_wait && !is_covered)?;
+
+        let mut record = self.new_record(name, Source::Client, caller.uid);
+        let id = record.id;
+        record.request = Some(request);
+        record.process = process.as_ref().map(Process::identity).transpose()?;
+        self.track(record, process);
+        let lease = self.issue_lease(id).inspect_err(|_| self.end(id))?;
+        self.submit(id, reservation);
+        reservation.into_iter().for_each(|claimed| self.end(claimed));
+        Ok((id, lease))
+    }
+
+    /// A reservation never waits, since its job can go to another host.
+    pub fn reserve(
+        &mut self,
+        caller: &Caller,
+        words: &[String],
+        lifetime: Duration,
+        name: Option<&str>,
+    ) -> Result<String, Denial> {
+        self.may_acquire(caller)?;
+        if lifetime.is_zero() || lifetime > MAX_RESERVATION {
+            return Err(Denial::Invalid(format!(
+                "a reservation lasts from 1 to {} ms",
+                MAX_RESERVATION.as_millis()
+            )));
+        }
+        let name = label(name.unwrap_or("reservation"));
+        let needs = self.settings.config.apply_rules(&name, &self.parse(words)?);
+        let request = Request {
+            expires: Some(host::now() + lifetime),
+            ..Request::sized(needs, &self.scheduler.offered().offer)
+        };
+        self.insist(&request, true)?;
+        let mut random = [0u8; 16];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+            .map_err(std::io::Error::from)?;
+        let token = format!("{:032x}", u128::from_ne_bytes(random));
+        let mut record = self.new_record(name, Source::Reservation, caller.uid);
+        let id = record.id;
+        (record.request, record.token) = (Some(request), Some(token.clone()));
+        self.track(record, None);
+        self.submit(id, None);
+        if self.scheduler.grant(id).is_none() {
+            self.end(id);
+            return Err(Denial::Busy("the capacity has just been taken".to_owned()));
+        }
+        Ok(token)
+    }
+
+    pub fn cancel(&mut self, caller: &Caller, id: Id) -> Result<(), Denial> {
+        caller.may_steer(Some(self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?.record.uid))?;
+        self.condemn(id, format!("cancelled by user {}", caller.uid));
+        Ok(())
+    }
+
+    fn may_acquire(&self, caller: &Caller) -> Result<(), Denial> {
+        let name = &self.settings.config.acquire_group;
+        if caller.is_operator()
+            || Group::from_name(name)
+                .ok()
+                .flatten()
+                .is_some_and(|group| caller.groups.contains(&group.gid.as_raw()))
+        {
+            return Ok(());
+        }
+        Err(Denial::Forbidden(format!(
+            "only root and the group `{name}` may acquire; join that group, and log in again"
+        )))
+    }
+
+    fn parse(&self, words: &[String]) -> Result<Needs, Denial> {
+        Needs::parse(words, &self.settings.config.groups)
+            .map_err(|error| Denial::Invalid(error.to_string()))
+    }
+
+    fn judge(&mut self, request: &Request) -> Verdict {
+        if let Some(obstacle) = self.inventory.obstacle_to(&request.needs) {
+            return Verdict::Never(obstacle);
+        }
+        self.observe();
+        match self.scheduler.forecast(request.clone()) {
+            Ok(None) => Verdict::Now,
+            Ok(Some(wait)) => Verdict::Later(self.describe_wait(&wait, None)),
+            Err(misfit) => Verdict::Never(misfit.to_string()),
+        }
+    }
+
+    fn insist(&mut self, request: &Request, must_not_wait: bool) -> Result<(), Denial> {
+        match self.judge(request) {
+            Verdict::Never(why) => Err(Denial::Never(why)),
+            Verdict::Later(why) if must_not_wait => {
+                Err(Denial::Busy(format!("no capacity now: it would be {why}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A process that is part of a build stays in it. A grant of its own would let it out of its
+    /// limits, and could leave it waiting for what its own build holds.
+    fn draw_on(&self, parent: Id, needs: &Needs) -> Result<(Id, OwnedFd), Denial> {
+        let grant = self.scheduler.grant(parent).ok_or(Denial::NoSuchGrant(parent))?;
+        let held = &grant.request.needs;
+        let is_lacking = |wanted: &crate::feature::Feature| {
+            let name = wanted.name.as_str();
+            let is_elastic = [CPU, MEM].contains(&name) && grant.cap(name).is_none();
+            let is_named = held.base.names(name)
+                || grant.holding.groups.iter().any(|group| held.has(Some(group), name));
+            match wanted.group.as_deref() {
+                Some(group) => !held.has(Some(group), name),
+                None => {
+                    !is_elastic
+                        && (!is_named
+                            || wanted.amount.is_some_and(|amount| amount > grant.held.get(name)))
+                }
+            }
+        };
+        if let Some(wanted) = needs.features().find(is_lacking) {
+            return Err(Denial::Never(format!(
+                "it needs {wanted}, and runs inside grant {parent}, which has only [{held}]; add it to the outer request"
+            )));
+        }
+        Ok((parent, std::fs::File::open("/dev/null")?.into()))
+    }
+}
+
+fn own_process(caller: &Caller, pidfd: &OwnedFd) -> Result<Process, Denial> {
+    let process = Process::from_pidfd(pidfd.as_fd())
+        .map_err(|error| Denial::Invalid(format!("the option `pidfd` is wrong: {error}")))?;
+    let status = process.status()?;
+    if caller.uid != 0 && [status.ruid, status.euid, status.suid] != [caller.uid; 3] {
+        return Err(Denial::Forbidden(
+            "the option `pidfd` names another user's process".to_owned(),
+        ));
+    }
+    if [1, std::process::id()].contains(&process.pid()) {
+        return Err(Denial::Invalid(
+            "the option `pidfd` names init or the agent itself".to_owned(),
+        ));
+    }
+    Ok(process)
+}

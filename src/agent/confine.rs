@@ -1,0 +1,230 @@
+//! Making the kernel hold a build to its grant. Every step can be repeated, which is how a new
+//! agent finishes what the last one began.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tracing::warn;
+
+use super::build::Build;
+use super::{Agent, Source};
+use crate::cgroup::{Limits, Place};
+use crate::device::Access;
+use crate::feature::{CPU, MEM};
+use crate::gate::{DEVICES, Directory, SANDBOX_PATH};
+use crate::sandbox::{Bind, change_mounts, lower_build_cores};
+use crate::scheduler::{Grant, Id};
+
+/// Where the kernel must kill and could choose, it takes an undeclared build first.
+const ELASTIC_OOM_SCORE: &str = "1000";
+
+impl Agent {
+    pub(super) fn confine_or_kill(&mut self, id: Id) {
+        let outcome = self.confine(id);
+        self.kill_if_failed(id, outcome);
+    }
+
+    pub(super) fn enforce_or_kill(&mut self, id: Id) {
+        let outcome = self.enforce(id);
+        self.kill_if_failed(id, outcome);
+    }
+
+    fn kill_if_failed(&mut self, id: Id, outcome: Result<()>) {
+        match outcome {
+            Ok(()) => {}
+            Err(_) if self.builds.get(&id).is_some_and(|build| build.has_ended(&self.site.tree)) => self.handle.post(move |agent| agent.check(id)),
+            Err(error) => self.condemn(id, format!("killed, because it could not be confined: {error:#}; see `buildgovernor doctor`")),
+        }
+    }
+
+    /// The processes move last, since a frozen sandbox starts to run as it leaves the lobby.
+    fn confine(&mut self, id: Id) -> Result<()> {
+        let (Some(build), Some(grant)) = (self.builds.get_mut(&id), self.scheduler.grant(id))
+        else {
+            return Ok(());
+        };
+        let is_elastic = grant.cap(MEM).is_none();
+        let cores = grant.cap(CPU).or(self
+            .scheduler
+            .offered()
+            .offer
+            .amount(CPU)
+            .filter(|offered| *offered < self.resources.cores.len() as u64));
+        let place = if is_elastic && build.record.cgroup_owner.is_none() {
+            Place::Pool
+        } else {
+            Place::Own
+        };
+        build.record.place = build.record.process.map(|_| place);
+        self.store.save(&build.record);
+        if build.record.process.is_none() {
+            return Ok(());
+        }
+        let (cgroup, lobby) =
+            (self.site.tree.cgroup(place, id), self.site.tree.cgroup(Place::Lobby, id));
+        cgroup.create()?;
+        build.watch = Some(self.watcher.watch(id, &cgroup)?);
+        let (process, source) = (build.process.clone(), build.record.source);
+        let has_not_started = build.record.mounts.is_empty();
+        self.enforce(id)?;
+        if let Some(process) = process.filter(|process| process.is_alive()) {
+            if let Some(cores) = cores.filter(|_| source.is_sandbox() && has_not_started) {
+                lower_build_cores(&process, cores).unwrap_or_else(|error| {
+                    warn!("cannot lower NIX_BUILD_CORES of build {id}: {error:#}")
+                });
+            }
+            if is_elastic && cgroup.has("memory") {
+                let _ = std::fs::write(process.proc_path("oom_score_adj"), ELASTIC_OOM_SCORE);
+            }
+            if !source.is_sandbox() && !cgroup.holds(process.pid()) {
+                cgroup.attach(&process)?;
+            }
+        }
+        if source.is_sandbox() {
+            cgroup.take_all_from(&lobby)?;
+            cgroup.thaw()?;
+            let _ = lobby.remove();
+        }
+        Ok(())
+    }
+
+    /// Brings its limits, device filter, directory and mounts in line with what it holds.
+    fn enforce(&mut self, id: Id) -> Result<()> {
+        self.limit_pool();
+        let (Some(build), Some(grant)) = (self.builds.get(&id), self.scheduler.grant(id)) else {
+            return Ok(());
+        };
+        let Some(cgroup) = build
+            .record
+            .place
+            .filter(|_| build.is_granted())
+            .map(|place| self.site.tree.cgroup(place, id))
+        else {
+            return Ok(());
+        };
+        let access = self.access(grant, &build.leaving);
+        cgroup
+            .apply(&Limits { memory_bytes: grant.cap(MEM), cores: grant.holding.cores.clone() })?;
+        let denied_before = build.access.as_ref().map(|before| &before.denied);
+        let needs_filter = denied_before
+            .map_or(!self.inventory.devices.is_empty(), |before| *before != access.denied);
+        if needs_filter && self.site.device_filter_error.is_none() {
+            let mut allowed = access.direct();
+            allowed.extend(
+                denied_before
+                    .into_iter()
+                    .flatten()
+                    .filter(|number| !access.denied.contains(number)),
+            );
+            cgroup.filter_devices(&access.denied, &allowed).context("cannot filter its devices")?;
+        }
+        let directory = Directory {
+            id,
+            grant_file: serde_json::to_string(&self.grant_file(build, grant, &access))? + "\n",
+            nodes: access.nodes.clone(),
+            groups: grant.request.needs.groups.keys().cloned().collect(),
+        };
+        let binds = self.binds(build, &access);
+        self.site.gate.publish(directory, build.record.uid).context("cannot make its directory")?;
+        self.builds.entry(id).and_modify(|build| build.access = Some(access));
+        self.mount(id, binds);
+        Ok(())
+    }
+
+    /// What `grant` may use outside the groups in `except`.
+    pub(super) fn access(&self, grant: &Grant, except: &BTreeSet<String>) -> Access {
+        let units = grant
+            .holding
+            .units
+            .iter()
+            .filter(|unit| unit.group.as_ref().is_none_or(|group| !except.contains(group)));
+        let keys: Vec<&str> = units.map(|unit| unit.key.as_str()).collect();
+        self.inventory.access(&grant.request.needs, &(&grant.holding.groups - except), &keys)
+    }
+
+    fn binds(&self, build: &Build, access: &Access) -> Vec<Bind> {
+        if !build.record.source.is_sandbox() {
+            return Vec::new();
+        }
+        let directory = self.site.gate.path_of(build.record.id);
+        let writable = |source: PathBuf, target: &Path| Bind {
+            source,
+            target: target.to_owned(),
+            read_only: false,
+        };
+        let mut binds: Vec<Bind> = vec![writable(directory.clone(), Path::new(SANDBOX_PATH))];
+        // Guix rang through /dev/full. With the real one back, it does not depend on the gate.
+        binds.extend(
+            (build.record.source == Source::Guix)
+                .then(|| writable("/dev/full".into(), Path::new("/dev/full"))),
+        );
+        binds.extend(access.nodes.iter().map(|node| {
+            writable(directory.join(DEVICES).join(&node.feature).join(node.name()), &node.path)
+        }));
+        binds.extend(access.paths.iter().map(|path| Bind {
+            source: path.source.clone(),
+            target: path.target.clone(),
+            read_only: true,
+        }));
+        binds
+    }
+
+    /// A mount that fails is explained and the build goes on, since it may never need that path.
+    fn mount(&mut self, id: Id, wanted: Vec<Bind>) {
+        let Some(build) = self.builds.get_mut(&id).filter(|build| build.record.mounts != wanted)
+        else {
+            return;
+        };
+        let Some(process) = build.process.clone() else { return };
+        let mounted = &build.record.mounts;
+        let add: Vec<&Bind> = wanted.iter().filter(|bind| !mounted.contains(bind)).collect();
+        let mut remove: Vec<&Path> = mounted
+            .iter()
+            .rev()
+            .filter(|bind| !wanted.contains(bind))
+            .map(|bind| bind.target.as_path())
+            .collect();
+        // Nix has bound the doorbell there, or an earlier gate its directory.
+        remove.extend(
+            add.iter()
+                .map(|bind| bind.target.as_path())
+                .filter(|target| *target == Path::new(SANDBOX_PATH)),
+        );
+        let outcomes = change_mounts(&process, &remove, &add)
+            .unwrap_or_else(|error| add.iter().map(|_| Err(error.kind().into())).collect());
+        let failures: Vec<(&Bind, std::io::Error)> = add
+            .into_iter()
+            .zip(outcomes)
+            .filter_map(|(bind, outcome)| Some((bind, outcome.err()?)))
+            .collect();
+        build.record.mounts = wanted
+            .iter()
+            .filter(|bind| failures.iter().all(|(failed, _)| failed != bind))
+            .cloned()
+            .collect();
+        self.save(id);
+        for (bind, error) in failures.into_iter().filter(|_| process.is_alive()) {
+            self.say(
+                id,
+                format!("{} is not available to this build: {error}", bind.target.display()),
+            );
+        }
+    }
+
+    /// Takes away what a sandbox has from a gate that is gone, so that `enforce` mounts it anew.
+    pub(super) fn unmount_dead_gate(&mut self, id: Id) {
+        let gate = self.settings.paths.gate();
+        let Some(build) = self.builds.get(&id) else { return };
+        self.mount(
+            id,
+            build
+                .record
+                .mounts
+                .iter()
+                .filter(|bind| !bind.source.starts_with(&gate))
+                .cloned()
+                .collect(),
+        );
+    }
+}

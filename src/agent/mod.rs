@@ -1,0 +1,200 @@
+//! The one loop: it feeds the scheduler, and carries out its actions.
+//!
+//! All state belongs to `Agent`, on one thread. Whatever else runs, be it a D-Bus connection or a
+//! watch on a file, sends it a closure through a `Handle`. The files beside this one each add the
+//! methods for one concern.
+
+mod admission;
+mod build;
+mod clients;
+mod confine;
+mod enforcement;
+mod explain;
+mod groups;
+mod handle;
+mod lease;
+mod offer;
+mod paths;
+mod pool;
+mod recovery;
+mod sandboxes;
+mod site;
+mod store;
+mod subscribers;
+mod view;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::task::JoinSet;
+use tracing::{info, warn};
+
+pub use build::Source;
+pub use clients::{Acquisition, Caller, Denial, Verdict};
+pub use enforcement::unenforced_without_agent;
+pub use handle::Handle;
+pub use offer::Resources;
+pub use paths::{Paths, SOCKET_VARIABLE};
+pub use site::{Mode, PrivateGate, retire};
+pub use subscribers::{Change, SubscriberId};
+pub use view::{GrantFile, GrantView, HostView, State, Status, Story};
+
+use crate::cgroup::{Cgroup, Watcher};
+use crate::config::Config;
+use crate::device::Inventory;
+use crate::host::{self, KernelLog};
+use crate::scheduler::{Capacity, Event, Id, Scheduler};
+use build::Build;
+use handle::Job;
+use site::Site;
+use store::Store;
+
+/// The load check, which also feeds the watchdog. Nothing else wakes an idle agent.
+const IDLE_TICK: Duration = Duration::from_secs(5);
+/// While builds wait, undeclared ones may free memory and tell nobody.
+const WAITING_TICK: Duration = Duration::from_secs(1);
+/// While a build that has left a group still uses something of it.
+const LEAVING_TICK: Duration = Duration::from_millis(200);
+
+pub struct Settings {
+    pub config: Config,
+    /// As named on the command line.
+    pub config_path: Option<PathBuf>,
+    /// In addition to those in the configuration.
+    pub daemon_users: Vec<String>,
+    pub paths: Paths,
+    pub mode: Mode,
+}
+
+pub struct Agent {
+    settings: Settings,
+    resources: Resources,
+    inventory: Inventory,
+    scheduler: Scheduler,
+    builds: BTreeMap<Id, Build>,
+    /// What was said about builds that have ended, for `why`.
+    ended: VecDeque<Story>,
+    site: Site,
+    store: Store,
+    pool_limits: pool::Written,
+    /// Cgroups that were still busy when their builds ended.
+    leftovers: Vec<Cgroup>,
+    watcher: Watcher,
+    device_watch: JoinSet<()>,
+    kernel_log: KernelLog,
+    subscribers: subscribers::Subscribers,
+    load: f64,
+    gate_lost: bool,
+    handle: Handle,
+    jobs: UnboundedReceiver<Job>,
+}
+
+impl Agent {
+    /// Takes over whatever an earlier agent left running.
+    pub async fn start(settings: Settings) -> Result<Self> {
+        let resources = Resources::read().context("cannot tell what this host has")?;
+        let mut store = Store::open(&settings.paths)?;
+        let site = Site::establish(&settings, &mut store).await?;
+        let (handle, jobs) = Handle::channel();
+        let notified = handle.clone();
+        let mut agent = Self {
+            load: host::load(resources.cores.len()),
+            settings,
+            resources,
+            inventory: Inventory::default(),
+            scheduler: Scheduler::new(Capacity::default()),
+            builds: BTreeMap::new(),
+            ended: VecDeque::new(),
+            site,
+            store,
+            pool_limits: pool::Written::default(),
+            leftovers: Vec::new(),
+            watcher: Watcher::new(move |id| notified.post(move |agent| agent.check(id)))
+                .context("cannot watch cgroups")?,
+            device_watch: JoinSet::new(),
+            kernel_log: KernelLog::open(),
+            subscribers: subscribers::Subscribers::default(),
+            gate_lost: false,
+            handle,
+            jobs,
+        };
+        agent.join_gate()?;
+        agent.recover();
+        agent.watch_configuration();
+        info!("offering {}", agent.scheduler.offered().offer);
+        agent.unenforced().iter().for_each(|sentence| warn!("{sentence}"));
+        Ok(agent)
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Fails only if the gate dies and cannot be replaced.
+    pub async fn run_until<T>(&mut self, stop: impl Future<Output = T>) -> Result<T> {
+        let mut stop = std::pin::pin!(stop);
+        let mut last_tick = host::now();
+        loop {
+            self.announce_changes();
+            let next_tick = self
+                .scheduler
+                .next_expiry()
+                .unwrap_or(Duration::MAX)
+                .min(last_tick + self.tick_interval());
+            if host::now() >= next_tick {
+                last_tick = host::now();
+                self.tick();
+                continue;
+            }
+            tokio::select! {
+                Some(job) = self.jobs.recv() => job(self),
+                () = tokio::time::sleep(next_tick.saturating_sub(host::now())) => {}
+                outcome = &mut stop => return Ok(outcome),
+            }
+            if std::mem::take(&mut self.gate_lost) {
+                self.replace_gate().await?;
+            }
+        }
+    }
+
+    /// A standing agent leaves its builds to the next one. A private agent takes them with it.
+    pub async fn stop(mut self) -> Result<()> {
+        let tree = self.site.tree.clone();
+        if self.settings.mode == Mode::Standing {
+            self.freeze_arrivals();
+            return Ok(());
+        }
+        self.builds.values().for_each(|build| build.kill(&tree));
+        self.builds.clear();
+        self.site.dismantle(&self.settings.paths).await
+    }
+
+    fn tick_interval(&self) -> Duration {
+        if self
+            .scheduler
+            .grants()
+            .any(|(id, _)| self.builds.get(&id).is_some_and(|build| !build.leaving.is_empty()))
+        {
+            LEAVING_TICK
+        } else if self.scheduler.is_anyone_waiting() {
+            WAITING_TICK
+        } else {
+            IDLE_TICK
+        }
+    }
+
+    fn tick(&mut self) {
+        self.load = host::load(self.resources.cores.len());
+        self.leftovers.retain(|cgroup| cgroup.remove().is_err());
+        self.return_left_groups();
+        self.observe();
+        self.feed(Event::TimePassed);
+        self.remind_waiters();
+        if self.settings.mode == Mode::Standing {
+            let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+        }
+    }
+}

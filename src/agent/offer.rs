@@ -1,0 +1,210 @@
+//! Working out the offer from the configuration, the host and its devices, as each of them changes.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tokio::task::JoinSet;
+use tracing::{error, info, warn};
+
+use super::{Agent, Caller, Denial};
+use crate::cgroup::Cgroup;
+use crate::config::{self, Config, WhenStopped};
+use crate::device::{Discovery, Inventory};
+use crate::feature::Offer;
+use crate::gate::{DOORBELL, SANDBOX_PATH};
+use crate::host::{self, PathWatch};
+use crate::scheduler::{Capacity, Event, Id};
+use crate::text::label;
+
+/// What the host has, or the cgroup around the agent.
+#[derive(Clone, Debug)]
+pub struct Resources {
+    pub cores: Vec<u32>,
+    pub cpu: u64,
+    pub memory_bytes: u64,
+}
+
+impl Resources {
+    pub fn read() -> io::Result<Self> {
+        let around = Cgroup::of_process(std::process::id()).unwrap_or_default();
+        let cores = host::cores()?;
+        let cpu = around.cpu_bound().unwrap_or(u64::MAX).min(cores.len() as u64);
+        Ok(Self {
+            cores,
+            cpu,
+            memory_bytes: around.memory_bound().unwrap_or(u64::MAX).min(host::memory_bytes()?),
+        })
+    }
+
+    /// The totals, with the units that are out of service.
+    pub fn offer(&self, config: &Config, inventory: &Inventory) -> Offer {
+        let mut offer = config.offer(self.cpu, self.memory_bytes);
+        for (name, device) in &inventory.devices {
+            device.units.as_ref().inspect(|units| offer.set(name, Some(units.len() as u64)));
+        }
+        offer
+    }
+}
+
+impl Agent {
+    /// A configuration that is refused leaves the old one in force.
+    pub fn reload(&mut self) {
+        match Config::load(self.settings.config_path.as_deref()) {
+            Ok(config) => {
+                let before = self.scheduler.offered().offer.clone();
+                if config.cgroup != self.settings.config.cgroup {
+                    warn!("a new `cgroup` takes effect at the next boot");
+                }
+                self.settings.config = config;
+                self.site.gate.configure(&self.site.tree, self.settings.config.when_stopped);
+                self.refresh_offer();
+                let offer = &self.scheduler.offered().offer;
+                let hint = if *offer == before {
+                    ""
+                } else {
+                    "; restart nix-daemon for it to accept new amounts"
+                };
+                info!("reloaded the configuration: offering {offer}{hint}");
+            }
+            Err(refusal) => error!("{refusal}; the old configuration stays in force"),
+        }
+    }
+
+    pub fn drain_unit(&mut self, caller: &Caller, name: &str, drained: bool) -> Result<(), Denial> {
+        caller.may_steer(None)?;
+        let unit = name.split_once('/').and_then(|(feature, index)| {
+            self.inventory.devices.get(feature)?.units().get(index.parse::<usize>().ok()?)
+        });
+        let unknown = || {
+            Denial::Invalid(format!(
+                "there is no unit `{}`; `buildgovernor status` lists them, with names such as gpu/0",
+                label(name)
+            ))
+        };
+        let key = unit.ok_or_else(unknown)?.key.clone();
+        self.store.update_host(|host| {
+            host.drained_units.remove(&key);
+            host.drained_units.extend(drained.then_some(key));
+        });
+        self.refresh_offer();
+        Ok(())
+    }
+
+    pub(super) fn watch_configuration(&self) {
+        let path: PathBuf =
+            self.settings.config_path.clone().unwrap_or(config::DEFAULT_PATH.into());
+        let path = std::path::absolute(&path).unwrap_or(path);
+        // A file that has gone is most likely about to come back. SIGHUP falls back to the defaults.
+        let watching = self.on_change(vec![path.clone()], move |agent| {
+            if path.is_file() {
+                agent.reload();
+            }
+        });
+        tokio::spawn(watching);
+    }
+
+    pub(super) fn refresh_offer(&mut self) {
+        let earlier_problems = self.offer_problems();
+        let devices_changed = self.probe_devices();
+        let capacity = self.capacity();
+        self.advertise_to_nix(&capacity.offer);
+        self.observe();
+        self.feed(Event::Offered(capacity));
+        if devices_changed {
+            let running: Vec<Id> = self.scheduler.grants().map(|(id, _)| id).collect();
+            running.into_iter().for_each(|id| self.enforce_or_kill(id));
+        }
+        self.offer_problems()
+            .iter()
+            .filter(|problem| !earlier_problems.contains(problem))
+            .for_each(|problem| warn!("{problem}"));
+    }
+
+    /// True if anything is different.
+    pub(super) fn probe_devices(&mut self) -> bool {
+        let config = &self.settings.config;
+        let discovery = if config.devices.is_empty() {
+            Discovery::default()
+        } else {
+            Discovery::scan(Path::new("/"))
+        };
+        let inventory = Inventory::probe(&config.devices, &discovery, &self.inventory);
+        let earlier = std::mem::replace(&mut self.inventory, inventory);
+        if earlier != self.inventory {
+            self.watch_devices();
+            // A node may have come between the probe and the watch.
+            self.handle.post(Agent::refresh_offer);
+        }
+        earlier != self.inventory
+    }
+
+    pub(super) fn capacity(&self) -> Capacity {
+        let mut capacity = Capacity {
+            offer: self.resources.offer(&self.settings.config, &self.inventory),
+            cores: self.resources.cores.clone(),
+            ..Capacity::default()
+        };
+        // A counted device that is out of order goes in as one whose every unit is away.
+        let in_units = self.inventory.devices.iter().filter(|(name, device)| {
+            device.units.is_some() || self.inventory.is_out_of_order(name)
+        });
+        for (name, _) in in_units.filter(|(name, _)| capacity.offer.amount(name).is_some()) {
+            let keys = self.inventory.working_units(name).map(|unit| unit.key.clone());
+            capacity.units.insert(
+                name.clone(),
+                keys.filter(|key| !self.store.host().drained_units.contains(key)).collect(),
+            );
+        }
+        capacity
+    }
+
+    fn watch_devices(&mut self) {
+        self.device_watch = JoinSet::new();
+        let mut paths = self.inventory.node_paths();
+        if self.settings.config.devices.values().any(|device| !device.discover.is_empty()) {
+            paths.extend(Discovery::watched_paths());
+        }
+        if !paths.is_empty() {
+            self.device_watch.spawn(self.on_change(paths, Agent::refresh_offer));
+        }
+    }
+
+    fn on_change<F>(&self, paths: Vec<PathBuf>, react: F) -> impl Future<Output = ()> + use<F>
+    where
+        F: Fn(&mut Agent) + Clone + Send + 'static,
+    {
+        let (watch, handle) = (PathWatch::new(paths), self.handle.clone());
+        async move {
+            let relay = async {
+                let mut watch = watch?;
+                loop {
+                    watch.changed().await?;
+                    handle.post(react.clone());
+                }
+            };
+            let Err(error): io::Result<std::convert::Infallible> = relay.await;
+            warn!("cannot watch for changes, so they need a SIGHUP: {error}");
+        }
+    }
+
+    /// Written here and included by nix.conf, because the amounts are only known on the host.
+    fn advertise_to_nix(&self, offer: &Offer) {
+        if !self.site.wants_gate {
+            return;
+        }
+        let Config { groups, when_stopped, .. } = &self.settings.config;
+        let settings = format!(
+            "# Written by buildgovernor, for nix.conf to include.\nextra-system-features = {}\nextra-sandbox-paths = {SANDBOX_PATH}={}{}\n",
+            offer.advertised(groups).join(" "),
+            self.settings.paths.gate().join(DOORBELL).display(),
+            if *when_stopped == WhenStopped::Open { "?" } else { "" },
+        );
+        let path = self.settings.paths.nix_settings();
+        // Left alone when it is the same, so that its age tells `doctor` whether Nix has read it.
+        if std::fs::read(&path).ok().as_deref() != Some(settings.as_bytes()) {
+            if let Err(error) = host::replace_file(&path, settings.as_bytes(), 0o644) {
+                warn!("cannot write {}, so Nix will not know the offer: {error}", path.display());
+            }
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Where an agent keeps its things while the host is up.
+
+use std::path::{Path, PathBuf};
+
+use crate::host;
+
+const SYSTEM_RUNTIME_DIRECTORY: &str = "/run/buildgovernor";
+pub const SOCKET_VARIABLE: &str = "BUILDGOVERNOR_SOCKET";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Paths {
+    pub directory: PathBuf,
+}
+
+impl Paths {
+    pub fn system() -> Self {
+        Self { directory: SYSTEM_RUNTIME_DIRECTORY.into() }
+    }
+
+    /// Those of a standing agent of this user's own.
+    pub fn own() -> Option<Self> {
+        if host::is_root() {
+            return Some(Self::system());
+        }
+        let runtime =
+            std::env::var_os("XDG_RUNTIME_DIR").filter(|directory| !directory.is_empty())?;
+        Some(Self { directory: Path::new(&runtime).join("buildgovernor") })
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.directory.join("socket")
+    }
+
+    pub fn gate(&self) -> PathBuf {
+        self.directory.join("gate")
+    }
+
+    pub fn nix_settings(&self) -> PathBuf {
+        self.directory.join("nix.conf")
+    }
+
+    /// For the agent alone.
+    pub fn state(&self) -> PathBuf {
+        self.directory.join("state")
+    }
+
+    pub(super) fn gate_socket(&self) -> PathBuf {
+        self.state().join("gate.socket")
+    }
+}

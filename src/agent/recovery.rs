@@ -1,0 +1,157 @@
+//! Taking over from an earlier agent, and replacing a gate that has died.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use tracing::{info, warn};
+
+use super::site::Site;
+use super::{Agent, Mode, Source};
+use crate::gate::{FILE_SYSTEM_TYPE, FULL};
+use crate::host::Process;
+use crate::sandbox::{Bind, Log, change_mounts, processes_with_mount};
+use crate::scheduler::{Id, Scheduler};
+
+impl Agent {
+    pub(super) fn join_gate(&mut self) -> Result<()> {
+        self.site.gate.configure(&self.site.tree, self.settings.config.when_stopped);
+        let handle = self.handle.clone();
+        let relay = move |report| {
+            handle.post(move |agent| match report {
+                Some(report) => agent.hear(report),
+                None => agent.gate_lost = true,
+            });
+        };
+        self.site.gate.listen(relay).context("cannot listen to the gate")?;
+        if self.site.gate_is_new
+            && self.settings.mode == Mode::Standing
+            && self.site.gate.unavailable.is_none()
+        {
+            self.reconnect_guix_daemons();
+        }
+        Ok(())
+    }
+
+    pub(super) async fn replace_gate(&mut self) -> Result<()> {
+        warn!("the gate has died; starting another");
+        self.site.gate.stop();
+        self.site = Site::establish(&self.settings, &mut self.store).await?;
+        self.pool_limits = Default::default();
+        self.join_gate()?;
+        for id in self.ids_where(|agent, id| agent.scheduler.grant(id).is_some()) {
+            self.builds.entry(id).and_modify(|build| build.proxy_handles.clear());
+            self.unmount_dead_gate(id);
+            self.enforce_or_kill(id);
+        }
+        Ok(())
+    }
+
+    /// Everything that was granted is booked before anything that waits is looked at.
+    pub(super) fn recover(&mut self) {
+        self.probe_devices();
+        self.scheduler = Scheduler::new(self.capacity());
+        for record in self.store.records() {
+            if let (Some(request), Some(holding)) = (&record.request, &record.holding) {
+                self.scheduler.restore(record.id, request.clone(), holding.clone());
+            }
+            let process = record.process.and_then(Process::find);
+            let log = process
+                .as_ref()
+                .zip(record.log)
+                .and_then(|(process, identity)| Log::find(process, identity));
+            self.track(record, process).log = log;
+        }
+        self.remove_strays();
+        if !self.builds.is_empty() {
+            info!("taking over {} builds from the last agent", self.builds.len());
+        }
+        self.ids_where(|agent, id| agent.scheduler.grant(id).is_some())
+            .into_iter()
+            .for_each(|id| self.resume_granted(id));
+        self.ids_where(|agent, id| agent.builds.get(&id).is_some_and(|build| !build.is_granted()))
+            .into_iter()
+            .for_each(|id| self.resume_waiting(id));
+        self.refresh_offer();
+    }
+
+    fn resume_granted(&mut self, id: Id) {
+        let Some(record) = self.builds.get(&id).map(|build| &build.record) else { return };
+        if record.source == Source::Client && record.process.is_none() && !self.resume_lease(id) {
+            return self.end(id);
+        }
+        self.check(id);
+        if self.site.gate_is_new {
+            self.unmount_dead_gate(id);
+        }
+        self.confine_or_kill(id);
+        self.subscribers.touch(id);
+    }
+
+    fn resume_waiting(&mut self, id: Id) {
+        self.check(id);
+        let Some(build) = self.builds.get(&id) else { return };
+        let (cgroup, has_request) =
+            (build.cgroup(&self.site.tree).unwrap_or_default(), build.record.request.is_some());
+        if build.record.source == Source::Client && !self.resume_lease(id) {
+            return self.end(id);
+        }
+        // The gate has frozen every sandbox, or after a long absence thawed them all.
+        let outcome: Result<()> = if has_request {
+            cgroup.freeze().and_then(|()| self.watcher.watch(id, &cgroup)).map_err(Into::into).map(
+                |watch| {
+                    self.builds.entry(id).and_modify(|build| build.watch = Some(watch));
+                    self.submit(id, None);
+                },
+            )
+        } else {
+            self.trace(id)
+        };
+        if let Err(error) = outcome {
+            self.condemn(
+                id,
+                format!("killed, because it could not be taken over after a restart: {error:#}"),
+            );
+        }
+    }
+
+    /// Cgroups whose record is lost. What still runs in one is left to finish.
+    fn remove_strays(&mut self) {
+        let strays = self
+            .site
+            .tree
+            .build_cgroups()
+            .into_iter()
+            .filter(|(id, _)| !self.builds.contains_key(id));
+        for (id, cgroup) in strays.filter(|(_, cgroup)| cgroup.remove().is_err()) {
+            warn!("build {id} has no record; it runs on uncounted");
+            let _ = cgroup.thaw();
+            self.leftovers.push(cgroup);
+        }
+    }
+
+    /// guix-daemon has the old gate's node over its /dev/full, and every build would fail on it.
+    fn reconnect_guix_daemons(&self) {
+        let bind = Bind {
+            source: self.settings.paths.gate().join(FULL),
+            target: "/dev/full".into(),
+            read_only: false,
+        };
+        let daemons = processes_with_mount(FILE_SYSTEM_TYPE, &bind.target)
+            .into_iter()
+            .filter(|process| self.site.tree.build_of(process.pid()).is_none());
+        for daemon in daemons {
+            let outcome = change_mounts(&daemon, &[Path::new(&bind.target)], &[&bind])
+                .and_then(|outcomes| outcomes.into_iter().collect::<std::io::Result<()>>());
+            if let Err(error) = outcome {
+                warn!(
+                    "cannot reconnect the guix-daemon with process {}; restart it: {error}",
+                    daemon.pid()
+                );
+            }
+        }
+    }
+
+    fn ids_where(&self, wanted: impl Fn(&Agent, Id) -> bool) -> Vec<Id> {
+        self.builds.keys().copied().filter(|id| wanted(self, *id)).collect()
+    }
+}

@@ -1,0 +1,129 @@
+//! Catching a sandbox: from its ring of the doorbell to its place in line.
+
+use std::io;
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::User;
+use tracing::warn;
+
+use super::{Agent, Source};
+use crate::cgroup::Place;
+use crate::config::WhenStopped;
+use crate::feature::Needs;
+use crate::host::Process;
+use crate::sandbox::{self, Daemon, Declaration, Log, MoveFirst};
+use crate::scheduler::{Id, Request};
+
+/// The part of a `uid-range` build's cgroup that is its own. The limits are on the level above.
+const DELEGATED: &str = "delegated";
+
+impl Agent {
+    pub(super) fn answer_doorbell(&mut self, ring: u64, pid: u32) {
+        let outcome = self.catch(pid);
+        if let Err(error) = &outcome {
+            warn!("cannot catch the sandbox with process {pid}: {error:#}");
+        }
+        self.site.gate.answer(
+            ring,
+            outcome.is_ok() || self.settings.config.when_stopped == WhenStopped::Open,
+        );
+    }
+
+    fn catch(&mut self, pid: u32) -> Result<()> {
+        let is_known = self
+            .builds
+            .values()
+            .rev()
+            .filter_map(|build| build.process.as_ref())
+            .any(|known| known.pid() == pid && known.is_alive());
+        let Some(process) =
+            Process::open(pid).ok().filter(|_| !is_known && self.site.tree.build_of(pid).is_none())
+        else {
+            return Ok(());
+        };
+        let users = self
+            .settings
+            .config
+            .daemon_users
+            .iter()
+            .chain(&self.settings.daemon_users)
+            .filter_map(|name| User::from_name(name).ok().flatten());
+        let daemon_uids: Vec<u32> = users.map(|user| user.uid.as_raw()).collect();
+        let Some(arrival) = sandbox::examine(&process, &daemon_uids)? else { return Ok(()) };
+
+        let mut record = self.new_record(arrival.name, Source::Nix, arrival.daemon_uid);
+        let id = record.id;
+        record.process = Some(process.identity()?);
+        record.cgroup_owner = arrival.cgroup_owner.filter(|_| self.site.tree.root().has_unified());
+        // It cannot move later, because its cgroup becomes the root of its cgroup namespace.
+        record.place = Some(if record.cgroup_owner.is_some() { Place::Own } else { Place::Lobby });
+        self.store.save(&record);
+        self.track(record, Some(process));
+        self.trace(id).inspect_err(|_| self.end(id))
+    }
+
+    /// Also for a sandbox that an earlier agent had begun to trace.
+    pub(super) fn trace(&mut self, id: Id) -> Result<()> {
+        let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
+        let process = build.process.clone().context("its process is gone")?;
+        let cgroup = build.cgroup(&self.site.tree).context("there is no cgroup to hold it in")?;
+        cgroup.create()?;
+        build.watch = Some(self.watcher.watch(id, &cgroup)?);
+        let (mut home, mut move_first) = (cgroup.clone(), MoveFirst::No);
+        if let Some((uid, gid)) = build.record.cgroup_owner {
+            (home, move_first) = (cgroup.child(DELEGATED), MoveFirst::Yes);
+            home.create()?;
+            home.delegate_to(uid, gid)?;
+        }
+        let handle = self.handle.clone();
+        let done = move |outcome: io::Result<()>| {
+            handle.post(move |agent| agent.builder_stopped(id, outcome))
+        };
+        sandbox::freeze_at_exec(process, home, cgroup, move_first, done).context("cannot trace it")
+    }
+
+    /// What the tracers hold would run on unchecked when they end with the agent.
+    pub(super) fn freeze_arrivals(&self) {
+        let arrivals = self.builds.values().filter(|build| build.record.request.is_none());
+        arrivals
+            .filter_map(|build| build.cgroup(&self.site.tree))
+            .for_each(|cgroup| drop(cgroup.freeze()));
+    }
+
+    fn builder_stopped(&mut self, id: Id, outcome: io::Result<()>) {
+        let Some(build) = self.builds.get_mut(&id) else { return };
+        let Some(process) = build.process.clone().filter(|process| process.is_alive()) else {
+            return;
+        };
+        build.log = Log::open(&process)
+            .inspect_err(|error| warn!("cannot write to the log of {}: {error}", build.record.name))
+            .ok();
+        build.record.log = build.log.as_ref().map(|log| log.identity);
+        match outcome.context("it could not be held").and_then(|()| self.read_request(id, &process))
+        {
+            Ok(()) => self.submit(id, None),
+            Err(_) if !process.is_alive() => {}
+            Err(error) => self.condemn(id, format!("can never run here: {error:#}")),
+        }
+    }
+
+    fn read_request(&mut self, id: Id, process: &Process) -> Result<()> {
+        let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
+        let (config, offer) = (&self.settings.config, &self.scheduler.offered().offer);
+        let declaration = Declaration::read(process)?;
+        build.record.source =
+            if declaration.daemon == Daemon::Guix { Source::Guix } else { Source::Nix };
+        let declared = Needs::parse_declared(&declaration.lists, &config.groups, offer)?;
+        let needs = config.apply_rules(&build.record.name, &declared);
+        // A bare word that we do not know is the daemon's business.
+        let needs: Needs = needs
+            .features()
+            .filter(|feature| feature.amount.is_some() || offer.names(&feature.name))
+            .collect();
+        if let Some(obstacle) = self.inventory.obstacle_to(&needs) {
+            bail!(obstacle);
+        }
+        build.record.request = Some(Request::sized(needs, offer));
+        Ok(())
+    }
+}

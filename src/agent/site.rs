@@ -1,0 +1,206 @@
+//! Getting a cgroup subtree and a gate, or finding those of the agent before.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::mount::UnmountFlags;
+use tracing::warn;
+
+use super::store::Store;
+use super::{Paths, Settings};
+use crate::cgroup::{Cgroup, Scope, Tree, is_scope_active};
+use crate::gate::Gate;
+use crate::host::{self, Process};
+
+const BUILDS_SCOPE: &str = "buildgovernor-builds.scope";
+const SUBTREE: &str = "buildgovernor";
+const PRIVATE_PREFIX: &str = "buildgovernor-private-";
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Its gate and builds outlive it.
+    Standing,
+    /// It lasts as long as one command, and leaves nothing behind.
+    Private { gate: PrivateGate, command_pid: u32 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PrivateGate {
+    /// The agent has a mount namespace of its own for it.
+    Wanted,
+    Impossible,
+    Unneeded,
+}
+
+pub(super) struct Site {
+    pub tree: Tree,
+    pub gate: Gate,
+    /// False for a gate that an earlier agent started, whose mounts in sandboxes still work.
+    pub gate_is_new: bool,
+    pub wants_gate: bool,
+    /// Why builds cannot be denied devices.
+    pub device_filter_error: Option<String>,
+}
+
+impl Site {
+    pub async fn establish(settings: &Settings, store: &mut Store) -> Result<Self> {
+        let (tree, gate, gate_is_new) = match settings.mode {
+            Mode::Standing => standing(settings, store).await?,
+            Mode::Private { gate, command_pid } => {
+                let tree = match store.host().tree.clone() {
+                    Some(tree) => tree,
+                    None => private_tree(settings, command_pid).await?,
+                };
+                (tree, private_gate(&settings.paths, gate), true)
+            }
+        };
+        store.update_host(|host| host.tree = Some(tree.clone()));
+        let device_filter_error =
+            tree.root().can_filter_devices().err().map(|error| error.to_string());
+        let wants_gate =
+            !matches!(settings.mode, Mode::Private { gate: PrivateGate::Unneeded, .. });
+        Ok(Self { tree, gate, gate_is_new, wants_gate, device_filter_error })
+    }
+
+    pub async fn dismantle(&self, paths: &Paths) -> Result<()> {
+        self.gate.stop();
+        if self.gate.unavailable.is_none() {
+            let _ = rustix::mount::unmount(paths.gate(), UnmountFlags::DETACH);
+        }
+        let deadline = host::now() + KILL_PATIENCE;
+        loop {
+            match self.tree.dismantle() {
+                Err(_) if host::now() < deadline => {
+                    tokio::time::sleep(Duration::from_millis(10)).await
+                }
+                outcome => return outcome.context("cannot remove the private agent's cgroups"),
+            }
+        }
+    }
+}
+
+/// Ends the gate of a standing agent that has stopped, and removes what the two left behind.
+/// False if builds are still running: they go on, and their cgroups and records stay.
+pub async fn retire(paths: &Paths) -> Result<bool> {
+    let store = Store::open(paths)?;
+    let gate = Gate::rejoin(&paths.gate_socket(), &paths.gate());
+    if let Some(server) = gate.as_ref().and_then(Gate::process) {
+        server.signal(rustix::process::Signal::TERM);
+        let _ = tokio::time::timeout(KILL_PATIENCE, server.exited()).await;
+    }
+    let _ = rustix::mount::unmount(paths.gate(), UnmountFlags::DETACH);
+    let tree = store.host().tree.clone().unwrap_or_default();
+    if tree.build_cgroups().iter().any(|(_, build)| build.is_populated()) {
+        let _ = std::fs::remove_file(paths.socket());
+        return Ok(false);
+    }
+    // systemd removes most of it too, as soon as the scope is empty.
+    let _ = tree.root().remove();
+    std::fs::remove_dir_all(&paths.directory)?;
+    Ok(true)
+}
+
+/// Under systemd the subtree is a scope apart from the agent's unit, since stopping a unit kills
+/// what is in it. The gate lives there, which keeps the scope alive while there is no build.
+async fn standing(settings: &Settings, store: &Store) -> Result<(Tree, Gate, bool)> {
+    let (socket, mount_point) = (settings.paths.gate_socket(), settings.paths.gate());
+    let stored = store.host().tree.clone().filter(|tree| tree.root().exists());
+    if let Some(gate) = Gate::rejoin(&socket, &mount_point) {
+        // After an upgrade the gate is replaced too, but only when that disturbs no build.
+        match &stored {
+            Some(tree) if store.has_records() || !gate.runs_another_program() => {
+                return Ok((tree.clone(), gate, false));
+            }
+            _ => gate.stop(),
+        }
+    }
+    let gate = Gate::spawn(&socket, &mount_point, false).context("cannot start the gate")?;
+    let server = gate.process().context("the gate has no process")?;
+    let in_scope = settings.config.cgroup.is_none() && host::runs_systemd();
+    let tree = match stored {
+        Some(tree)
+            if tree.root().is_populated() && (!in_scope || is_scope_active(BUILDS_SCOPE).await) =>
+        {
+            tree.lodge(server).map(|()| tree).map_err(anyhow::Error::from)
+        }
+        _ => standing_tree(settings, server, in_scope).await,
+    };
+    let tree = tree.inspect_err(|_| gate.stop()).context("cannot set up the builds' cgroups")?;
+    Ok((tree, gate, true))
+}
+
+async fn standing_tree(settings: &Settings, gate: &Process, in_scope: bool) -> Result<Tree> {
+    let agent = Process::open(std::process::id())?;
+    let own = Cgroup::of_process(agent.pid())?;
+    if in_scope {
+        match (Scope { name: BUILDS_SCOPE, slice: own.slice() }).start(&[gate]).await {
+            Ok(scope) => return Ok(Tree::establish(scope.writable(), SUBTREE, &[gate])?),
+            Err(error) if host::is_root() => return Err(error),
+            Err(error) => warn!("no delegated scope: {error:#}"),
+        }
+    }
+    if let Some(given) = configured_cgroup(settings, &own)? {
+        return Ok(Tree::establish(given, SUBTREE, &[gate])?);
+    }
+    let own = own.writable();
+    let residents: &[&Process] = if own.must_be_vacated() { &[gate, &agent] } else { &[gate] };
+    Ok(Tree::establish(own, SUBTREE, residents)?)
+}
+
+fn configured_cgroup(settings: &Settings, own: &Cgroup) -> Result<Option<Cgroup>> {
+    let Some(name) = &settings.config.cgroup else { return Ok(None) };
+    let given = own.at(name).writable();
+    anyhow::ensure!(
+        given.is_usable(),
+        "the configured cgroup {} does not exist, or is not writable; create it, or give \"/\"",
+        name.display()
+    );
+    Ok(Some(given))
+}
+
+/// Beneath the agent's own cgroup where that can have limited children, so that the limits around
+/// it go on holding. Otherwise in a scope of its own.
+async fn private_tree(settings: &Settings, command_pid: u32) -> Result<Tree> {
+    let (agent, command) = (Process::open(std::process::id())?, Process::open(command_pid)?);
+    let both = [&agent, &command];
+    let name = format!("{PRIVATE_PREFIX}{}", agent.pid());
+    let around = Cgroup::of_process(agent.pid())?;
+    if let Some(given) = configured_cgroup(settings, &around)? {
+        return Ok(Tree::establish(given, &name, &[])?);
+    }
+    let mut given = around.clone().writable();
+    let is_shared = |cgroup: &Cgroup| {
+        cgroup.must_be_vacated()
+            && cgroup.members().iter().any(|pid| ![agent.pid(), command_pid].contains(pid))
+    };
+    if host::runs_systemd() && (!given.is_usable() || is_shared(&given)) {
+        match (Scope { name: &format!("{name}.scope"), slice: around.slice() }).start(&both).await {
+            Ok(scope) => given = scope.writable(),
+            Err(error) => warn!("no delegated scope: {error:#}"),
+        }
+    }
+    remove_abandoned_trees(&given);
+    let residents: &[&Process] =
+        if given.must_be_vacated() && !is_shared(&given) { &both } else { &[] };
+    Tree::establish(given, &name, residents).context("cannot set up the builds' cgroups")
+}
+
+/// Those of private agents that were killed before they could clean up.
+fn remove_abandoned_trees(given: &Cgroup) {
+    for (name, tree) in given.children() {
+        let owner: Option<u32> = name.strip_prefix(PRIVATE_PREFIX).and_then(|pid| pid.parse().ok());
+        if owner.is_some_and(|pid| Process::open(pid).is_err()) && !tree.is_populated() {
+            let _ = tree.remove();
+        }
+    }
+}
+
+fn private_gate(paths: &Paths, gate: PrivateGate) -> Gate {
+    let without = |why: &str| Gate::without_server(&paths.gate(), why);
+    match gate {
+        PrivateGate::Wanted => Gate::spawn(&paths.gate_socket(), &paths.gate(), true)
+            .unwrap_or_else(|error| without(&error.to_string())),
+        PrivateGate::Impossible | PrivateGate::Unneeded => without("mounting it takes root"),
+    }
+}

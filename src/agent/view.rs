@@ -1,0 +1,278 @@
+//! The agent's state as others see it. `Status` and `GrantFile` are public JSON formats.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+use super::build::Build;
+use super::{Agent, Source};
+use crate::device::{Access, Unit};
+use crate::feature::Amounts;
+use crate::host;
+use crate::scheduler::{Grant, Id};
+
+const FORMAT: u32 = 1;
+/// Guix's threshold for offloading.
+const OVERLOAD: f64 = 0.8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Waiting,
+    Granted,
+    Ended,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            State::Waiting => "waiting",
+            State::Granted => "granted",
+            State::Ended => "ended",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostView {
+    pub capacity: Amounts,
+    pub remaining: Amounts,
+    /// Those that are offered without a count.
+    pub features: Vec<String>,
+    pub waiting: u32,
+    pub load: f64,
+    pub overloaded: bool,
+    pub accepting: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GrantView {
+    pub id: Id,
+    pub name: String,
+    pub source: Source,
+    pub uid: u32,
+    pub state: State,
+    pub age_seconds: u64,
+    pub needs: Vec<String>,
+    pub held: Amounts,
+    pub estimated: Vec<String>,
+    pub groups: Vec<String>,
+    pub units: BTreeMap<String, Vec<u32>>,
+    pub handles: BTreeMap<String, u32>,
+    pub reason: String,
+    pub environment: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnitView {
+    pub feature: String,
+    pub index: usize,
+    pub nodes: Vec<PathBuf>,
+    pub state: String,
+    pub holder: Option<Id>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub version: u32,
+    #[serde(flatten)]
+    pub host: HostView,
+    pub unenforced: Vec<String>,
+    pub units: Vec<UnitView>,
+    pub grants: Vec<GrantView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GrantFile {
+    pub version: u32,
+    pub id: Id,
+    pub name: String,
+    pub needs: Vec<String>,
+    pub held: Amounts,
+    pub groups: Vec<String>,
+    pub devices: BTreeMap<String, Vec<PathBuf>>,
+    pub environment: BTreeMap<String, String>,
+}
+
+/// What has been said about one build.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Story {
+    pub id: Id,
+    pub name: String,
+    pub state: State,
+    pub lines: Vec<String>,
+}
+
+impl Build {
+    pub(super) fn story(&self, state: State) -> Story {
+        Story {
+            id: self.record.id,
+            name: self.record.name.clone(),
+            state,
+            lines: self.said.iter().cloned().collect(),
+        }
+    }
+
+    fn state(&self) -> State {
+        if self.is_granted() { State::Granted } else { State::Waiting }
+    }
+}
+
+impl Agent {
+    pub fn host_view(&self) -> HostView {
+        let uncounted =
+            self.scheduler.offered().offer.features().filter(|feature| feature.amount.is_none());
+        let overloaded = self.load >= OVERLOAD;
+        HostView {
+            capacity: self.scheduler.capacity(),
+            remaining: self.scheduler.remaining(),
+            features: uncounted
+                .map(|feature| feature.name)
+                .filter(|name| !self.inventory.is_out_of_order(name))
+                .collect(),
+            waiting: u32::try_from(self.scheduler.waiting()).unwrap_or(u32::MAX),
+            load: self.load,
+            overloaded,
+            accepting: !overloaded,
+        }
+    }
+
+    pub fn status(&mut self) -> Status {
+        self.observe();
+        let units = self.inventory.devices.iter().flat_map(|(feature, device)| {
+            device.units().iter().enumerate().map(move |unit| (feature, unit))
+        });
+        Status {
+            version: FORMAT,
+            host: self.host_view(),
+            unenforced: self.unenforced(),
+            units: units
+                .map(|(feature, (index, unit))| self.unit_view(feature, index, unit))
+                .collect(),
+            grants: self.grant_views(),
+        }
+    }
+
+    pub fn grant_ids(&self) -> Vec<Id> {
+        self.builds
+            .values()
+            .filter(|build| build.record.request.is_some())
+            .map(|build| build.record.id)
+            .collect()
+    }
+
+    pub fn grant_views(&self) -> Vec<GrantView> {
+        self.builds.keys().filter_map(|id| self.inspect(*id)).collect()
+    }
+
+    /// `grant_view` with the handles, which take a look at each of its processes.
+    pub fn inspect(&self, id: Id) -> Option<GrantView> {
+        Some(GrantView { handles: self.handles_of(self.builds.get(&id)?), ..self.grant_view(id)? })
+    }
+
+    /// Builds with this id, or whose name matches it as a pattern or has it in it. Oldest first.
+    pub fn stories(&self, wanted: &str) -> Vec<Story> {
+        let live =
+            self.builds.values().filter(|build| build.record.request.is_some()).map(|build| {
+                let mut story = build.story(build.state());
+                if let Some(reason) = self.reason_for_waiting(story.id) {
+                    story.lines.retain(|line| !line.starts_with("waiting for "));
+                    story.lines.push(reason);
+                }
+                story
+            });
+        let pattern = WildMatch::new(wanted);
+        let mut stories: Vec<Story> = self.ended.iter().cloned().chain(live).collect();
+        let is_id = stories.iter().any(|story| story.id.to_string() == wanted);
+        stories.retain(|story| {
+            if is_id {
+                story.id.to_string() == wanted
+            } else {
+                story.name.contains(wanted) || pattern.matches(&story.name)
+            }
+        });
+        stories
+    }
+
+    /// Nothing for a sandbox that has not said what it needs.
+    pub(super) fn grant_view(&self, id: Id) -> Option<GrantView> {
+        let build = self.builds.get(&id)?;
+        let (record, request) = (&build.record, build.record.request.as_ref()?);
+        let grant = self.scheduler.grant(id).filter(|_| build.is_granted());
+        let mut units: BTreeMap<String, Vec<u32>> = BTreeMap::new();
+        for held in grant.iter().flat_map(|grant| &grant.holding.units) {
+            let index = self
+                .inventory
+                .devices
+                .get(&held.feature)
+                .and_then(|device| device.units().iter().position(|unit| unit.key == held.key));
+            units.entry(held.feature.clone()).or_default().extend(index.map(|index| index as u32));
+        }
+        let mut environment =
+            build.access.as_ref().map(|access| access.environment.clone()).unwrap_or_default();
+        if build.access.is_some() && record.source == Source::Client {
+            environment.insert(
+                crate::gate::DIRECTORY_VARIABLE.to_owned(),
+                self.site.gate.path_of(id).display().to_string(),
+            );
+        }
+        Some(GrantView {
+            id,
+            name: record.name.clone(),
+            source: record.source,
+            uid: record.uid,
+            state: build.state(),
+            age_seconds: host::now().saturating_sub(record.arrived).as_secs(),
+            needs: request.needs.words(),
+            held: grant.map(|grant| grant.held.clone()).unwrap_or_default(),
+            estimated: request.estimated(),
+            groups: grant.iter().flat_map(|grant| grant.holding.groups.iter().cloned()).collect(),
+            units,
+            handles: BTreeMap::new(),
+            reason: build.fate.clone().or_else(|| self.reason_for_waiting(id)).unwrap_or_default(),
+            environment,
+        })
+    }
+
+    pub(super) fn grant_file(&self, build: &Build, grant: &Grant, access: &Access) -> GrantFile {
+        let mut devices: BTreeMap<String, Vec<PathBuf>> = BTreeMap::new();
+        access.nodes.iter().for_each(|node| {
+            devices.entry(node.feature.clone()).or_default().push(node.path.clone())
+        });
+        GrantFile {
+            version: FORMAT,
+            id: build.record.id,
+            name: build.record.name.clone(),
+            needs: grant.request.needs.words(),
+            held: grant.held.clone(),
+            groups: grant.holding.groups.difference(&build.leaving).cloned().collect(),
+            devices,
+            environment: access.environment.clone(),
+        }
+    }
+
+    fn unit_view(&self, feature: &str, index: usize, unit: &Unit) -> UnitView {
+        let holder = self
+            .scheduler
+            .grants()
+            .find(|(_, grant)| grant.holding.units.iter().any(|held| held.key == unit.key))
+            .map(|(id, _)| id);
+        let state = match holder {
+            _ if !self.inventory.working_units(feature).any(|working| working.key == unit.key) => {
+                "missing"
+            }
+            _ if self.store.host().drained_units.contains(&unit.key) => "drained",
+            Some(_) => "held",
+            None => "free",
+        };
+        UnitView {
+            feature: feature.to_owned(),
+            index,
+            nodes: unit.paths(),
+            state: state.to_owned(),
+            holder,
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Setting CPU and memory limits, and reading what came of them.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cgroups_rs::fs::cpu::CpuController;
+use cgroups_rs::fs::cpuset::CpuSetController;
+use cgroups_rs::fs::memory::MemController;
+
+use super::{Branch, Cgroup, keyed};
+use crate::text::join;
+
+/// The kernel's default period.
+const QUOTA_PERIOD_MICROS: u64 = 100_000;
+const MAX_WEIGHT: u64 = 10_000;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub memory_bytes: Option<u64>,
+    /// Both a CPU set and a quota of as many cores, unless it is empty.
+    pub cores: Vec<u32>,
+}
+
+impl Limits {
+    /// A declared core outweighs a hundred builds that declare none, which makes it a guarantee
+    /// and still lets them use it while it is idle.
+    pub fn cpu_weight(&self) -> u64 {
+        (1000 * self.cores.len() as u64).clamp(10, MAX_WEIGHT)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutOfMemory {
+    AtOwnLimit,
+    /// In the pool around it, or on the whole host.
+    Above,
+}
+
+impl Branch {
+    pub(super) fn controller<C>(&self, new: fn(PathBuf, PathBuf, bool) -> C) -> C {
+        new(self.directory.clone(), self.directory.clone(), self.unified)
+    }
+
+    fn offers(&self, file: &str) -> bool {
+        self.directory.join(file).exists()
+    }
+}
+
+fn limit_or_none(limit: Option<u64>) -> i64 {
+    limit.and_then(|limit| i64::try_from(limit).ok()).unwrap_or(-1)
+}
+
+impl Cgroup {
+    /// For the cgroup of one build.
+    pub fn apply(&self, limits: &Limits) -> io::Result<()> {
+        if let Some(branch) = self.branch("memory") {
+            if branch.unified {
+                // A build that lost one process could still finish, with the wrong result.
+                branch.write("memory.oom.group", "1")?;
+            }
+            if let Some(bytes) = limits.memory_bytes {
+                limit_memory_and_swap(branch, bytes).map_err(io::Error::other)?;
+            }
+        }
+        if !limits.cores.is_empty() {
+            if let Some(branch) = self.branch("cpuset") {
+                branch
+                    .controller(CpuSetController::new)
+                    .set_cpus(&join(&limits.cores, ","))
+                    .map_err(io::Error::other)?;
+            }
+            self.limit_cpu(Some(limits.cores.len() as u64))?;
+        }
+        self.set_cpu_weight(limits.cpu_weight())
+    }
+
+    /// Leaves swap alone.
+    pub fn limit_memory(&self, bytes: Option<u64>) -> io::Result<()> {
+        let Some(branch) = self.branch("memory") else { return Ok(()) };
+        branch
+            .controller(MemController::new)
+            .set_limit(limit_or_none(bytes))
+            .map_err(io::Error::other)
+    }
+
+    pub fn limit_cpu(&self, cores: Option<u64>) -> io::Result<()> {
+        let Some(branch) = self.branch("cpu") else { return Ok(()) };
+        let quota = limit_or_none(cores.map(|cores| cores.saturating_mul(QUOTA_PERIOD_MICROS)));
+        match branch.controller(CpuController::new).set_cfs_quota(quota) {
+            // v1 refuses a quota that is looser than one above it, which then holds anyway.
+            Err(_)
+                if !branch.unified
+                    && self.cpu_bound().is_some_and(|bound| Some(bound) <= cores) =>
+            {
+                Ok(())
+            }
+            outcome => outcome.map_err(io::Error::other),
+        }
+    }
+
+    pub fn set_cpu_weight(&self, weight: u64) -> io::Result<()> {
+        let Some(branch) = self.branch("cpu") else { return Ok(()) };
+        let weight = weight.clamp(1, MAX_WEIGHT);
+        let shares = if branch.unified { weight } else { weight * 1024 / 100 };
+        branch.controller(CpuController::new).set_shares(shares).map_err(io::Error::other)
+    }
+
+    /// What the kernel could not take back without swap: tmpfs counts, and the page cache does not.
+    pub fn unreclaimable_memory(&self) -> Option<u64> {
+        let branch = self.branch("memory")?;
+        let stat = branch.read("memory.stat").ok()?;
+        let keys: &[&str] = if branch.unified {
+            &["anon", "shmem", "slab_unreclaimable", "kernel_stack", "pagetables"]
+        } else {
+            &["total_rss", "total_shmem"]
+        };
+        Some(keys.iter().filter_map(|key| keyed(&stat, key)).sum())
+    }
+
+    /// Whether the kernel has killed one of its processes for want of memory.
+    pub fn out_of_memory(&self) -> Option<OutOfMemory> {
+        let branch = self.branch("memory")?;
+        let events = branch
+            .read(if branch.unified { "memory.events.local" } else { "memory.oom_control" })
+            .ok()?;
+        // v1 does not say whose limit it was.
+        let cause = if keyed(&events, "oom") == Some(0) {
+            OutOfMemory::Above
+        } else {
+            OutOfMemory::AtOwnLimit
+        };
+        ["oom_kill", "oom_group_kill"]
+            .iter()
+            .any(|key| keyed(&events, key) > Some(0))
+            .then_some(cause)
+    }
+
+    /// Its name in the kernel's reports of such kills.
+    pub fn memory_name(&self) -> Option<&Path> {
+        self.branch("memory").map(|branch| branch.name.as_path())
+    }
+
+    /// Whether a limit on memory also keeps a build from using swap beyond it.
+    pub fn limits_swap(&self) -> bool {
+        self.branch("memory").is_some_and(|branch| branch.offers(swap_file(branch)))
+    }
+}
+
+fn swap_file(branch: &Branch) -> &'static str {
+    if branch.unified { "memory.swap.max" } else { "memory.memsw.limit_in_bytes" }
+}
+
+fn limit_memory_and_swap(branch: &Branch, bytes: u64) -> cgroups_rs::fs::error::Result<()> {
+    let memory = branch.controller(MemController::new);
+    let limit = limit_or_none(Some(bytes));
+    if !branch.offers(swap_file(branch)) {
+        return memory.set_limit(limit);
+    }
+    if branch.unified {
+        return memory.set_memswap_limit(0).and_then(|()| memory.set_limit(limit));
+    }
+    // v1 limits the sum of the two, which must never be below the limit on memory alone.
+    memory
+        .set_limit(limit)
+        .or_else(|_| memory.set_memswap_limit(limit).and_then(|()| memory.set_limit(limit)))?;
+    memory.set_memswap_limit(limit)
+}

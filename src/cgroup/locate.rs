@@ -1,0 +1,187 @@
+//! Finding a process's cgroups, and the limits around them.
+
+use std::io;
+use std::path::Path;
+
+use procfs::process::{MountInfo, MountInfos};
+use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
+
+use super::{Branch, Cgroup};
+
+/// systemd's own hierarchy is among them so that it counts a build to our scope and no other unit.
+const V1_CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "memory", "devices", "pids", "name=systemd"];
+
+fn read_proc<T: FromBufRead>(path: &str) -> io::Result<T> {
+    T::from_buf_read(String::from_utf8_lossy(&std::fs::read(path)?).as_bytes())
+        .map_err(io::Error::other)
+}
+
+fn memberships(pid: u32) -> io::Result<Vec<ProcessCGroup>> {
+    Ok(read_proc::<ProcessCGroups>(&format!("/proc/{pid}/cgroup"))?.0)
+}
+
+fn locate(membership: &ProcessCGroup, mounts: &MountInfos) -> Option<Branch> {
+    let unified = membership.hierarchy == 0;
+    let serves = |mount: &&MountInfo| match membership.controllers.first() {
+        Some(controller) if !unified => {
+            mount.fs_type == "cgroup"
+                && match controller.split_once('=') {
+                    Some((key, value)) => mount
+                        .super_options
+                        .get(key)
+                        .is_some_and(|known| known.as_deref() == Some(value)),
+                    None => mount.super_options.contains_key(controller),
+                }
+        }
+        _ => mount.fs_type == "cgroup2",
+    };
+    let name = Path::new(&membership.pathname);
+    mounts.iter().filter(serves).find_map(|mount| {
+        let below_mount =
+            name.strip_prefix(&mount.root).ok().filter(|rest| !rest.starts_with(".."))?;
+        Some(Branch {
+            unified,
+            controllers: membership.controllers.clone(),
+            directory: mount.mount_point.join(below_mount).components().collect(),
+            mount_point: mount.mount_point.clone(),
+            name: name.to_owned(),
+        })
+    })
+}
+
+impl Cgroup {
+    pub fn of_process(pid: u32) -> io::Result<Cgroup> {
+        let mounts: MountInfos = read_proc("/proc/self/mountinfo")?;
+        let mut branches: Vec<Branch> =
+            memberships(pid)?.iter().filter_map(|membership| locate(membership, &mounts)).collect();
+        branches.retain(|branch| {
+            branch.unified || V1_CONTROLLERS.iter().any(|controller| branch.has(controller))
+        });
+        branches.sort_by_key(|branch| branch.unified);
+        let mut cgroup = Cgroup { branches };
+        cgroup.learn_controllers();
+        Ok(cgroup)
+    }
+
+    /// The cgroup with this name in each of the same hierarchies.
+    pub fn at(&self, name: &Path) -> Cgroup {
+        let relative = name.strip_prefix("/").unwrap_or(name);
+        let moved = |branch: &Branch| Branch {
+            directory: branch.mount_point.join(relative),
+            name: name.to_owned(),
+            ..branch.clone()
+        };
+        let mut cgroup = Cgroup { branches: self.branches.iter().map(moved).collect() };
+        cgroup.learn_controllers();
+        cgroup
+    }
+
+    pub fn writable(mut self) -> Cgroup {
+        self.branches.retain(|branch| {
+            rustix::fs::access(&branch.directory, rustix::fs::Access::WRITE_OK).is_ok()
+        });
+        self
+    }
+
+    /// Whether the process, or thread, is in this cgroup or beneath it.
+    pub fn holds(&self, pid: u32) -> bool {
+        self.path_to(pid).is_some()
+    }
+
+    /// The way down from this cgroup to that of the process.
+    pub(super) fn path_to(&self, pid: u32) -> Option<std::path::PathBuf> {
+        let tracker = self.tracker()?;
+        let same_hierarchy = |membership: &ProcessCGroup| {
+            if tracker.unified {
+                membership.hierarchy == 0
+            } else {
+                membership.controllers == tracker.controllers
+            }
+        };
+        let membership = memberships(pid).ok()?.into_iter().find(same_hierarchy)?;
+        Path::new(&membership.pathname).strip_prefix(&tracker.name).ok().map(Path::to_owned)
+    }
+
+    /// The slice of the system unit that it belongs to.
+    pub fn slice(&self) -> Option<String> {
+        let systemd = self.unified().or(self.branch("name=systemd"))?;
+        let units = systemd.name.iter().skip(1).filter_map(|part| part.to_str());
+        units.take_while(|unit| unit.ends_with(".slice")).last().map(str::to_owned)
+    }
+
+    /// The least memory limit of this cgroup and those above it.
+    pub fn memory_bound(&self) -> Option<u64> {
+        let branch = self.branch("memory")?;
+        let file = if branch.unified { "memory.max" } else { "memory.limit_in_bytes" };
+        least_above(branch, |directory| number_in(&directory.join(file), 0))
+    }
+
+    /// The least CPU quota of this cgroup and those above it, in whole cores.
+    pub fn cpu_bound(&self) -> Option<u64> {
+        let branch = self.branch("cpu").or(self.unified())?;
+        least_above(branch, |directory| {
+            let (quota, period) = if branch.unified {
+                (
+                    number_in(&directory.join("cpu.max"), 0)?,
+                    number_in(&directory.join("cpu.max"), 1)?,
+                )
+            } else {
+                (
+                    number_in(&directory.join("cpu.cfs_quota_us"), 0)?,
+                    number_in(&directory.join("cpu.cfs_period_us"), 0)?,
+                )
+            };
+            Some(quota.checked_div(period)?.max(1))
+        })
+    }
+
+    pub(super) fn learn_controllers(&mut self) {
+        for branch in self.branches.iter_mut().filter(|branch| branch.unified) {
+            branch.controllers = branch
+                .read("cgroup.controllers")
+                .unwrap_or_default()
+                .split_whitespace()
+                .map(str::to_owned)
+                .collect();
+        }
+    }
+}
+
+fn least_above(branch: &Branch, limit_of: impl Fn(&Path) -> Option<u64>) -> Option<u64> {
+    branch
+        .directory
+        .ancestors()
+        .take_while(|directory| directory.starts_with(&branch.mount_point))
+        .filter_map(limit_of)
+        .min()
+}
+
+/// Nothing for `max` and -1, which mean no limit.
+fn number_in(file: &Path, field: usize) -> Option<u64> {
+    std::fs::read_to_string(file).ok()?.split_whitespace().nth(field)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hierarchy_is_found_however_it_is_mounted() {
+        let mounts = MountInfos::from_buf_read(
+            &b"30 25 0:26 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n\
+               31 25 0:27 / /sys/fs/cgroup/systemd rw - cgroup cgroup rw,xattr,name=systemd\n\
+               32 25 0:28 /box /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n"[..],
+        )
+        .unwrap();
+        let directory = |line: &str| {
+            let memberships = ProcessCGroups::from_buf_read(line.as_bytes()).unwrap();
+            locate(&memberships.0[0], &mounts).map(|branch| branch.directory.display().to_string())
+        };
+        assert_eq!(directory("0::/a.slice").unwrap(), "/sys/fs/cgroup/unified/a.slice");
+        assert_eq!(directory("1:name=systemd:/").unwrap(), "/sys/fs/cgroup/systemd");
+        assert_eq!(directory("2:cpu,cpuacct:/box/a").unwrap(), "/sys/fs/cgroup/cpu,cpuacct/a");
+        assert_eq!(directory("2:cpu,cpuacct:/other"), None);
+        assert_eq!(directory("0::/../outside"), None);
+        assert_eq!(directory("3:memory:/"), None);
+    }
+}

@@ -1,0 +1,125 @@
+//! Asking systemd for a delegated scope, the only way to own a subtree on a host that it manages.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tokio::time::{Instant, sleep};
+use zbus::Connection;
+use zbus::zvariant::Value;
+
+use super::Cgroup;
+use crate::host::{self, Process};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const RECHECK: Duration = Duration::from_millis(5);
+
+pub struct Scope<'a> {
+    pub name: &'a str,
+    /// Ignored for a user, whose manager has slices of its own.
+    pub slice: Option<String>,
+}
+
+impl Scope<'_> {
+    /// Moves `processes` into the new scope, and returns the cgroups that they then have.
+    pub async fn start(&self, processes: &[&Process]) -> Result<Cgroup> {
+        let process = processes.first().context("a scope needs a process")?;
+        let manager = connect().await.context("cannot reach systemd")?;
+        let mut properties: Vec<(&str, Value<'_>)> = vec![
+            ("Description", "Builds under buildgovernor".into()),
+            ("Delegate", true.into()),
+            ("CollectMode", "inactive-or-failed".into()),
+            ("TasksMax", u64::MAX.into()),
+            ("PIDs", processes.iter().map(|process| process.pid()).collect::<Vec<u32>>().into()),
+        ];
+        properties.extend(
+            self.slice.as_deref().filter(|_| host::is_root()).map(|slice| ("Slice", slice.into())),
+        );
+        let no_other_units: Vec<(&str, Vec<(&str, Value<'_>)>)> = Vec::new();
+        let arguments = (self.name, "fail", properties, no_other_units);
+        let deadline = Instant::now() + PATIENCE;
+        // An emptied scope of the same name may still be on its way out.
+        while let Err(error) = call(&manager, "StartTransientUnit", &arguments).await {
+            let exists = matches!(&error, zbus::Error::MethodError(name, ..) if name.as_str() == "org.freedesktop.systemd1.UnitExists");
+            if !exists || Instant::now() > deadline {
+                return Err(error).with_context(|| format!("systemd did not start {}", self.name));
+            }
+            sleep(RECHECK).await;
+        }
+        // On v1 the process changes hierarchies one at a time, so its cgroups alone do not tell.
+        while !is_active(&manager, self.name).await {
+            if Instant::now() > deadline || !process.is_alive() {
+                bail!("{} did not become active; see `systemctl status {0}`", self.name);
+            }
+            sleep(RECHECK).await;
+        }
+        Ok(Cgroup::of_process(process.pid())?)
+    }
+}
+
+pub async fn is_scope_active(name: &str) -> bool {
+    match connect().await {
+        Ok(manager) => is_active(&manager, name).await,
+        Err(_) => false,
+    }
+}
+
+async fn is_active(manager: &Connection, name: &str) -> bool {
+    let state = async {
+        let unit: zbus::zvariant::OwnedObjectPath =
+            call(manager, "GetUnit", &(name,)).await?.body().deserialize()?;
+        let arguments = ("org.freedesktop.systemd1.Unit", "ActiveState");
+        let reply = manager
+            .call_method(
+                Some("org.freedesktop.systemd1"),
+                &unit,
+                Some("org.freedesktop.DBus.Properties"),
+                "Get",
+                &arguments,
+            )
+            .await?;
+        zbus::Result::Ok(reply.body().deserialize::<Value<'_>>()? == Value::from("active"))
+    };
+    state.await.unwrap_or(false)
+}
+
+async fn call<Body>(manager: &Connection, method: &str, body: &Body) -> zbus::Result<zbus::Message>
+where
+    Body: serde::Serialize + zbus::zvariant::DynamicType,
+{
+    let name = Some("org.freedesktop.systemd1");
+    manager
+        .call_method(
+            name,
+            "/org/freedesktop/systemd1",
+            Some("org.freedesktop.systemd1.Manager"),
+            method,
+            body,
+        )
+        .await
+}
+
+/// The system's manager for root, and the user's own for anyone else. Each also has a private
+/// socket, for hosts with no bus.
+async fn connect() -> zbus::Result<Connection> {
+    use zbus::connection::Builder;
+    let runtime: String = if host::is_root() {
+        "/run".to_owned()
+    } else {
+        format!("/run/user/{}", rustix::process::geteuid().as_raw())
+    };
+    let bus = if host::is_root() {
+        Builder::system()?
+    } else {
+        Builder::address(format!("unix:path={runtime}/bus").as_str())?
+    };
+    match bus.method_timeout(PATIENCE).build().await {
+        Ok(connection) => Ok(connection),
+        Err(_) => {
+            Builder::address(format!("unix:path={runtime}/systemd/private").as_str())?
+                .p2p()
+                .method_timeout(PATIENCE)
+                .build()
+                .await
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Learning that a build's cgroup has emptied, or run out of memory.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask, Watches};
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::io::unix::AsyncFd;
+use tokio::task::JoinSet;
+
+use super::{Branch, Cgroup};
+use crate::host::AtPath;
+
+/// Pure v1 cannot report that a cgroup is empty.
+const V1_POLL: Duration = Duration::from_millis(500);
+/// v1 reports a shortage before it has chosen a victim, so the count of kills is read again.
+const V1_RECHECKS: [Duration; 3] =
+    [Duration::from_millis(20), Duration::from_millis(200), Duration::from_secs(2)];
+
+type Notify = Arc<dyn Fn(u64) + Send + Sync>;
+type Owners = Arc<Mutex<HashMap<WatchDescriptor, u64>>>;
+
+pub struct Watcher {
+    watches: Watches,
+    owners: Owners,
+    notify: Notify,
+}
+
+/// Stops watching when dropped.
+pub struct Watch {
+    watches: Watches,
+    owners: Owners,
+    files: Vec<WatchDescriptor>,
+    tasks: JoinSet<io::Result<()>>,
+}
+
+impl Watcher {
+    /// `notify` gets the id of a cgroup that may have changed.
+    pub fn new(notify: impl Fn(u64) + Send + Sync + 'static) -> io::Result<Self> {
+        let mut events = Inotify::init()?.into_event_stream([0u8; 4096])?;
+        let watcher =
+            Self { watches: events.watches(), owners: Owners::default(), notify: Arc::new(notify) };
+        let (owners, notify) = (watcher.owners.clone(), watcher.notify.clone());
+        tokio::spawn(async move {
+            while let Some(Ok(event)) = events.next().await {
+                let owners = owners.lock().unwrap_or_else(PoisonError::into_inner);
+                if event.mask.contains(EventMask::Q_OVERFLOW) {
+                    owners.values().for_each(|id| notify(*id));
+                } else if let Some(id) = owners.get(&event.wd) {
+                    notify(*id);
+                }
+            }
+        });
+        Ok(watcher)
+    }
+
+    pub fn watch(&mut self, id: u64, cgroup: &Cgroup) -> io::Result<Watch> {
+        let mut watch = Watch {
+            watches: self.watches.clone(),
+            owners: self.owners.clone(),
+            files: Vec::new(),
+            tasks: JoinSet::new(),
+        };
+        let notify = self.notify.clone();
+        match cgroup.unified() {
+            Some(branch) => watch.add_file(id, branch, "cgroup.events")?,
+            None if cgroup.is_usable() => drop(watch.tasks.spawn(async move {
+                loop {
+                    tokio::time::sleep(V1_POLL).await;
+                    notify(id);
+                }
+            })),
+            None => {}
+        }
+        // v2 kills the whole cgroup, so there the memory events need no watch of their own.
+        if let Some(branch) = cgroup.branch("memory").filter(|branch| !branch.unified) {
+            watch.tasks.spawn(relay_v1_shortages(
+                subscribe_to_v1_shortages(branch)?,
+                id,
+                self.notify.clone(),
+            ));
+        }
+        Ok(watch)
+    }
+}
+
+impl Watch {
+    fn add_file(&mut self, id: u64, branch: &Branch, file: &str) -> io::Result<()> {
+        let path = branch.directory.join(file);
+        let descriptor = self.watches.add(&path, WatchMask::MODIFY).at(&path)?;
+        self.owners.lock().unwrap_or_else(PoisonError::into_inner).insert(descriptor.clone(), id);
+        self.files.push(descriptor);
+        Ok(())
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        for descriptor in self.files.drain(..) {
+            self.owners.lock().unwrap_or_else(PoisonError::into_inner).remove(&descriptor);
+            let _ = self.watches.remove(descriptor);
+        }
+    }
+}
+
+fn subscribe_to_v1_shortages(branch: &Branch) -> io::Result<AsyncFd<File>> {
+    let counter = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    let path = branch.directory.join("memory.oom_control");
+    let control = File::open(&path).at(&path)?;
+    branch.write(
+        "cgroup.event_control",
+        &format!("{} {}", counter.as_raw_fd(), control.as_raw_fd()),
+    )?;
+    crate::host::register(counter, tokio::io::Interest::READABLE)
+}
+
+async fn relay_v1_shortages(counter: AsyncFd<File>, id: u64, notify: Notify) -> io::Result<()> {
+    loop {
+        counter
+            .async_io(tokio::io::Interest::READABLE, |counter| {
+                Ok(rustix::io::read(counter, &mut [0u8; 8])?)
+            })
+            .await?;
+        for pause in V1_RECHECKS {
+            tokio::time::sleep(pause).await;
+            notify(id);
+        }
+    }
+}

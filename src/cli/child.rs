@@ -1,0 +1,148 @@
+//! Standing in for a command: its signals go to it, and its end becomes ours.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::ForkResult;
+use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions};
+use tokio::io::Interest;
+
+use super::{RUN_FAILED, complain};
+use crate::host::Process;
+
+const FORWARDED: [Signal; 8] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGWINCH,
+];
+
+/// A process that becomes the command once it is told its environment. Until then it only exists,
+/// so that it can be confined before the command's first instruction.
+pub struct Child {
+    pub process: Process,
+    go: Option<std::fs::File>,
+    signals: SignalFd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exited(u8),
+    Killed(i32),
+}
+
+impl Child {
+    /// Only while this process has one thread.
+    #[allow(unsafe_code)]
+    pub fn fork(command: &[OsString]) -> io::Result<Self> {
+        let forwarded = SigSet::from_iter(FORWARDED);
+        let mask = forwarded.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK)?;
+        let signals =
+            SignalFd::with_flags(&forwarded, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        let (wait, go) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
+        // SAFETY: each caller comes here before it starts a runtime, so no other thread can hold a
+        // lock that the child would need.
+        match unsafe { nix::unistd::fork() }? {
+            ForkResult::Parent { child } => Ok(Self {
+                process: Process::open(child.as_raw().unsigned_abs())?,
+                go: Some(go.into()),
+                signals,
+            }),
+            ForkResult::Child => {
+                drop(go);
+                std::process::exit(become_command(command, wait.into(), &mask).into())
+            }
+        }
+    }
+
+    /// A child that is dead already is no error: `wait` tells how it died.
+    pub fn start(&mut self, environment: impl IntoIterator<Item = (String, String)>) {
+        let variables: Vec<(String, String)> = environment.into_iter().collect();
+        if let (Some(mut go), Ok(message)) = (self.go.take(), serde_json::to_vec(&variables)) {
+            let _ = go.write_all(&message);
+        }
+    }
+
+    pub async fn wait(&self) -> io::Result<Ending> {
+        tokio::select! {
+            exited = self.process.exited() => exited?,
+            Err(error) = self.forward_signals() => return Err(error),
+        }
+        let status =
+            rustix::process::waitid(WaitId::PidFd(self.process.as_fd()), WaitIdOptions::EXITED)?;
+        let killed =
+            status.as_ref().and_then(|status| status.terminating_signal()).map(Ending::Killed);
+        Ok(killed.unwrap_or(Ending::Exited(
+            status.and_then(|status| status.exit_status()).map_or(RUN_FAILED, |code| code as u8),
+        )))
+    }
+
+    async fn forward_signals(&self) -> io::Result<std::convert::Infallible> {
+        let ready =
+            crate::host::register(self.signals.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
+        loop {
+            let signal = ready
+                .async_io(Interest::READABLE, |_| {
+                    self.signals.read_signal()?.ok_or(ErrorKind::WouldBlock.into())
+                })
+                .await?;
+            let number = signal.ssi_signo as i32;
+            // A terminal signals the whole group itself, but tells only the leader of a hang-up.
+            if signal.ssi_code != libc::SI_KERNEL || number == libc::SIGHUP {
+                rustix::process::Signal::from_named_raw(number)
+                    .inspect(|signal| self.process.signal(*signal));
+            }
+        }
+    }
+}
+
+/// Returns only if that fails, with a shell's status for the failure.
+fn become_command(command: &[OsString], mut wait: std::fs::File, mask: &SigSet) -> u8 {
+    // So that killing us outright kills the command, as it would if we were not in between.
+    let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+    let _ = mask.thread_set_mask();
+    let mut message: Vec<u8> = Vec::new();
+    let environment = wait
+        .read_to_end(&mut message)
+        .ok()
+        .and_then(|_| serde_json::from_slice::<Vec<(String, String)>>(&message).ok());
+    let (Some(environment), Some((program, arguments))) = (environment, command.split_first())
+    else {
+        return RUN_FAILED;
+    };
+    let error = Command::new(program).args(arguments).envs(environment).exec();
+    complain(format_args!("cannot run {}: {error}", program.to_string_lossy()));
+    if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
+}
+
+impl Ending {
+    /// Dies of the same signal where it can, since a shell stops a loop only for that.
+    #[allow(unsafe_code)]
+    pub fn imitate(self) -> ExitCode {
+        let number = match self {
+            Ending::Exited(code) => return ExitCode::from(code),
+            Ending::Killed(number) => number,
+        };
+        let _ = rustix::process::setrlimit(
+            Resource::Core,
+            Rlimit { current: Some(0), maximum: Some(0) },
+        );
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(number, libc::SIG_DFL) };
+        if let Ok(signal) = Signal::try_from(number) {
+            let _ = SigSet::from(signal)
+                .thread_unblock()
+                .and_then(|()| nix::sys::signal::raise(signal));
+        }
+        ExitCode::from(128u8.saturating_add(number as u8))
+    }
+}

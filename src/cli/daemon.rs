@@ -1,0 +1,117 @@
+//! `daemon`: a standing agent, or a private one around a command.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+
+use super::arguments::Daemon;
+use super::child::Child;
+use super::{block_on, logging};
+use crate::agent::{Agent, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
+use crate::config::Config;
+use crate::dbus;
+use crate::host::{self, AtPath};
+
+pub fn start(arguments: Daemon) -> Result<ExitCode> {
+    let Daemon { config, pid_file, daemon_users, command } = arguments;
+    let (config, config_path) = (Config::load(config.path.as_deref())?, config.path);
+    if !command.is_empty() {
+        return serve_privately(config, config_path, daemon_users, true, &command);
+    }
+    logging::start(Level::INFO);
+    raise_descriptor_limit();
+    let paths = Paths::own().context(
+        "a user's agent needs XDG_RUNTIME_DIR; set it, or start a private one with `daemon -- CMD`",
+    )?;
+    let settings = Settings { config, config_path, daemon_users, paths, mode: Mode::Standing };
+    block_on(stand(settings, pid_file.as_deref())).map(|()| ExitCode::SUCCESS)
+}
+
+/// Each build that waits costs a few descriptors.
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+async fn stand(settings: Settings, pid_file: Option<&Path>) -> Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hang_up = signal(SignalKind::hangup())?;
+    let socket = settings.paths.socket();
+    let mut agent = Agent::start(settings).await?;
+    let handle = agent.handle();
+    let serve = async {
+        if host::is_root() {
+            dbus::serve_bus(handle.clone()).await;
+        }
+        dbus::serve_socket(&socket, handle.clone())?;
+        pid_file
+            .map(|path| {
+                host::replace_file(path, format!("{}\n", std::process::id()).as_bytes(), 0o644)
+                    .at(path)
+            })
+            .transpose()?;
+        sd_notify::notify(&[NotifyState::Ready]).context("cannot report readiness")?;
+        while hang_up.recv().await.is_some() {
+            handle.post(Agent::reload);
+        }
+        anyhow::Ok(())
+    };
+    let until_signalled = async {
+        tokio::select! {
+            outcome = serve => outcome,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        }
+    };
+    let outcome = agent.run_until(until_signalled).await;
+    agent.stop().await?;
+    pid_file.inspect(|path| drop(std::fs::remove_file(path)));
+    outcome?
+}
+
+/// Ends as `command` does, and kills whatever of its builds is still running then.
+pub fn serve_privately(
+    config: Config,
+    config_path: Option<PathBuf>,
+    daemon_users: Vec<String>,
+    wants_gate: bool,
+    command: &[OsString],
+) -> Result<ExitCode> {
+    logging::start(Level::WARN);
+    let directory = tempfile::Builder::new()
+        .prefix("buildgovernor-")
+        .tempdir()
+        .context("cannot make a temporary directory")?;
+    let paths = Paths { directory: std::path::absolute(directory.path())? };
+    let socket = paths.socket();
+    let gate = match wants_gate {
+        false => PrivateGate::Unneeded,
+        true if host::is_root() && host::leave_mount_namespace().is_ok() => PrivateGate::Wanted,
+        true => PrivateGate::Impossible,
+    };
+    let mut child = Child::fork(command)?;
+    let mode = Mode::Private { gate, command_pid: child.process.pid() };
+    raise_descriptor_limit();
+    let ending = block_on(async {
+        let mut agent =
+            Agent::start(Settings { config, config_path, daemon_users, paths, mode }).await?;
+        let handle = agent.handle();
+        let serve = async {
+            dbus::serve_socket(&socket, handle)?;
+            child.start([(SOCKET_VARIABLE.to_owned(), socket.display().to_string())]);
+            anyhow::Ok(child.wait().await?)
+        };
+        let ending = agent.run_until(serve).await;
+        agent.stop().await?;
+        ending?
+    })?;
+    drop(directory);
+    Ok(ending.imitate())
+}

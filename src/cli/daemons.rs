@@ -1,0 +1,104 @@
+//! Looking at the Nix and Guix daemons, for `setup` and `doctor`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use crate::agent::Paths;
+use crate::gate::{DOORBELL, FILE_SYSTEM_TYPE};
+use crate::host::{self, Process};
+use crate::sandbox::has_mount;
+
+pub const NIX_CONF: &str = "/etc/nix/nix.conf";
+const NIX_PROGRAMS: [&str; 3] =
+    ["nix", "/nix/var/nix/profiles/default/bin/nix", "/run/current-system/sw/bin/nix"];
+
+/// The settings that nix-daemon would have if it started now.
+pub struct NixSettings(BTreeMap<String, String>);
+
+impl NixSettings {
+    /// Nothing, where there is no Nix.
+    pub fn read() -> Option<Self> {
+        let show = |program: &str, subcommand: &[&str]| {
+            let mut command = Command::new(program);
+            command
+                .args(["--extra-experimental-features", "nix-command"])
+                .args(subcommand)
+                .stdin(Stdio::null());
+            // The caller's own settings are not the daemon's.
+            let output = command
+                .env_remove("NIX_CONFIG")
+                .env_remove("NIX_CONF_DIR")
+                .env("NIX_USER_CONF_FILES", "/dev/null")
+                .output()
+                .ok()?;
+            output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+        };
+        let text = NIX_PROGRAMS.iter().find_map(|program| {
+            show(program, &["show-config"]).or_else(|| show(program, &["config", "show"]))
+        })?;
+        Some(Self(
+            text.lines()
+                .filter_map(|line| line.split_once(" = "))
+                .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                .collect(),
+        ))
+    }
+
+    pub fn sandbox_problem(&self) -> Option<String> {
+        self.has("sandbox", |value| value == "false").then(|| {
+            format!("Nix's sandbox is off, and only sandboxed builds can be governed; set `sandbox = true` in {NIX_CONF}")
+        })
+    }
+
+    pub fn connection_problem(&self) -> Option<String> {
+        let paths = Paths::system();
+        let doorbell = paths.gate().join(DOORBELL).display().to_string();
+        let is_connected = self.has("sandbox-paths", |path| path.contains(&doorbell))
+            && self.has("system-features", |feature| feature == "mem");
+        (!is_connected).then(|| format!("Nix is not connected; make `!include {}` the last line of {NIX_CONF}, as `buildgovernor setup` does", paths.nix_settings().display()))
+    }
+
+    fn has(&self, setting: &str, wanted: impl Fn(&str) -> bool) -> bool {
+        self.0.get(setting).is_some_and(|words| words.split_whitespace().any(wanted))
+    }
+}
+
+/// Whether nix-daemon started before the agent last wrote its settings, which it reads only once.
+pub fn nix_daemon_is_stale() -> bool {
+    let settings_age = Paths::system()
+        .nix_settings()
+        .metadata()
+        .ok()
+        .and_then(|file| file.modified().ok()?.elapsed().ok());
+    settings_age
+        .zip(running("nix-daemon"))
+        .is_some_and(|(settings_age, (_, daemon_age))| daemon_age > settings_age)
+}
+
+/// Nothing, if it is not running.
+pub fn guix_daemon_is_connected() -> Option<bool> {
+    running("guix-daemon")
+        .map(|(daemon, _)| has_mount(&daemon, FILE_SYSTEM_TYPE, Path::new("/dev/full")))
+}
+
+/// The listening daemon and its age. It forks for each client, and forks may outlive a restart.
+fn running(name: &str) -> Option<(Process, Duration)> {
+    let daemons: Vec<(Process, procfs::process::Stat)> = Process::all()
+        .filter_map(|process| {
+            process.stat().ok().filter(|stat| stat.comm == name).map(|stat| (process, stat))
+        })
+        .collect();
+    let pids: Vec<i32> = daemons.iter().map(|(_, stat)| stat.pid).collect();
+    let is_service =
+        |stat: &procfs::process::Stat| !pids.contains(&stat.ppid) && stat.session == stat.pid;
+    let (daemon, stat) = daemons
+        .into_iter()
+        .filter(|(_, stat)| is_service(stat))
+        .max_by_key(|(_, stat)| stat.starttime)?;
+    // Rounded up, so that a daemon that started in the same tick as the write is not taken for older.
+    let started =
+        Duration::from_millis((stat.starttime + 1) * 1000 / procfs::ticks_per_second().max(1));
+    Some((daemon, host::now().saturating_sub(started)))
+}

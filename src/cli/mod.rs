@@ -1,0 +1,114 @@
+//! The commands.
+
+/// As `println!`, which panics when the reader has gone.
+macro_rules! print_line {
+    ($($argument:tt)*) => {{
+        let _ = std::io::Write::write_all(&mut std::io::stdout(), format!("{}\n", format_args!($($argument)*)).as_bytes());
+    }};
+}
+
+mod arguments;
+mod child;
+mod daemon;
+mod daemons;
+mod doctor;
+mod generate;
+mod locate;
+mod logging;
+mod run;
+mod setup;
+mod status;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::config::{self, Config, ConfigError};
+use arguments::{Arguments, Command};
+
+const NO_CAPACITY: u8 = 75;
+const BAD_CONFIGURATION: u8 = 78;
+const RUN_FAILED: u8 = 125;
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    // The statuses below 125 belong to the command that `run` runs.
+    let is_run = std::env::args_os().nth(1).is_some_and(|command| command == "run");
+    let command = match Arguments::try_parse() {
+        Ok(arguments) => arguments.command,
+        Err(usage) if is_run && usage.use_stderr() => {
+            let _ = usage.print();
+            return ExitCode::from(RUN_FAILED);
+        }
+        Err(usage) => usage.exit(),
+    };
+    dispatch(command).unwrap_or_else(|error| {
+        complain(format_args!("{error:#}"));
+        ExitCode::from(match error.is::<ConfigError>() {
+            _ if is_run => RUN_FAILED,
+            true => BAD_CONFIGURATION,
+            false => 1,
+        })
+    })
+}
+
+fn dispatch(command: Command) -> Result<ExitCode> {
+    let succeed = |()| ExitCode::SUCCESS;
+    match command {
+        Command::Daemon(arguments) => daemon::start(arguments),
+        Command::Run(arguments) => run::run(arguments),
+        Command::Status { json } => block_on(status::status(json)).map(succeed),
+        Command::Why { name } => block_on(status::why(&name)).map(succeed),
+        Command::Drain(unit) => block_on(drain(&unit.unit, true)).map(succeed),
+        Command::Undrain(unit) => block_on(drain(&unit.unit, false)).map(succeed),
+        Command::Setup(arguments) => block_on(setup::setup(&arguments)).map(succeed),
+        Command::CheckConfig { file } => check_config(file.as_deref()).map(succeed),
+        Command::Doctor { config } => block_on(doctor::examine(config.path.as_deref())),
+        Command::Generate { prefix } => generate::write_all(&prefix).map(succeed),
+        Command::Gate { mount_point, private } => {
+            logging::start(tracing::Level::WARN);
+            block_on(async { Ok(crate::gate::serve(&mount_point, private).await?) }).map(succeed)
+        }
+    }
+}
+
+/// One thread serves every command. A blocking call that is still under way does not delay exit.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    outcome
+}
+
+/// In one write, so that the lines of concurrent builds do not mix.
+fn complain(line: impl std::fmt::Display) {
+    let _ = std::io::Write::write_all(
+        &mut std::io::stderr(),
+        format!("buildgovernor: {line}\n").as_bytes(),
+    );
+}
+
+async fn drain(unit: &str, drained: bool) -> Result<()> {
+    Ok(locate::connect().await?.drain_unit(unit, drained).await?)
+}
+
+fn check_config(file: Option<&Path>) -> Result<()> {
+    let config = Config::load(file)?;
+    let path = file.unwrap_or(Path::new(config::DEFAULT_PATH));
+    // Whatever the file leaves to the host is taken to be plenty.
+    config
+        .hopeless_rules(&config.offer(u64::MAX, u64::MAX))
+        .iter()
+        .for_each(|warning| complain(format_args!("warning: {warning}")));
+    let offer = config.features.to_string();
+    match (path.exists(), offer.is_empty()) {
+        (false, _) => print_line!("{} does not exist, so the defaults apply", path.display()),
+        (true, true) => {
+            print_line!("{} is valid; it offers the host's cpu and mem", path.display())
+        }
+        (true, false) => print_line!("{} is valid; it offers {offer}", path.display()),
+    }
+    Ok(())
+}

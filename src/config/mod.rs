@@ -1,0 +1,127 @@
+//! The configuration file, judged alone. What depends on the host is filled in by `Config::offer`.
+
+mod file;
+mod rule;
+mod source;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use rule::Rule;
+pub use source::ConfigError;
+
+use crate::feature::{CPU, GIB, MEM, MIB, Needs, Offer};
+
+pub const DEFAULT_PATH: &str = "/etc/buildgovernor/config.toml";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// What the file offers, listed devices included.
+    pub features: Offer,
+    pub groups: Vec<String>,
+    pub devices: BTreeMap<String, Device>,
+    pub rules: Vec<Rule>,
+    pub memory_reserve: Option<u64>,
+    pub acquire_group: String,
+    pub daemon_users: Vec<String>,
+    pub cgroup: Option<PathBuf>,
+    pub when_stopped: WhenStopped,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Device {
+    pub units: Vec<Vec<PathBuf>>,
+    pub shared: Vec<PathBuf>,
+    pub proxy: Option<PathBuf>,
+    pub paths: Vec<PathBuf>,
+    pub discover: Vec<Vendor>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+    Intel,
+}
+
+impl Vendor {
+    pub const ALL: [Vendor; 3] = [Vendor::Nvidia, Vendor::Amd, Vendor::Intel];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Vendor::Nvidia => "nvidia",
+            Vendor::Amd => "amd",
+            Vendor::Intel => "intel",
+        }
+    }
+}
+
+/// What happens to sandboxes once the agent has been away for a while.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WhenStopped {
+    /// They build, ungoverned.
+    #[default]
+    Open,
+    /// New ones fail, and waiting ones go on waiting.
+    Closed,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            features: Offer::default(),
+            groups: vec!["test".to_owned()],
+            devices: BTreeMap::new(),
+            rules: Vec::new(),
+            memory_reserve: None,
+            acquire_group: "buildgovernor".to_owned(),
+            daemon_users: Vec::new(),
+            cgroup: None,
+            when_stopped: WhenStopped::default(),
+        }
+    }
+}
+
+impl Config {
+    /// The file's offer, with `cpu` and `mem` taken from the host where the file is silent.
+    pub fn offer(&self, cores: u64, memory_bytes: u64) -> Offer {
+        let mut offer = self.features.clone();
+        if !offer.names(CPU) {
+            offer.set(CPU, Some(cores.max(1)));
+        }
+        if !offer.names(MEM) {
+            let usual_reserve = (memory_bytes / 10).clamp(256 * MIB, 4 * GIB).min(memory_bytes / 2);
+            let left = memory_bytes.saturating_sub(self.memory_reserve.unwrap_or(usual_reserve));
+            let step = if left >= 16 * GIB { GIB } else { 64 * MIB };
+            offer.set(MEM, Some((left - left % step).max(64 * MIB)));
+        }
+        offer
+    }
+
+    /// Resource by resource: the first matching rule that states it, else the declaration.
+    pub fn apply_rules(&self, name: &str, declared: &Needs) -> Needs {
+        let mut needs = Needs::default();
+        for rule in self.rules.iter().filter(|rule| rule.matches(name, declared)) {
+            needs.fill_from(&rule.needs);
+        }
+        needs.fill_from(declared);
+        needs
+    }
+
+    /// One sentence for each rule whose builds `offer` would always refuse.
+    pub fn hopeless_rules(&self, offer: &Offer) -> Vec<String> {
+        let describe = |rule: &Rule| {
+            let misfit = offer.check(&rule.needs).err()?;
+            Some(format!(
+                "a build that matches the rule on line {} can never run: {misfit}",
+                rule.line
+            ))
+        };
+        self.rules.iter().filter_map(describe).collect()
+    }
+}

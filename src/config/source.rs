@@ -1,0 +1,99 @@
+//! Getting the file's text, and pointing at places in it.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use super::{Config, DEFAULT_PATH, file};
+use crate::text::label;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub struct ConfigError {
+    path: PathBuf,
+    line: Option<usize>,
+    message: String,
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let line = self.line.map_or(String::new(), |line| format!(":{line}"));
+        write!(out, "{}{line}: {}", self.path.display(), self.message)
+    }
+}
+
+pub(super) struct Source<'a> {
+    path: &'a Path,
+    pub text: &'a str,
+}
+
+impl Source<'_> {
+    pub fn line(&self, span: &Range<usize>) -> usize {
+        line_at(self.text.as_bytes(), span.start)
+    }
+
+    pub fn error(&self, span: Range<usize>, message: impl fmt::Display) -> ConfigError {
+        let message = message.to_string().replace('\n', "; ").replace(char::is_control, "?");
+        ConfigError { path: self.path.to_owned(), line: Some(self.line(&span)), message }
+    }
+
+    /// Adds the line itself, since the TOML parser's messages do not name the key.
+    pub fn syntax_error(&self, error: &toml::de::Error) -> ConfigError {
+        let span = error.span().unwrap_or_default();
+        let line = self.text.lines().nth(self.line(&span) - 1).unwrap_or_default();
+        self.error(span, format_args!("{}, in: {}", error.message().trim(), label(line.trim())))
+    }
+}
+
+fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count()
+}
+
+impl Config {
+    /// A named file must exist. Without a name, the default file is read if there is one.
+    pub fn load(named: Option<&Path>) -> Result<Self, ConfigError> {
+        let path = named.unwrap_or(Path::new(DEFAULT_PATH));
+        match read_bounded(path) {
+            Ok(bytes) => Self::parse(path, &bytes),
+            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
+                Ok(Self::default())
+            }
+            Err(error) => Err(ConfigError {
+                path: path.to_owned(),
+                line: None,
+                message: format!("cannot read it: {error}"),
+            }),
+        }
+    }
+
+    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, ConfigError> {
+        let fail = |offset: usize, message: &str| ConfigError {
+            path: path.to_owned(),
+            line: Some(line_at(bytes, offset)),
+            message: message.to_owned(),
+        };
+        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
+            return Err(fail(0, "the file is UTF-16 or binary; save it as UTF-8"));
+        }
+        let text = std::str::from_utf8(bytes).map_err(|error| {
+            fail(error.valid_up_to(), "this line is not UTF-8; save the file as UTF-8")
+        })?;
+        file::parse(&Source { path, text: text.trim_start_matches('\u{feff}') })
+    }
+}
+
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    // Opening does not wait, so a FIFO that nobody writes to cannot hang a reload.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
+    let mut bytes: Vec<u8> = Vec::new();
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is larger than the limit of 1 MiB"));
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,91 @@
+use std::path::Path;
+
+use super::*;
+
+const EXAMPLE: &str = include_str!("../../examples/config.toml");
+
+fn parse(text: impl AsRef<[u8]>) -> Result<Config, String> {
+    Config::parse(Path::new("c.toml"), text.as_ref()).map_err(|error| error.to_string())
+}
+
+#[test]
+fn the_example_offers_its_features_and_devices() {
+    let config = parse(EXAMPLE).unwrap();
+    assert_eq!(
+        config.features.to_string(),
+        "big-parallel,cpu:16,dongle:2,gpu:2,kvm:4,matlab:2,mem:32"
+    );
+    assert_eq!(config.devices["kvm"].shared, [Path::new("/dev/kvm")]);
+    assert_eq!(config.hopeless_rules(&config.features), [""; 0]);
+}
+
+#[test]
+fn a_bare_kvm_is_left_alone() {
+    assert!(parse("features = 'kvm'").unwrap().devices.is_empty());
+}
+
+#[test]
+fn files_as_people_save_them_mean_the_same() {
+    let expected = parse(EXAMPLE);
+    assert_eq!(parse(EXAMPLE.replace('\n', "\r\n")), expected);
+    assert_eq!(parse(format!("\u{feff}{EXAMPLE}")), expected);
+    assert_eq!(parse(EXAMPLE.replace("mem:32", " MEM=32GiB ")), expected);
+    assert_eq!(parse("features = 'cpu:2, mem:4'"), parse("features = ['mem:4', 'cpu:2']"));
+}
+
+#[test]
+fn a_mistake_gets_its_line_and_its_fix() {
+    for (text, line, fix) in [
+        ("features = [\n'cpu:1',\n'mem:lots']", 3, "`mem:lots` is not a size; write whole GiB"),
+        ("\nfeatures = 'mem:0'", 2, "write at least 1"),
+        ("features = 'mem:99999999999999999999'", 1, "the most is"),
+        ("features = 'mem: 4'", 1, "with no space"),
+        ("features = 'mem 4G'", 1, "join it to its name"),
+        ("features = 'mem:4 mem:8'", 1, "keep one"),
+        ("features = 'test.gpu:1'", 1, "offer `gpu` itself"),
+        ("features = 4", 1, "a string or a list"),
+        ("\n\nFeatures = []", 3, "unknown field `Features`, expected one of `features`"),
+        ("[[rule]]\nname = 'a'\nneed = []", 3, "`needs`"),
+        ("\n[[rule]]\nneeds = 'mem:1'", 2, "give it `name` or `feature`"),
+        ("[[rule]]\nfeature = 'kvm:1'\nneeds = ''", 2, "write `kvm`"),
+        ("[devices.d]\nproxy = '/dev/x'", 1, "as in \"d:2\""),
+        ("[devices.gpu]\nunits = [['/dev/a'],\n['/dev/a']]", 3, "listed twice"),
+        ("[devices.gpu]\nshared = ['dev/a']", 2, "start it with /"),
+        ("[devices.gpu]\ndiscover = ['3dfx']", 2, "use \"nvidia\""),
+        ("features = 'gpu:3'\n[devices.gpu]\nunits = [['/dev/a']]", 2, "take it out of `features`"),
+        ("groups = ['a.b']", 1, "cannot name a group"),
+        ("memory_reserve = 'half'", 1, "is not a size"),
+    ] {
+        let error = parse(text).unwrap_err();
+        assert!(
+            error.starts_with(&format!("c.toml:{line}: ")) && error.contains(fix),
+            "{text}: {error}"
+        );
+    }
+    assert!(parse(b"\xff\xfef\0").unwrap_err().contains("UTF-16"));
+    assert!(parse(b"\n# caf\xe9").unwrap_err().starts_with("c.toml:2: this line is not UTF-8"));
+}
+
+#[test]
+fn an_endless_file_is_refused() {
+    let error = Config::load(Some(Path::new("/dev/zero"))).unwrap_err();
+    assert!(error.to_string().contains("limit of 1 MiB"), "{error}");
+}
+
+#[test]
+fn the_host_fills_in_what_the_file_omits() {
+    let offer = |text, memory| parse(text).unwrap().offer(8, memory).to_string();
+    assert_eq!(offer("", 64 * GIB), "cpu:8,mem:60");
+    assert_eq!(offer("", GIB), "cpu:8,mem:768M");
+    assert_eq!(offer("memory_reserve = '0'", GIB), "cpu:8,mem:1");
+    assert_eq!(offer("features = 'cpu:32 mem:2'", GIB), "cpu:32,mem:2");
+}
+
+#[test]
+fn rules_win_resource_by_resource() {
+    let config = parse(format!("{EXAMPLE}\n[[rule]]\nname = '*'\nneeds = 'cpu:2'")).unwrap();
+    let needs = |name, declared| config.apply_rules(name, &Needs::of(declared)).to_string();
+    assert_eq!(needs("chromium-140", "mem:1 matlab:1"), "cpu:16,matlab:1,mem:24");
+    assert_eq!(needs("vm-test", "kvm mem:1"), "cpu:2,kvm:1,mem:1");
+    assert_eq!(needs("ungoogled-chromium-140", "test.kvm"), "cpu:2,test.kvm");
+}

@@ -1,0 +1,177 @@
+//! The commands' side of the socket.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::Result;
+use futures_util::StreamExt;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+use zbus::connection::Builder;
+use zbus::zvariant::{self, DynamicType, OwnedObjectPath, OwnedValue, Type, Value};
+use zbus::{Connection, Message, MessageStream};
+
+use super::{BUS, BUSY, NAME, PATH};
+use crate::agent::{Acquisition, State, Status};
+
+pub struct Client {
+    connection: Connection,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Busy(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("lost the agent: {0}")]
+    Lost(zbus::Error),
+}
+
+/// What happens to the grant that a connection follows.
+#[derive(Debug)]
+pub enum GrantEvent {
+    Notice(String),
+    Granted {
+        environment: HashMap<String, String>,
+    },
+    Ended,
+    /// The reply to a call, which comes after everything that the call changed.
+    Replied,
+}
+
+pub struct GrantEvents(mpsc::UnboundedReceiver<Message>);
+
+impl From<zbus::Error> for Refusal {
+    fn from(error: zbus::Error) -> Self {
+        match error {
+            zbus::Error::MethodError(name, message, _) if !name.ends_with(".Disconnected") => {
+                let refusal = if name == BUSY { Refusal::Busy } else { Refusal::Denied };
+                refusal(message.unwrap_or_else(|| name.to_string()))
+            }
+            other => Refusal::Lost(other),
+        }
+    }
+}
+
+impl Client {
+    pub async fn connect(socket: &Path) -> zbus::Result<Self> {
+        Ok(Self {
+            connection: Builder::unix_stream(UnixStream::connect(socket).await?)
+                .p2p()
+                .build()
+                .await?,
+        })
+    }
+
+    /// Whether an agent owns its name on the system bus.
+    pub async fn is_on_system_bus() -> zbus::Result<bool> {
+        let bus = Connection::system().await?;
+        bus.call_method(Some(BUS), "/org/freedesktop/DBus", Some(BUS), "NameHasOwner", &(NAME,))
+            .await?
+            .body()
+            .deserialize()
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        Ok(serde_json::from_str(&self.call::<String>("Status", &()).await?)?)
+    }
+
+    /// Each build's id, name, state and lines.
+    pub async fn why(
+        &self,
+        name: &str,
+    ) -> Result<Vec<(u64, String, String, Vec<String>)>, Refusal> {
+        self.call("Why", &(name,)).await
+    }
+
+    pub async fn drain_unit(&self, unit: &str, drained: bool) -> Result<(), Refusal> {
+        self.call("DrainUnit", &(unit, drained)).await
+    }
+
+    pub async fn acquire_and_follow(
+        &self,
+        wish: &Acquisition,
+    ) -> Result<(OwnedObjectPath, OwnedFd), Refusal> {
+        let mut options: BTreeMap<&str, Value<'_>> =
+            BTreeMap::from([("follow", true.into()), ("wait", (!wish.must_not_wait).into())]);
+        let texts =
+            [("name", &wish.name), ("group", &wish.group), ("reservation", &wish.reservation)];
+        options.extend(
+            texts.into_iter().filter_map(|(key, text)| Some((key, text.as_deref()?.into()))),
+        );
+        options
+            .extend(wish.pidfd.as_ref().map(|pidfd| ("pidfd", zvariant::Fd::from(pidfd).into())));
+        let (grant, lease): (OwnedObjectPath, zvariant::OwnedFd) =
+            self.call("Acquire", &(&wish.needs, options)).await?;
+        Ok((grant, lease.into()))
+    }
+
+    pub async fn follow(&self, grant: &OwnedObjectPath) -> Result<(), Refusal> {
+        self.call("Follow", &(grant,)).await
+    }
+
+    /// From now on. They are queued without bound, since zbus stalls a call behind a full queue.
+    pub fn events(&self) -> GrantEvents {
+        let (sender, events) = mpsc::unbounded_channel::<Message>();
+        let mut messages = MessageStream::from(&self.connection);
+        tokio::spawn(async move {
+            while messages
+                .next()
+                .await
+                .is_some_and(|message| message.is_ok_and(|message| sender.send(message).is_ok()))
+            {
+            }
+        });
+        GrantEvents(events)
+    }
+
+    async fn call<T: DeserializeOwned + Type>(
+        &self,
+        method: &str,
+        arguments: &(impl Serialize + DynamicType),
+    ) -> Result<T, Refusal> {
+        Ok(self
+            .connection
+            .call_method(Some(NAME), PATH, Some(NAME), method, arguments)
+            .await?
+            .body()
+            .deserialize()?)
+    }
+}
+
+impl GrantEvents {
+    /// Nothing once the connection is lost.
+    pub async fn next(&mut self, grant: &OwnedObjectPath) -> Option<GrantEvent> {
+        loop {
+            if let Some(event) = event_in(&self.0.recv().await?, grant) {
+                return Some(event);
+            }
+        }
+    }
+}
+
+fn event_in(message: &Message, grant: &OwnedObjectPath) -> Option<GrantEvent> {
+    let (header, body) = (message.header(), message.body());
+    let is_from_grant = header.path() == Some(grant);
+    let Some(member) = header.member() else { return Some(GrantEvent::Replied) };
+    match member.as_str() {
+        "Notice" if is_from_grant => body.deserialize().ok().map(GrantEvent::Notice),
+        "InterfacesRemoved" => (body.deserialize::<(OwnedObjectPath, Vec<String>)>().ok()?.0
+            == *grant)
+            .then_some(GrantEvent::Ended),
+        "PropertiesChanged" if is_from_grant => {
+            let (_, mut changed, _): (String, HashMap<String, OwnedValue>, Vec<String>) =
+                body.deserialize().ok()?;
+            let is_granted =
+                String::try_from(changed.remove("State")?).ok()? == State::Granted.name();
+            is_granted.then_some(GrantEvent::Granted {
+                environment: changed.remove("Environment")?.try_into().ok()?,
+            })
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,127 @@
+//! The two ways in: a socket, and the system bus while there is one.
+
+use std::fs;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{sleep, timeout};
+use tracing::{debug, warn};
+use zbus::connection::Builder;
+use zbus::fdo::RequestNameFlags;
+use zbus::{Guid, MessageStream};
+
+use super::{NAME, connection};
+use crate::agent::{Caller, Handle};
+use crate::host::{AtPath, PathWatch};
+
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
+const BUS_SOCKET: &str = "/run/dbus/system_bus_socket";
+const FIRST_BUS_RETRY: Duration = Duration::from_millis(250);
+const LAST_BUS_RETRY: Duration = Duration::from_secs(300);
+
+/// The socket stays when the agent stops, which is how `run` knows to wait for the next.
+pub fn serve_socket(path: &Path, agent: Handle) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let _ = fs::remove_file(&draft);
+    let listener = UnixListener::bind(&draft).at(&draft)?;
+    fs::set_permissions(&draft, fs::Permissions::from_mode(0o666))?;
+    fs::rename(&draft, path)?;
+    let guid = Guid::generate();
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    drop(tokio::spawn(serve_peer(stream, guid.clone(), agent.clone())))
+                }
+                Err(error) => {
+                    warn!("cannot accept a client: {error}");
+                    sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+async fn serve_peer(stream: UnixStream, guid: Guid<'static>, agent: Handle) {
+    let handshake = async {
+        let credentials = stream.peer_cred()?;
+        let mut groups = supplementary_groups(&stream)?;
+        groups.push(credentials.gid());
+        let connection = Builder::unix_stream(stream).server(guid)?.p2p().build().await?;
+        zbus::Result::Ok((
+            MessageStream::from(connection),
+            Caller { uid: credentials.uid(), groups },
+        ))
+    };
+    match timeout(HANDSHAKE_PATIENCE, handshake).await {
+        Ok(Ok((calls, caller))) => connection::serve(calls, Some(caller), agent).await,
+        _ => debug!("a client did not finish its handshake"),
+    }
+}
+
+/// Those that the peer had when it connected.
+#[allow(unsafe_code)]
+fn supplementary_groups(stream: &UnixStream) -> io::Result<Vec<u32>> {
+    let mut groups: Vec<libc::gid_t> = Vec::new();
+    loop {
+        let mut bytes = size_of_val(groups.as_slice()) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `bytes` bytes to `groups`, and the size needed to `bytes`.
+        let result = unsafe {
+            libc::getsockopt(
+                stream.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERGROUPS,
+                groups.as_mut_ptr().cast(),
+                &raw mut bytes,
+            )
+        };
+        let error = io::Error::last_os_error();
+        groups.resize(bytes as usize / size_of::<libc::gid_t>(), libc::gid_t::MAX);
+        match result {
+            0 => return Ok(groups),
+            _ if error.raw_os_error() == Some(libc::ERANGE) => {}
+            _ => return Err(error),
+        }
+    }
+}
+
+/// Returns after the first attempt, and goes on trying whenever there is no connection.
+pub async fn serve_bus(agent: Handle) {
+    let mut joined = join_bus().await;
+    if let Err(error) = &joined {
+        warn!("not on the system bus yet, so only the socket works: {error}");
+    }
+    tokio::spawn(async move {
+        let mut socket = PathWatch::new(vec![BUS_SOCKET.into()]).ok();
+        let mut pause = FIRST_BUS_RETRY;
+        loop {
+            if let Ok(calls) = joined {
+                connection::serve(calls, None, agent.clone()).await;
+                warn!("lost the system bus; reconnecting");
+                pause = FIRST_BUS_RETRY;
+            }
+            tokio::select! {
+                () = sleep(pause) => pause = LAST_BUS_RETRY.min(pause * 2),
+                Some(Ok(())) = async { Some(socket.as_mut()?.changed().await) } => pause = FIRST_BUS_RETRY,
+            }
+            joined = join_bus().await;
+        }
+    });
+}
+
+async fn join_bus() -> zbus::Result<MessageStream> {
+    let join = async {
+        let connection = Builder::system()?.build().await?;
+        let calls = MessageStream::from(&connection);
+        connection.request_name_with_flags(NAME, RequestNameFlags::DoNotQueue.into()).await?;
+        Ok(calls)
+    };
+    timeout(HANDSHAKE_PATIENCE, join)
+        .await
+        .unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into()))
+}

@@ -1,0 +1,287 @@
+//! Answering one method call.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use zbus::Message;
+use zbus::zvariant::{self, DynamicType, OwnedObjectPath, OwnedValue, Type, Value};
+
+use super::connection::Peer;
+use super::objects::{
+    Object, Properties, grant_interfaces, grant_path, grant_properties, host_properties,
+};
+use super::{BUS, BUSY, GRANT_INTERFACE, NAME, NEVER_FITS, OBJECT_MANAGER, PROPERTIES};
+use crate::agent::{Acquisition, Agent, Denial, Verdict};
+use crate::text::label;
+
+const MAX_CALL_BYTES: usize = 64 << 10;
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    name: String,
+    message: String,
+}
+
+type Reply = Result<Message, Failure>;
+
+impl Failure {
+    pub fn standard(name: &str, message: impl ToString) -> Self {
+        Self { name: format!("{BUS}.Error.{name}"), message: message.to_string() }
+    }
+
+    pub fn reply_to(&self, call: &Message) -> zbus::Result<Message> {
+        Message::error(&call.header(), self.name.as_str())?.build(&(&self.message,))
+    }
+}
+
+impl From<Denial> for Failure {
+    fn from(denial: Denial) -> Self {
+        match denial {
+            Denial::Never(_) => Self { name: NEVER_FITS.to_owned(), message: denial.to_string() },
+            Denial::Busy(message) => Self { name: BUSY.to_owned(), message },
+            Denial::Invalid(_) => Self::standard("InvalidArgs", denial),
+            Denial::Forbidden(_) => Self::standard("AccessDenied", denial),
+            Denial::NoSuchGrant(_) => Self::standard("UnknownObject", denial),
+            Denial::Failed(_) => Self::standard("Failed", denial),
+        }
+    }
+}
+
+impl From<zbus::Error> for Failure {
+    fn from(error: zbus::Error) -> Self {
+        Self::standard("Failed", error)
+    }
+}
+
+pub(super) struct Call<'a> {
+    pub message: &'a Message,
+    pub peer: &'a Peer,
+}
+
+impl Call<'_> {
+    pub async fn answer(&self) -> Reply {
+        if self.message.body().len() > MAX_CALL_BYTES {
+            return Err(Failure::standard(
+                "LimitsExceeded",
+                "a call has at most 64 KiB of arguments",
+            ));
+        }
+        let header = self.message.header();
+        let (path, member) = (
+            header.path().map_or("", |path| path.as_str()),
+            header.member().map_or("", |member| member.as_str()),
+        );
+        let interface = header.interface().map(|interface| interface.as_str());
+        let is = |wanted: &str| interface.is_none_or(|interface| interface == wanted);
+        match (Object::at(path), member) {
+            (_, "Ping") if is("org.freedesktop.DBus.Peer") => self.reply(&()),
+            (_, "GetMachineId") if is("org.freedesktop.DBus.Peer") => {
+                self.reply(&(std::fs::read_to_string("/etc/machine-id")
+                    .map_err(Denial::from)?
+                    .trim(),))
+            }
+            // Tools such as busctl take any socket for a bus.
+            (_, "Hello") if is(BUS) => self.reply(&(":1.1",)),
+            (_, "AddMatch" | "RemoveMatch") if is(BUS) => self.reply(&()),
+            (None, _) => Err(Failure::standard("UnknownObject", "there is no such object")),
+            (Some(object), "Introspect") if is("org.freedesktop.DBus.Introspectable") => {
+                let grants = self.ask(|agent| Ok(agent.grant_ids())).await?;
+                self.reply(&(object.introspect(grants.into_iter()),))
+            }
+            (Some(object), "Get") if is(PROPERTIES) => {
+                let (interface, name): (String, String) = self.arguments()?;
+                let value = self.properties(object, &interface).await?.remove(name.as_str());
+                self.reply(&(value.ok_or_else(|| {
+                    Failure::standard("UnknownProperty", "there is no such property")
+                })?,))
+            }
+            (Some(object), "GetAll") if is(PROPERTIES) => {
+                self.reply(&(self.properties(object, &self.arguments::<String>()?).await?,))
+            }
+            (Some(_), "Set") if is(PROPERTIES) => {
+                Err(Failure::standard("PropertyReadOnly", "no property can be set"))
+            }
+            (Some(Object::Governor), "GetManagedObjects") if is(OBJECT_MANAGER) => {
+                let grants = self.ask(|agent| Ok(agent.grant_views())).await?;
+                self.reply(&(grants
+                    .iter()
+                    .map(|grant| (grant_path(grant.id), grant_interfaces(grant)))
+                    .collect::<HashMap<_, _>>(),))
+            }
+            (Some(Object::Governor), _) if is(NAME) => self.governor(member).await,
+            (Some(Object::Grant(id)), "Cancel") if is(GRANT_INTERFACE) => {
+                let caller = self.peer.caller(self.message).await?;
+                self.reply(&self.ask(move |agent| agent.cancel(&caller, id)).await?)
+            }
+            _ => Err(unknown_method()),
+        }
+    }
+
+    async fn governor(&self, member: &str) -> Reply {
+        match member {
+            "Fits" => {
+                let needs: Vec<String> = self.arguments()?;
+                self.reply(&match self.ask(move |agent| agent.fits(&needs)).await? {
+                    Verdict::Now => ("now", String::new()),
+                    Verdict::Later(reason) => ("later", reason),
+                    Verdict::Never(reason) => ("never", reason),
+                })
+            }
+            "Acquire" => self.acquire().await,
+            "Reserve" => {
+                let (needs, lifetime_ms, options): (
+                    Vec<String>,
+                    u32,
+                    BTreeMap<String, OwnedValue>,
+                ) = self.arguments()?;
+                let mut options = Options(options);
+                let name: Option<String> = options.take("name")?;
+                options.finish()?;
+                let (caller, lifetime) = (
+                    self.peer.caller(self.message).await?,
+                    Duration::from_millis(lifetime_ms.into()),
+                );
+                self.reply(&(self
+                    .ask(move |agent| agent.reserve(&caller, &needs, lifetime, name.as_deref()))
+                    .await?,))
+            }
+            "Follow" => {
+                let Some(Object::Grant(id)) = Object::at(&self.arguments::<OwnedObjectPath>()?)
+                else {
+                    return Err(Failure::standard(
+                        "InvalidArgs",
+                        "that is not the path of a grant",
+                    ));
+                };
+                let subscriber = self.peer.own_subscription()?;
+                self.reply(&self.ask(move |agent| agent.follow(subscriber, id)).await?)
+            }
+            "Status" => {
+                let status = self.ask(|agent| Ok(agent.status())).await?;
+                self.reply(&(serde_json::to_string(&status)
+                    .map_err(|error| Failure::standard("Failed", error))?,))
+            }
+            "Why" => {
+                let name = label(&self.arguments::<String>()?);
+                let stories = self.ask(move |agent| Ok(agent.stories(&name))).await?;
+                self.reply(&(stories
+                    .into_iter()
+                    .map(|story| (story.id, story.name, story.state.name(), story.lines))
+                    .collect::<Vec<_>>(),))
+            }
+            "DrainUnit" => {
+                let (unit, drained): (String, bool) = self.arguments()?;
+                let caller = self.peer.caller(self.message).await?;
+                self.reply(&self.ask(move |agent| agent.drain_unit(&caller, &unit, drained)).await?)
+            }
+            _ => Err(unknown_method()),
+        }
+    }
+
+    async fn acquire(&self) -> Reply {
+        let (needs, options): (Vec<String>, BTreeMap<String, OwnedValue>) = self.arguments()?;
+        let mut options = Options(options);
+        let pidfd: Option<zvariant::Fd<'static>> = options.take("pidfd")?;
+        let wish = Acquisition {
+            needs,
+            name: options.take("name")?,
+            pidfd: pidfd
+                .map(|pidfd| std::os::fd::AsFd::as_fd(&pidfd).try_clone_to_owned())
+                .transpose()
+                .map_err(Denial::from)?,
+            group: options.take("group")?,
+            reservation: options.take("reservation")?,
+            must_not_wait: options.take("wait")? == Some(false),
+        };
+        let follower = (options.take("follow")? == Some(true))
+            .then(|| self.peer.own_subscription())
+            .transpose()?;
+        options.finish()?;
+        let caller = self.peer.caller(self.message).await?;
+        let (id, lease) = self
+            .ask(move |agent| {
+                follower.inspect(|subscriber| agent.narrow(*subscriber));
+                let (id, lease) = agent.acquire(&caller, wish)?;
+                follower.map(|subscriber| agent.follow(subscriber, id)).transpose()?;
+                Ok((id, lease))
+            })
+            .await?;
+        self.reply(&(grant_path(id), zvariant::Fd::from(lease)))
+    }
+
+    async fn properties(&self, object: Object, interface: &str) -> Result<Properties, Failure> {
+        match (object, interface) {
+            (Object::Governor, NAME | "") => {
+                Ok(host_properties(&self.ask(|agent| Ok(agent.host_view())).await?))
+            }
+            (Object::Grant(id), GRANT_INTERFACE | "") => Ok(grant_properties(
+                &self.ask(move |agent| agent.inspect(id).ok_or(Denial::NoSuchGrant(id))).await?,
+            )),
+            _ if interface.is_empty() || interface.starts_with(BUS) => Ok(Properties::new()),
+            _ => Err(Failure::standard("UnknownInterface", "this object has no such interface")),
+        }
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Agent) -> Result<T, Denial> + Send + 'static,
+    ) -> Result<T, Failure> {
+        Ok(self
+            .peer
+            .agent
+            .ask(job)
+            .await
+            .ok_or_else(|| Failure::standard("Disconnected", "the agent is stopping"))??)
+    }
+
+    fn arguments<T: DeserializeOwned + Type>(&self) -> Result<T, Failure> {
+        let wrong = |_| {
+            Failure::standard(
+                "InvalidArgs",
+                format!(
+                    "the arguments must have the signature {}",
+                    T::SIGNATURE.to_string_no_parens()
+                ),
+            )
+        };
+        self.message.body().deserialize().map_err(wrong)
+    }
+
+    fn reply(&self, body: &(impl Serialize + DynamicType)) -> Reply {
+        Ok(Message::method_return(&self.message.header())?.build(body)?)
+    }
+}
+
+fn unknown_method() -> Failure {
+    Failure::standard("UnknownMethod", "this object has no such method")
+}
+
+struct Options(BTreeMap<String, OwnedValue>);
+
+impl Options {
+    fn take<T: TryFrom<Value<'static>> + Type>(
+        &mut self,
+        name: &str,
+    ) -> Result<Option<T>, Failure> {
+        let wrong = |_| {
+            Failure::standard(
+                "InvalidArgs",
+                format!("the option `{name}` must have the type {}", T::SIGNATURE),
+            )
+        };
+        self.0.remove(name).map(|value| T::try_from(value.into()).map_err(wrong)).transpose()
+    }
+
+    /// A misspelt `pidfd` would otherwise leave a build counted and not confined.
+    fn finish(self) -> Result<(), Failure> {
+        match self.0.keys().next() {
+            Some(name) => Err(Failure::standard(
+                "InvalidArgs",
+                format!("there is no option `{}`", label(name)),
+            )),
+            None => Ok(()),
+        }
+    }
+}

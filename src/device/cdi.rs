@@ -1,0 +1,93 @@
+//! Container Device Interface files, in which vendors' tools list each card's nodes and libraries.
+//! Their hooks and variables are for container runtimes, and are ignored.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::discover::{common_nodes, is_uuid};
+use super::{Discovery, ExtraPath, Gpu};
+use crate::config::Vendor;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Specification {
+    kind: String,
+    devices: Vec<Device>,
+    #[serde(default)]
+    container_edits: Edits,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Device {
+    name: String,
+    #[serde(default)]
+    container_edits: Edits,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Edits {
+    device_nodes: Vec<DeviceNode>,
+    mounts: Vec<Mount>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct DeviceNode {
+    path: PathBuf,
+    host_path: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Mount {
+    host_path: PathBuf,
+    container_path: PathBuf,
+}
+
+impl Edits {
+    fn nodes(&self) -> impl Iterator<Item = PathBuf> {
+        self.device_nodes.iter().map(|node| node.host_path.as_ref().unwrap_or(&node.path).clone())
+    }
+}
+
+pub(super) fn merge(file: &Path, found: &mut Discovery) -> Result<()> {
+    let parse: fn(&str) -> Result<Specification> =
+        match file.extension().and_then(|extension| extension.to_str()) {
+            Some("json") => |text| Ok(serde_json::from_str(text)?),
+            Some("yaml" | "yml") => |text| Ok(serde_norway::from_str(text)?),
+            _ => return Ok(()),
+        };
+    let specification = parse(std::fs::read_to_string(file)?.trim_start_matches('\u{feff}'))?;
+    let Some(vendor) = Vendor::ALL
+        .into_iter()
+        .find(|vendor| specification.kind == format!("{}.com/gpu", vendor.name()))
+    else {
+        return Ok(());
+    };
+    let common: Vec<PathBuf> = specification
+        .container_edits
+        .nodes()
+        .chain(common_nodes(vendor).iter().map(PathBuf::from))
+        .collect();
+    for device in specification.devices.iter().filter(|device| device.name != "all") {
+        let nodes: Vec<PathBuf> =
+            device.container_edits.nodes().filter(|node| !common.contains(node)).collect();
+        let uuid = is_uuid(&device.name).then(|| device.name.clone());
+        // One card is listed under its index and its UUID, and again for each of its partitions.
+        match found.gpus.iter_mut().find(|gpu| gpu.overlaps(&nodes)) {
+            Some(known) => known.uuid = known.uuid.take().or(uuid),
+            None if !nodes.is_empty() => found.gpus.push(Gpu { vendor, nodes, uuid }),
+            None => {}
+        }
+    }
+    found.shared.extend(common.into_iter().map(|node| (vendor, node)));
+    let mounts = specification.container_edits.mounts.into_iter();
+    found.paths.extend(mounts.map(|mount| {
+        (vendor, ExtraPath { source: mount.host_path, target: mount.container_path })
+    }));
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! What a host offers.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::amount::counts_bytes;
+use super::{Amounts, Feature, GIB, MIB, Needs, spell_amount};
+use crate::text::join;
+
+/// Nix compares features as strings, so each amount is a word in its settings. These bound the list.
+const MAX_ADVERTISED: u64 = 4096;
+const MAX_ADVERTISED_WHEN_UNLIMITED: u64 = 16;
+const ADVERTISED_SIZE_STEP: u64 = 64 * MIB;
+
+/// Names with their amounts. A bare name is unlimited.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Offer(BTreeMap<String, Option<u64>>);
+
+/// Why a request can never fit.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Misfit {
+    #[error(
+        "it needs {wanted}, which this host does not offer (it offers {offer}); check the spelling, or add it to `features`"
+    )]
+    NotOffered { wanted: Feature, offer: Offer },
+    #[error("it needs {wanted}{}, and this host offers {offered}; ask for less, or raise `features`", .group.as_ref().map_or(String::new(), |group| format!(" inside its group `{group}`")))]
+    TooMuch { wanted: Feature, group: Option<String>, offered: Feature },
+}
+
+impl Offer {
+    pub fn names(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub fn amount(&self, name: &str) -> Option<u64> {
+        self.0.get(name).copied().flatten()
+    }
+
+    pub fn set(&mut self, name: &str, amount: Option<u64>) {
+        self.0.insert(name.to_owned(), amount);
+    }
+
+    pub fn counted(&self) -> Amounts {
+        self.features().filter_map(|feature| Some((feature.name, feature.amount?))).collect()
+    }
+
+    pub fn features(&self) -> impl Iterator<Item = Feature> {
+        self.0.iter().map(|(name, amount)| Feature {
+            group: None,
+            name: name.clone(),
+            amount: *amount,
+        })
+    }
+
+    /// Holds the base, and the base with each group, against the totals.
+    pub fn check(&self, needs: &Needs) -> Result<(), Misfit> {
+        for wanted in needs.features() {
+            let Some(offered) = self.0.get(&wanted.name) else {
+                return Err(Misfit::NotOffered { wanted, offer: self.clone() });
+            };
+            let (Some(offered), Some(mut total)) = (*offered, wanted.amount) else { continue };
+            if wanted.group.is_some() {
+                total = total.saturating_add(needs.base.amount(&wanted.name).unwrap_or(0));
+            }
+            if total > offered {
+                let of = |amount: u64| Feature {
+                    group: None,
+                    name: wanted.name.clone(),
+                    amount: Some(amount),
+                };
+                return Err(Misfit::TooMuch {
+                    wanted: of(total),
+                    offered: of(offered),
+                    group: wanted.group,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Every word that a derivation may use here, for a daemon that matches them literally.
+    pub fn advertised(&self, groups: &[String]) -> Vec<String> {
+        let prefixes =
+            [String::new()].into_iter().chain(groups.iter().map(|group| format!("{group}.")));
+        let mut words: Vec<String> = Vec::new();
+        for prefix in prefixes {
+            for (name, offered) in &self.0 {
+                words.push(format!("{prefix}{name}"));
+                for amount in advertised_amounts(name, *offered) {
+                    let amount = spell_amount(name, amount);
+                    words.extend(
+                        [':', '='].map(|separator| format!("{prefix}{name}{separator}{amount}")),
+                    );
+                }
+            }
+        }
+        words
+    }
+}
+
+fn advertised_amounts(name: &str, offered: Option<u64>) -> impl Iterator<Item = u64> {
+    let unit: u64 = if counts_bytes(name) { GIB } else { 1 };
+    let most = offered.unwrap_or(MAX_ADVERTISED_WHEN_UNLIMITED * unit);
+    let fractions = (1..unit / ADVERTISED_SIZE_STEP).map(|step| step * ADVERTISED_SIZE_STEP);
+    let wholes = (1..=MAX_ADVERTISED).map(move |count| count * unit);
+    fractions.chain(wholes).take_while(move |amount| *amount <= most)
+}
+
+impl fmt::Display for Offer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&join(self.features(), ","))
+    }
+}
+
+#[cfg(test)]
+impl Offer {
+    pub fn of(list: &str) -> Self {
+        Self(Needs::of(list).features().map(|feature| (feature.name, feature.amount)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_offer_is_unlimited_and_a_bare_need_is_free() {
+        assert_eq!(Offer::of("kvm gpu:1").check(&Needs::of("kvm:99 gpu test.gpu")), Ok(()));
+    }
+
+    #[test]
+    fn a_misfit_gives_the_numbers() {
+        let refusal =
+            |needs| Offer::of("mem:512M").check(&Needs::of(needs)).unwrap_err().to_string();
+        assert!(refusal("mem:4").starts_with("it needs mem:4, and this host offers mem:512M;"));
+        assert!(
+            refusal("mem:512M test.mem:512M")
+                .starts_with("it needs mem:1 inside its group `test`,")
+        );
+        assert!(
+            refusal("test.gpu").starts_with("it needs test.gpu, which this host does not offer")
+        );
+    }
+
+    #[test]
+    fn advertising_stops_at_the_offer() {
+        let words = Offer::of("mem:2 gpu:2").advertised(&["test".to_owned()]);
+        let has = |word: &str| words.iter().any(|known| known == word);
+        for word in
+            ["mem", "mem:64M", "mem:960M", "mem:1", "mem=2", "gpu:2", "test.gpu", "test.gpu:1"]
+        {
+            assert!(has(word), "{word}");
+        }
+        for word in ["mem:3", "mem:1024M", "gpu:3", "gpu:0", "test.mem:3"] {
+            assert!(!has(word), "{word}");
+        }
+        assert_eq!(Offer::of("mem:100M").advertised(&[]), ["mem", "mem:64M", "mem=64M"]);
+        assert_eq!(Offer::of("bandwidth:1000000").advertised(&[]).len(), 1 + 2 * 4096);
+    }
+}

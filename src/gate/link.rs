@@ -1,0 +1,202 @@
+//! The agent's end of the gate.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::{Signal, WaitId, WaitIdOptions};
+use tokio::io::AsyncBufReadExt;
+use tracing::warn;
+
+use super::protocol::{self, Command, Greeting};
+use super::{Directory, Entrance, GRANT_FILE, GRANTS, Report};
+use crate::cgroup::Tree;
+use crate::config::WhenStopped;
+use crate::host::{self, AtPath, Process};
+
+/// A gate that is silent for this long is killed, and so replaced.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Gate {
+    mount_point: PathBuf,
+    server: Option<Server>,
+    /// Why there is no FUSE mount. Grants then get a plain directory with the `grant` file alone.
+    pub unavailable: Option<String>,
+}
+
+struct Server {
+    process: Process,
+    socket: PathBuf,
+    commands: BufReader<UnixStream>,
+}
+
+impl Gate {
+    pub fn without_server(mount_point: &Path, why: &str) -> Self {
+        Self {
+            mount_point: mount_point.to_owned(),
+            server: None,
+            unavailable: Some(why.to_owned()),
+        }
+    }
+
+    /// The gate that an earlier agent left running, unless it speaks another protocol.
+    pub fn rejoin(socket: &Path, mount_point: &Path) -> Option<Self> {
+        let (greeting, commands) = connect(socket).ok()?;
+        let version = greeting.version;
+        let gate = Self::joined(greeting, commands, socket, mount_point).ok()?;
+        if version != protocol::VERSION || gate.unavailable.is_some() {
+            gate.stop();
+            return None;
+        }
+        Some(gate)
+    }
+
+    /// A `private` gate ends with this agent.
+    pub fn spawn(socket: &Path, mount_point: &Path, private: bool) -> io::Result<Self> {
+        let _ = fs::remove_file(socket);
+        let listener = UnixListener::bind(socket).at(socket)?;
+        fs::set_permissions(socket, fs::Permissions::from_mode(0o600))?;
+        std::process::Command::new("/proc/self/exe")
+            .arg0("buildgovernor")
+            .arg("gate")
+            .arg(mount_point)
+            .args(private.then_some("--private"))
+            .env_clear()
+            .current_dir("/")
+            .stdin(OwnedFd::from(listener))
+            .stdout(Stdio::null())
+            .spawn()?;
+        let (greeting, commands) = connect(socket)?;
+        Self::joined(greeting, commands, socket, mount_point)
+    }
+
+    fn joined(
+        greeting: Greeting,
+        commands: BufReader<UnixStream>,
+        socket: &Path,
+        mount_point: &Path,
+    ) -> io::Result<Self> {
+        let server =
+            Server { process: Process::open(greeting.pid)?, socket: socket.to_owned(), commands };
+        Ok(Self {
+            mount_point: mount_point.to_owned(),
+            server: Some(server),
+            unavailable: greeting.mount_error,
+        })
+    }
+
+    pub fn process(&self) -> Option<&Process> {
+        self.server.as_ref().map(|server| &server.process)
+    }
+
+    pub fn runs_another_program(&self) -> bool {
+        let program = |link: &Path| link.metadata().ok().map(|file| (file.dev(), file.ino()));
+        self.process().is_some_and(|process| {
+            program(&process.proc_path("exe")) != program(Path::new("/proc/self/exe"))
+        })
+    }
+
+    /// Passes on each report, and then `None` if the gate dies.
+    pub fn listen(&self, relay: impl Fn(Option<Report>) + Send + 'static) -> io::Result<()> {
+        let Some(server) = &self.server else { return Ok(()) };
+        let mut stream = connect(&server.socket)?.1.into_inner();
+        stream.write_all(&protocol::line(&Command::Listen)?)?;
+        stream.set_nonblocking(true)?;
+        let mut lines =
+            tokio::io::BufReader::new(tokio::net::UnixStream::from_std(stream)?).lines();
+        tokio::spawn(async move {
+            while let Ok(Some(line)) = lines.next_line().await {
+                match serde_json::from_str(&line) {
+                    Ok(report) => relay(Some(report)),
+                    Err(error) => warn!("the gate said something unreadable: {error}"),
+                }
+            }
+            relay(None);
+        });
+        Ok(())
+    }
+
+    pub fn configure(&mut self, tree: &Tree, when_stopped: WhenStopped) {
+        self.tell(&Command::Configure { tree: tree.clone(), when_stopped });
+    }
+
+    pub fn path_of(&self, id: u64) -> PathBuf {
+        self.mount_point.join(GRANTS).join(id.to_string())
+    }
+
+    /// Returns once the directory can be seen.
+    pub fn publish(&mut self, directory: Directory, owner: u32) -> io::Result<()> {
+        if self.unavailable.is_none() {
+            self.tell(&Command::Publish(directory));
+            self.tell(&Command::Sync);
+            return Ok(());
+        }
+        let path = self.path_of(directory.id);
+        host::make_directory(&path, 0o700).at(&path)?;
+        host::replace_file(&path.join(GRANT_FILE), directory.grant_file.as_bytes(), 0o444)?;
+        std::os::unix::fs::chown(&path, Some(owner), None)
+    }
+
+    pub fn withdraw(&mut self, id: u64) {
+        match self.unavailable {
+            None => self.tell(&Command::Withdraw { id }),
+            Some(_) => drop(fs::remove_dir_all(self.path_of(id))),
+        }
+    }
+
+    pub fn answer(&mut self, ring: u64, proceed: bool) {
+        self.tell(&Command::Answer { ring, proceed });
+    }
+
+    pub fn tell_entrance(&mut self, id: u64, group: &str, visit: u64, entrance: Entrance) {
+        self.tell(&Command::Entrance { id, group: group.to_owned(), visit, entrance });
+    }
+
+    /// Returns once the process is gone. Its mount stays, dead, for the next gate to replace.
+    pub fn stop(&self) {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        use std::os::fd::AsFd;
+        let Some(process) = self.process() else { return };
+        process.signal(Signal::KILL);
+        let _ = poll(
+            &mut [PollFd::new(process, PollFlags::IN)],
+            Timespec::try_from(PATIENCE).ok().as_ref(),
+        );
+        // Fails for a gate that an earlier agent started, which is not ours to reap.
+        let _ = rustix::process::waitid(
+            WaitId::PidFd(process.as_fd()),
+            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
+        );
+    }
+
+    /// A failure is no error for the caller: the next gate is told everything again.
+    fn tell(&mut self, command: &Command) {
+        let Some(server) = &mut self.server else { return };
+        let mut outcome =
+            protocol::line(command).and_then(|line| server.commands.get_mut().write_all(&line));
+        if matches!(command, Command::Sync) {
+            outcome =
+                outcome.and_then(|()| server.commands.read_line(&mut String::new()).map(drop));
+        }
+        if let Some(error) = outcome.err().filter(|_| server.process.is_alive()) {
+            warn!("the gate does not answer ({error}); replacing it");
+            server.process.signal(Signal::KILL);
+        }
+    }
+}
+
+fn connect(socket: &Path) -> io::Result<(Greeting, BufReader<UnixStream>)> {
+    let stream = UnixStream::connect(socket).at(socket)?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(PATIENCE))?;
+    let mut reader = BufReader::new(stream);
+    let mut line = String::new();
+    reader.read_line(&mut line)?;
+    Ok((serde_json::from_str(&line)?, reader))
+}

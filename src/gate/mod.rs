@@ -1,0 +1,32 @@
+//! The FUSE gate: the doorbell that sandboxes ring, and a directory for each grant.
+//!
+//! `server` is a process of its own, so that the mount and the files open in it outlive a restart
+//! of the agent. `link` is the agent's end. The server decides nothing: it shows what it is told
+//! to, and reports what builds do.
+
+mod link;
+mod protocol;
+mod server;
+
+pub use link::Gate;
+pub use protocol::{Directory, Entrance, Report};
+pub use server::serve;
+
+pub const FILE_SYSTEM_TYPE: &str = "fuse.buildgovernor";
+
+/// Where a sandbox has its own directory.
+pub const SANDBOX_PATH: &str = "/dev/buildgovernor";
+
+/// Names the directory to a command under `run`.
+pub const DIRECTORY_VARIABLE: &str = "BUILDGOVERNOR_DIR";
+
+/// An empty directory, for Nix to bind into every sandbox.
+pub const DOORBELL: &str = "doorbell";
+/// The same for Guix, which can bind nothing extra: a stand-in for its daemon's /dev/full.
+pub const FULL: &str = "full";
+pub const GRANTS: &str = "grants";
+
+// In a grant's directory.
+pub const GRANT_FILE: &str = "grant";
+pub const DEVICES: &str = "dev";
+pub const GROUPS: &str = "groups";

@@ -1,0 +1,98 @@
+//! What the agent and the gate say to each other: one JSON value a line.
+
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::Tree;
+use crate::config::WhenStopped;
+use crate::device::GrantedNode;
+
+/// An agent replaces a running gate that has another.
+pub(super) const VERSION: u32 = 1;
+
+/// The gate's first line on each connection. Its shape never changes.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Greeting {
+    pub version: u32,
+    pub pid: u32,
+    pub mount_error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Command {
+    Configure {
+        tree: Tree,
+        when_stopped: WhenStopped,
+    },
+    /// Asks for reports on this connection, starting with what is still true from before.
+    Listen,
+    /// Answered with an empty line.
+    Sync,
+    Publish(Directory),
+    Withdraw {
+        id: u64,
+    },
+    Answer {
+        ring: u64,
+        proceed: bool,
+    },
+    Entrance {
+        id: u64,
+        group: String,
+        visit: u64,
+        entrance: Entrance,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Report {
+    Rang {
+        ring: u64,
+        pid: u32,
+    },
+    /// A visit lasts from the first open of a group's file to its last close.
+    Entering {
+        id: u64,
+        group: String,
+        visit: u64,
+    },
+    Left {
+        id: u64,
+        group: String,
+    },
+    UnknownGroup {
+        id: u64,
+        name: String,
+    },
+    ProxyHandles {
+        id: u64,
+        feature: String,
+        open: u64,
+    },
+    ProxyFull {
+        id: u64,
+        feature: String,
+        limit: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Entrance {
+    Inside,
+    MustWait,
+    Barred,
+}
+
+/// What one grant's directory shows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Directory {
+    pub id: u64,
+    pub grant_file: String,
+    pub nodes: Vec<GrantedNode>,
+    pub groups: Vec<String>,
+}
+
+pub(super) fn line(message: &impl Serialize) -> std::io::Result<Vec<u8>> {
+    let mut bytes = serde_json::to_vec(message)?;
+    bytes.push(b'\n');
+    Ok(bytes)
+}

@@ -1,0 +1,98 @@
+//! Holding a sandbox at the doorbell until the agent has caught it, and what to do with no agent.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tracing::warn;
+
+use super::state::{Agent, Shared};
+use crate::config::WhenStopped;
+use crate::gate::Report;
+
+/// How long the agent may be away or silent. Long enough for a restart, and short enough for a
+/// waiting build's `max-silent-time`.
+const GRACE: Duration = Duration::from_secs(15);
+
+#[derive(Default)]
+pub(super) struct Doorbell {
+    held: BTreeMap<u64, (u32, oneshot::Sender<bool>)>,
+    rings: u64,
+    agents: u64,
+    given_up: bool,
+}
+
+impl Doorbell {
+    pub fn answer(&mut self, ring: u64, proceed: bool) {
+        if let Some((_, answer)) = self.held.remove(&ring) {
+            let _ = answer.send(proceed);
+        }
+    }
+
+    pub fn agent_spoke(&mut self) {
+        self.given_up = false;
+    }
+
+    pub fn agent_joined(&mut self, agent: &Agent) {
+        self.agents += 1;
+        self.given_up = false;
+        self.held
+            .iter()
+            .for_each(|(ring, (pid, _))| agent.report(Report::Rang { ring: *ring, pid: *pid }));
+    }
+
+    pub fn give_up_on_agent(&mut self) {
+        self.given_up = true;
+        self.held.clear();
+    }
+}
+
+/// Whether the sandbox may go on.
+pub(super) async fn ring(shared: &Shared, pid: u32) -> bool {
+    let (answer, answered) = oneshot::channel::<bool>();
+    {
+        let mut state = shared.lock();
+        if state.doorbell.given_up {
+            return state.when_stopped == WhenStopped::Open;
+        }
+        state.doorbell.rings += 1;
+        let ring = state.doorbell.rings;
+        state.doorbell.held.insert(ring, (pid, answer));
+        state.agent.report(Report::Rang { ring, pid });
+    }
+    if let Ok(Ok(proceed)) = tokio::time::timeout(GRACE, answered).await {
+        return proceed;
+    }
+    let mut state = shared.lock();
+    state.doorbell.give_up_on_agent();
+    state.when_stopped == WhenStopped::Open
+}
+
+/// A sandbox that the agent was tracing would now run on unchecked, so it is frozen for the next.
+pub(super) fn agent_left(shared: &Arc<Shared>) {
+    let (lobby, agents) = {
+        let state = shared.lock();
+        (state.tree.lobby(), state.doorbell.agents)
+    };
+    lobby.children().iter().for_each(|(_, sandbox)| drop(sandbox.freeze()));
+    let shared = shared.clone();
+    tokio::spawn(async move {
+        tokio::time::sleep(GRACE).await;
+        if shared.lock().doorbell.agents == agents {
+            warn!(
+                "the agent has been away for {}s; builds are no longer governed",
+                GRACE.as_secs()
+            );
+            shared.lock().doorbell.give_up_on_agent();
+            release_waiting_builds(&shared);
+        }
+    });
+}
+
+pub(super) fn release_waiting_builds(shared: &Shared) {
+    let state = shared.lock();
+    if state.when_stopped == WhenStopped::Open {
+        state.tree.build_cgroups().iter().for_each(|(_, build)| drop(build.thaw()));
+    }
+}

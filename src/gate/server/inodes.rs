@@ -1,0 +1,158 @@
+//! The whole mount by inode number, and who may reach what.
+//!
+//! The mount admits every user and its nodes are open to all, so the check is ours. Nothing is
+//! cached, which makes the kernel ask at each step of each path.
+
+use std::collections::BTreeMap;
+use std::time::UNIX_EPOCH;
+
+use fuser::{Errno, FileAttr, FileType, INodeNo};
+
+use super::entries::Entry;
+use super::state::State;
+use crate::cgroup::DeviceNumber;
+use crate::gate;
+
+const ROOT: u64 = 1;
+const DOORBELL: u64 = 2;
+const FULL: u64 = 3;
+const GRANTS: u64 = 4;
+/// The low bits number the entries of a grant, and the rest are its id, which is never 0.
+const ENTRY_BITS: u32 = 20;
+
+const FULL_NUMBER: DeviceNumber = DeviceNumber { block: false, major: 1, minor: 7 };
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Caller {
+    pub thread: u32,
+    pub uid: Option<u32>,
+}
+
+pub(super) fn is_doorbell(inode: INodeNo) -> bool {
+    [DOORBELL, FULL].contains(&inode.0)
+}
+
+fn split(inode: INodeNo) -> (u64, usize) {
+    (inode.0 >> ENTRY_BITS, (inode.0 % (1 << ENTRY_BITS)) as usize)
+}
+
+fn in_grant(id: u64, entry: usize) -> INodeNo {
+    INodeNo((id << ENTRY_BITS) + entry as u64)
+}
+
+impl State {
+    /// A build reaches its own directory. Root reaches any, unless it is itself a build.
+    fn admits(&self, caller: Caller) -> impl Fn(u64) -> bool + use<> {
+        let own = self.tree.build_of(caller.thread);
+        move |id| own.map_or(caller.uid == Some(0), |own| own == id)
+    }
+
+    /// The grant and entry of an inode in a grant's directory.
+    pub fn reach(&self, caller: Caller, inode: INodeNo) -> Result<(u64, &Entry), Errno> {
+        let (id, number) = split(inode);
+        let listing = &self
+            .grants
+            .get(&id)
+            .filter(|grant| grant.listing.is_shown(number))
+            .ok_or(Errno::ENOENT)?
+            .listing;
+        if !self.admits(caller)(id) {
+            return Err(Errno::EACCES);
+        }
+        Ok((id, listing.entry(number).ok_or(Errno::ENOENT)?))
+    }
+
+    pub fn children(
+        &self,
+        caller: Caller,
+        parent: INodeNo,
+    ) -> Result<BTreeMap<String, INodeNo>, Errno> {
+        Ok(match parent.0 {
+            ROOT => [(gate::DOORBELL, DOORBELL), (gate::FULL, FULL), (gate::GRANTS, GRANTS)]
+                .map(|(name, inode)| (name.to_owned(), INodeNo(inode)))
+                .into(),
+            DOORBELL => BTreeMap::new(),
+            GRANTS => {
+                let admits = self.admits(caller);
+                self.grants
+                    .keys()
+                    .filter(|id| admits(**id))
+                    .map(|id| (id.to_string(), in_grant(*id, 0)))
+                    .collect()
+            }
+            _ => {
+                let (id, entry) = self.reach(caller, parent)?;
+                let listing = &self.grants.get(&id).ok_or(Errno::ENOENT)?.listing;
+                listing
+                    .numbered_children(entry)
+                    .into_iter()
+                    .map(|(name, number)| (name, in_grant(id, number)))
+                    .collect()
+            }
+        })
+    }
+
+    pub fn lookup(
+        &mut self,
+        caller: Caller,
+        parent: INodeNo,
+        name: &str,
+    ) -> Result<INodeNo, Errno> {
+        if parent.0 == GRANTS {
+            let id: u64 = name
+                .parse()
+                .ok()
+                .filter(|id: &u64| self.grants.contains_key(id) && id.to_string() == name)
+                .ok_or(Errno::ENOENT)?;
+            return self.reach(caller, in_grant(id, 0)).map(|_| in_grant(id, 0));
+        }
+        let found = self.children(caller, parent)?.remove(name);
+        if let (None, Ok((id, Entry::Groups))) = (found, self.reach(caller, parent)) {
+            self.complain(id, gate::Report::UnknownGroup { id, name: name.to_owned() });
+        }
+        found.ok_or(Errno::ENOENT)
+    }
+
+    /// Also for an entry that is no longer shown, since it may still be open.
+    pub fn attributes(&self, inode: INodeNo) -> Result<FileAttr, Errno> {
+        let directory = (FileType::Directory, 0o555, 0, 0);
+        let node = |number: DeviceNumber| {
+            let kind = if number.block { FileType::BlockDevice } else { FileType::CharDevice };
+            (kind, 0o666, 0, rustix::fs::makedev(number.major, number.minor) as u32)
+        };
+        let (kind, perm, size, rdev): (FileType, u16, u64, u32) = match inode.0 {
+            ROOT | DOORBELL | GRANTS => directory,
+            FULL => node(FULL_NUMBER),
+            _ => {
+                let (id, number) = split(inode);
+                let listing = &self.grants.get(&id).ok_or(Errno::ENOENT)?.listing;
+                match listing.entry(number).ok_or(Errno::ENOENT)? {
+                    Entry::Top | Entry::Devices | Entry::Feature(_) | Entry::Groups => directory,
+                    Entry::GrantFile => {
+                        (FileType::RegularFile, 0o444, listing.directory.grant_file.len() as u64, 0)
+                    }
+                    Entry::Group(_) | Entry::Proxy { .. } => (FileType::RegularFile, 0o666, 0, 0),
+                    Entry::Node { number, .. } => node(*number),
+                }
+            }
+        };
+        let time = UNIX_EPOCH;
+        Ok(FileAttr {
+            ino: inode,
+            size,
+            blocks: 0,
+            atime: time,
+            mtime: time,
+            ctime: time,
+            crtime: time,
+            kind,
+            perm,
+            nlink: 1,
+            uid: 0,
+            gid: 0,
+            rdev,
+            blksize: 4096,
+            flags: 0,
+        })
+    }
+}

@@ -1,0 +1,128 @@
+//! What the gate knows.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::doorbell::Doorbell;
+use super::entries::Listing;
+use super::groups::Visits;
+use crate::cgroup::Tree;
+use crate::config::WhenStopped;
+use crate::gate::protocol::{Command, Report};
+
+#[derive(Default)]
+pub(super) struct Shared {
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub tree: Tree,
+    pub when_stopped: WhenStopped,
+    pub agent: Agent,
+    pub doorbell: Doorbell,
+    pub grants: BTreeMap<u64, Grant>,
+}
+
+#[derive(Default)]
+pub(super) struct Agent(Option<UnboundedSender<Report>>);
+
+#[derive(Default)]
+pub(super) struct Grant {
+    pub listing: Listing,
+    pub visits: BTreeMap<String, Visits>,
+    pub proxy_handles: BTreeMap<String, u64>,
+    /// What has been reported for the build's log. Once is enough, and a flood tells nothing new.
+    pub complaints: Vec<Report>,
+}
+
+const MAX_COMPLAINTS: usize = 8;
+
+impl Agent {
+    pub fn report(&self, report: Report) {
+        if let Some(agent) = &self.0 {
+            let _ = agent.send(report);
+        }
+    }
+}
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn announce_change(&self) {
+        self.changed.notify_waiters();
+    }
+
+    pub async fn wait_for<T>(&self, mut outcome: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(outcome) = outcome(&mut self.lock()) {
+                return outcome;
+            }
+            changed.await;
+        }
+    }
+
+    pub fn obey(&self, command: Command) {
+        let mut state = self.lock();
+        state.doorbell.agent_spoke();
+        match command {
+            Command::Configure { tree, when_stopped } => {
+                (state.tree, state.when_stopped) = (tree, when_stopped)
+            }
+            Command::Publish(directory) => {
+                state.grants.entry(directory.id).or_default().listing.show(directory)
+            }
+            Command::Withdraw { id } => drop(state.grants.remove(&id)),
+            Command::Answer { ring, proceed } => state.doorbell.answer(ring, proceed),
+            Command::Entrance { id, group, visit, entrance } => {
+                if let Some(visits) =
+                    state.grants.get_mut(&id).and_then(|grant| grant.visits.get_mut(&group))
+                {
+                    visits.decide(visit, entrance);
+                }
+            }
+            Command::Listen | Command::Sync => {}
+        }
+        self.announce_change();
+    }
+}
+
+impl State {
+    /// Tells a new agent what happened while there was none.
+    pub fn agent_joined(&mut self, reports: UnboundedSender<Report>) {
+        self.agent = Agent(Some(reports));
+        self.doorbell.agent_joined(&self.agent);
+        for (id, grant) in &self.grants {
+            for (feature, open) in &grant.proxy_handles {
+                self.agent.report(Report::ProxyHandles {
+                    id: *id,
+                    feature: feature.clone(),
+                    open: *open,
+                });
+            }
+            for (group, visits) in &grant.visits {
+                self.agent.report(visits.report(*id, group));
+            }
+        }
+    }
+
+    /// False if another agent has joined since.
+    pub fn forget_agent(&mut self, reports: &UnboundedSender<Report>) -> bool {
+        self.agent.0.take_if(|current| current.same_channel(reports)).is_some()
+    }
+
+    pub fn complain(&mut self, id: u64, report: Report) {
+        let Some(grant) = self.grants.get_mut(&id) else { return };
+        if grant.complaints.len() < MAX_COMPLAINTS && !grant.complaints.contains(&report) {
+            grant.complaints.push(report.clone());
+            self.agent.report(report);
+        }
+    }
+}

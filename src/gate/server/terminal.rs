@@ -1,0 +1,166 @@
+//! Terminal ioctls on a proxied device.
+//!
+//! The gate is root, so only requests that any user of the device may make are passed on. Most of
+//! them are older than the convention of coding a size into the number, and for those FUSE copies
+//! no data. We then find the caller's argument in /proc and copy it ourselves, with the caller's
+//! own page permissions, while it sleeps in the call.
+
+use std::fs;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::unistd::Pid;
+use rustix::io::Errno;
+
+use super::proxy::Device;
+
+/// The kernel's `struct termios`, wherever its requests have no size in them, but for MIPS.
+const TERMIOS_BYTES: usize = 36;
+/// More than any listed request reads or writes.
+const BUFFER_BYTES: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Argument {
+    Value,
+    In(usize),
+    Out(usize),
+}
+
+fn argument_of(request: libc::Ioctl) -> Option<Argument> {
+    Some(match request {
+        libc::TCGETS | libc::TCGETS2 => Argument::Out(TERMIOS_BYTES),
+        libc::TCSETS
+        | libc::TCSETSW
+        | libc::TCSETSF
+        | libc::TCSETS2
+        | libc::TCSETSW2
+        | libc::TCSETSF2 => Argument::In(TERMIOS_BYTES),
+        libc::TIOCGWINSZ => Argument::Out(size_of::<libc::winsize>()),
+        libc::TIOCSWINSZ => Argument::In(size_of::<libc::winsize>()),
+        libc::TIOCMGET | libc::TIOCOUTQ => Argument::Out(size_of::<libc::c_int>()),
+        libc::TIOCMSET | libc::TIOCMBIS | libc::TIOCMBIC => Argument::In(size_of::<libc::c_int>()),
+        libc::TCFLSH
+        | libc::TCXONC
+        | libc::TCSBRK
+        | libc::TCSBRKP
+        | libc::TIOCSBRK
+        | libc::TIOCCBRK
+        | libc::TIOCEXCL
+        | libc::TIOCNXCL => Argument::Value,
+        _ => return None,
+    })
+}
+
+pub(super) struct Call {
+    pub thread: u32,
+    pub request: u32,
+    /// What FUSE copied in, and how much it will copy out.
+    pub input: Vec<u8>,
+    pub output_bytes: usize,
+}
+
+/// Returns what FUSE is to copy out.
+pub(super) async fn forward(device: Arc<Device>, call: Call) -> io::Result<Vec<u8>> {
+    let argument = argument_of(call.request as libc::Ioctl)
+        .filter(|_| rustix::termios::isatty(&device.file))
+        .ok_or(Errno::NOTTY)?;
+    let caller = Pid::from_raw(call.thread as i32);
+    let mut buffer = [0u8; BUFFER_BYTES];
+    buffer.iter_mut().zip(&call.input).for_each(|(byte, given)| *byte = *given);
+    let is_copied_by_fuse = !call.input.is_empty() || call.output_bytes > 0;
+    let value = if is_copied_by_fuse { 0 } else { callers_argument(&call).await? };
+    let whole = |copied: nix::Result<usize>, len: usize| {
+        if copied == Ok(len) { Ok(()) } else { Err(Errno::FAULT) }
+    };
+    if let (Argument::In(len), false) = (argument, is_copied_by_fuse) {
+        whole(
+            process_vm_readv(
+                caller,
+                &mut [IoSliceMut::new(&mut buffer[..len])],
+                &[RemoteIoVec { base: value, len }],
+            ),
+            len,
+        )?;
+    }
+    // Some of these wait for the output to drain.
+    let buffer =
+        tokio::task::spawn_blocking(move || ioctl(&device, call.request, argument, value, buffer))
+            .await??;
+    if let (Argument::Out(len), false) = (argument, is_copied_by_fuse) {
+        whole(
+            process_vm_writev(
+                caller,
+                &[IoSlice::new(&buffer[..len])],
+                &[RemoteIoVec { base: value, len }],
+            ),
+            len,
+        )?;
+    }
+    Ok(buffer.into_iter().take(call.output_bytes).collect())
+}
+
+#[allow(unsafe_code)]
+fn ioctl(
+    device: &Device,
+    request: u32,
+    argument: Argument,
+    value: usize,
+    mut buffer: [u8; BUFFER_BYTES],
+) -> io::Result<[u8; BUFFER_BYTES]> {
+    let third: *mut u8 = if argument == Argument::Value {
+        std::ptr::without_provenance_mut(value)
+    } else {
+        buffer.as_mut_ptr()
+    };
+    // SAFETY: the request is one of those listed. It either takes its argument as a number, or
+    // touches fewer bytes than `buffer` has.
+    match unsafe { libc::ioctl(device.file.as_raw_fd(), request as libc::Ioctl, third) } {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(buffer),
+    }
+}
+
+async fn callers_argument(call: &Call) -> io::Result<usize> {
+    // The kernel shows the registers only of a thread that sleeps, and the caller is about to.
+    loop {
+        let registers = fs::read_to_string(format!("/proc/{}/syscall", call.thread))?;
+        if registers.trim() != "running" {
+            return third_argument(&registers, call.request).ok_or(Errno::NOTTY.into());
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// Nothing, unless the second is `request`.
+fn third_argument(registers: &str, request: u32) -> Option<usize> {
+    let mut arguments = registers
+        .split_whitespace()
+        .skip(2)
+        .map(|word| usize::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+    arguments.next()?.filter(|second| *second as u32 == request)?;
+    arguments.next()?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_argument_is_taken_only_from_the_call_that_we_are_serving() {
+        let registers = "16 0x3 0x5401 0x7ffc0010 0x0 0x0 0x0 0x7ffc0000 0x401000\n";
+        assert_eq!(third_argument(registers, 0x5401), Some(0x7ffc_0010));
+        assert_eq!(third_argument(registers, 0x5402), None);
+    }
+
+    #[test]
+    fn requests_that_need_privilege_are_not_passed_on() {
+        for request in
+            [libc::TIOCSTI, libc::TIOCSETD, libc::TIOCCONS, libc::TIOCSCTTY, libc::TIOCSSERIAL]
+        {
+            assert_eq!(argument_of(request), None);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The machine around the agent: its processes, load, clock and files.
+
+mod kernel_log;
+mod path_watch;
+mod process;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use procfs::{Current, LoadAverage, Meminfo};
+use rustix::time::{ClockId, clock_gettime};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+pub use kernel_log::KernelLog;
+pub use path_watch::PathWatch;
+pub use process::{Process, ProcessIdentity};
+
+/// Time since boot, which means the same to the next agent.
+pub fn now() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn runs_systemd() -> bool {
+    sd_notify::booted().unwrap_or(false)
+}
+
+pub fn memory_bytes() -> io::Result<u64> {
+    Ok(Meminfo::current().map_err(io::Error::other)?.mem_total)
+}
+
+/// The cores that this process may run on.
+pub fn cores() -> io::Result<Vec<u32>> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    Ok((0..rustix::thread::CpuSet::MAX_CPU)
+        .filter(|core| allowed.is_set(*core))
+        .map(|core| core as u32)
+        .collect())
+}
+
+/// The one-minute load over the cores, at most 1, in hundredths so that noise signals no change.
+pub fn load(cores: usize) -> f64 {
+    let load = LoadAverage::current().map_or(0.0, |average| f64::from(average.one));
+    ((load / cores.max(1) as f64).min(1.0) * 100.0).round() / 100.0
+}
+
+/// Lets a task wait until `descriptor` is ready.
+#[allow(unsafe_code)]
+pub fn register(descriptor: impl Into<OwnedFd>, interest: Interest) -> io::Result<AsyncFd<File>> {
+    // SAFETY: a `File` owns its descriptor, and keeps it open and the same until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(File::from(descriptor.into()), interest) }?)
+}
+
+/// What this process and its children then mount ends with them, however they end.
+#[allow(unsafe_code)]
+pub fn leave_mount_namespace() -> io::Result<()> {
+    use rustix::mount::{MountPropagationFlags, mount_change};
+    // SAFETY: descriptors stay shared with any other thread.
+    unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS)? };
+    Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+}
+
+/// A reader sees the old contents or the new, never a part.
+pub fn replace_file(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+    let mut draft = path.as_os_str().to_owned();
+    draft.push(".new");
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(mode).open(&draft)?;
+    file.set_permissions(fs::Permissions::from_mode(mode))?;
+    file.write_all(contents)?;
+    fs::rename(&draft, path)
+}
+
+/// Gives the directory `mode` whatever the umask is.
+pub fn make_directory(path: &Path, mode: u32) -> io::Result<()> {
+    fs::create_dir_all(path)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(mode))
+}
+
+/// Names the file in an error, which the standard library does not.
+pub trait AtPath<T> {
+    fn at(self, path: &Path) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> AtPath<T> for Result<T, E> {
+    fn at(self, path: &Path) -> io::Result<T> {
+        self.map_err(Into::into)
+            .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+    }
+}

@@ -1,0 +1,134 @@
+//! A process, held by a pidfd so that a reused pid cannot be mistaken for it.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use procfs::FromRead;
+use procfs::process::{Stat, Status};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+
+#[derive(Debug)]
+pub struct Process {
+    pid: Pid,
+    pidfd: OwnedFd,
+}
+
+/// Enough to find the same process again after a restart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessIdentity {
+    pub pid: u32,
+    pub start_ticks: u64,
+}
+
+impl Process {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(io::ErrorKind::NotFound)?;
+        Ok(Self { pid, pidfd: pidfd_open(pid, PidfdFlags::empty())? })
+    }
+
+    /// Opens a pidfd of its own, since the sender could change the flags of `theirs`.
+    pub fn from_pidfd(theirs: BorrowedFd<'_>) -> io::Result<Self> {
+        let pid_of_theirs = || -> Option<u32> {
+            let info =
+                fs::read_to_string(format!("/proc/self/fdinfo/{}", theirs.as_raw_fd())).ok()?;
+            info.lines().find_map(|line| line.strip_prefix("Pid:"))?.trim().parse().ok()
+        };
+        let not_a_process = || io::Error::other("it is not the pidfd of a live process");
+        let process = Self::open(pid_of_theirs().ok_or_else(not_a_process)?)?;
+        if pid_of_theirs() == Some(process.pid()) { Ok(process) } else { Err(not_a_process()) }
+    }
+
+    /// Every process that we can see.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter_map(|entry| Self::open(entry.file_name().to_str()?.parse().ok()?).ok())
+    }
+
+    pub fn find(identity: ProcessIdentity) -> Option<Self> {
+        Self::open(identity.pid).ok().filter(|process| process.identity().ok() == Some(identity))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw_nonzero().get().unsigned_abs()
+    }
+
+    pub fn proc_path(&self, entry: &str) -> PathBuf {
+        format!("/proc/{}/{entry}", self.pid()).into()
+    }
+
+    pub fn identity(&self) -> io::Result<ProcessIdentity> {
+        Ok(ProcessIdentity { pid: self.pid(), start_ticks: self.stat()?.starttime })
+    }
+
+    pub fn stat(&self) -> io::Result<Stat> {
+        self.parse("stat")
+    }
+
+    pub fn status(&self) -> io::Result<Status> {
+        self.parse("status")
+    }
+
+    pub fn parse<T: FromRead>(&self, entry: &str) -> io::Result<T> {
+        // The process chooses its own name, which need not be UTF-8.
+        T::from_read(String::from_utf8_lossy(&self.read(entry)?).as_bytes())
+            .map_err(io::Error::other)
+    }
+
+    pub fn read(&self, entry: &str) -> io::Result<Vec<u8>> {
+        let bytes = fs::read(self.proc_path(entry))?;
+        self.ensure_alive().map(|()| bytes)
+    }
+
+    /// Called after using the pid, this shows that it still meant this process.
+    pub fn ensure_alive(&self) -> io::Result<()> {
+        if self.is_alive() { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        let mut watched = [PollFd::new(&self.pidfd, PollFlags::IN)];
+        !matches!(poll(&mut watched, Some(&Timespec::default())), Ok(1..))
+    }
+
+    /// A process that is gone already is no error.
+    pub fn signal(&self, signal: Signal) {
+        let _ = pidfd_send_signal(&self.pidfd, signal);
+    }
+
+    pub async fn exited(&self) -> io::Result<()> {
+        let pidfd = super::register(self.pidfd.try_clone()?, Interest::READABLE)?;
+        pidfd.readable().await.map(drop)
+    }
+}
+
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reused_pid_is_not_the_same_process() {
+        let identity = Process::open(std::process::id()).unwrap().identity().unwrap();
+        assert!(Process::find(identity).is_some());
+        assert!(
+            Process::find(ProcessIdentity { start_ticks: identity.start_ticks + 1, ..identity })
+                .is_none()
+        );
+    }
+
+    #[test]
+    fn only_a_pidfd_names_a_process() {
+        let own = Process::open(std::process::id()).unwrap();
+        assert_eq!(Process::from_pidfd(own.as_fd()).unwrap().pid(), own.pid());
+        assert!(Process::from_pidfd(fs::File::open("/dev/null").unwrap().as_fd()).is_err());
+    }
+}

@@ -1,0 +1,19 @@
+//! The sandbox of a stock Nix or Guix daemon, handled from outside.
+//!
+//! Its first process rings the gate's doorbell while it sets itself up. `origin` decides whether
+//! to believe that, and `tracer` stops the process when it turns into the builder. Then, before
+//! any of the builder's code has run, `declaration` reads what it needs, `mounts` adds its gate
+//! directory and devices, and `log` talks to whoever started the build.
+
+mod declaration;
+mod log;
+mod mounts;
+mod origin;
+mod properties;
+mod tracer;
+
+pub use declaration::{Daemon, Declaration, lower_build_cores};
+pub use log::{Log, LogIdentity};
+pub use mounts::{Bind, change_mounts, has_mount, processes_with_mount};
+pub use origin::{examine, is_first_of_its_namespace};
+pub use tracer::{MoveFirst, freeze_at_exec};

@@ -1,0 +1,217 @@
+//! Adding mounts to another process's namespace, and taking them away.
+//!
+//! A running build may change its own file system as we go. So each path is walked one name at a
+//! time from its root, no link is followed, and the mount goes onto the descriptor that we found.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
+
+use procfs::process::MountInfos;
+use rustix::fs::{
+    AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid, chownat, fstat, mkdirat, mknodat, openat,
+    unlinkat,
+};
+use rustix::io::Errno;
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount};
+use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
+
+use crate::host::{AtPath, Process};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub struct Bind {
+    /// In our namespace.
+    pub source: PathBuf,
+    /// In theirs. It is created if need be, and covers what is there.
+    pub target: PathBuf,
+    pub read_only: bool,
+}
+
+/// Takes away the topmost mount at each of `remove`, then makes each of `add`, with its outcome.
+pub fn change_mounts(
+    process: &Process,
+    remove: &[&Path],
+    add: &[&Bind],
+) -> io::Result<Vec<io::Result<()>>> {
+    let trees: Vec<io::Result<OwnedFd>> =
+        add.iter().map(|bind| detached_copy(bind).at(&bind.source)).collect();
+    let root: OwnedFd =
+        rustix::fs::open(process.proc_path("root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let inside = || {
+        enter_mount_namespace(process)?;
+        for target in remove {
+            // It is gone already if the build has removed it.
+            let _ = take_away(&root, target);
+        }
+        Ok(add
+            .iter()
+            .zip(trees)
+            .map(|(bind, tree)| attach(&root, &tree?, &bind.target).at(&bind.target))
+            .collect())
+    };
+    // The thread ends here, and takes the foreign namespace with it.
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
+        thread.join().unwrap_or_else(|_| Err(io::Error::other("the mounting thread failed")))
+    })
+}
+
+/// One process from each mount namespace that has a file system of this type at `mount_point`.
+pub fn processes_with_mount(file_system: &str, mount_point: &Path) -> Vec<Process> {
+    let mut seen: BTreeSet<PathBuf> = BTreeSet::new();
+    let is_first_in_namespace = |process: &Process| {
+        fs::read_link(process.proc_path("ns/mnt")).is_ok_and(|namespace| seen.insert(namespace))
+    };
+    Process::all()
+        .filter(is_first_in_namespace)
+        .filter(|process| has_mount(process, file_system, mount_point))
+        .collect()
+}
+
+pub fn has_mount(process: &Process, file_system: &str, mount_point: &Path) -> bool {
+    let topmost =
+        |mounts: MountInfos| mounts.0.into_iter().rfind(|mount| mount.mount_point == mount_point);
+    process
+        .parse("mountinfo")
+        .ok()
+        .and_then(topmost)
+        .is_some_and(|mount| mount.fs_type == file_system)
+}
+
+#[allow(unsafe_code)]
+fn enter_mount_namespace(process: &Process) -> io::Result<()> {
+    // SAFETY: only the root and working directory are unshared; descriptors stay common.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS)? };
+    Ok(move_into_thread_name_spaces(process.as_fd(), ThreadNameSpaceType::MOUNT)?)
+}
+
+/// The copy is private, or removing it from the sandbox could propagate back to the host.
+fn detached_copy(bind: &Bind) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
+    let tree = open_tree(CWD, &bind.source, flags)?;
+    let restrictions = if bind.read_only {
+        libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV
+    } else {
+        0
+    };
+    set_attributes(&tree, restrictions, 0)?;
+    Ok(tree)
+}
+
+#[allow(unsafe_code)]
+fn set_attributes(tree: &OwnedFd, attr_set: u64, attr_clr: u64) -> io::Result<()> {
+    let attributes =
+        libc::mount_attr { attr_set, attr_clr, propagation: libc::MS_PRIVATE as _, userns_fd: 0 };
+    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    // SAFETY: the path is an empty C string, and `attributes` is as long as the size passed.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            tree.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &raw const attributes,
+            size_of::<libc::mount_attr>(),
+        )
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn attach(root: &OwnedFd, tree: &OwnedFd, target: &Path) -> io::Result<()> {
+    let is_directory = FileType::from_raw_mode(fstat(tree)?.st_mode).is_dir();
+    let (parents, name) = split(target)?;
+    let parent = parents
+        .iter()
+        .try_fold(root.try_clone()?, |directory, name| open_or_create(&directory, name, true))?;
+    let mount_point = open_or_create(&parent, name, is_directory)?;
+    Ok(move_mount(
+        tree,
+        "",
+        mount_point,
+        "",
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH,
+    )?)
+}
+
+fn take_away(root: &OwnedFd, target: &Path) -> io::Result<()> {
+    let (parents, name) = split(target)?;
+    let parent = parents
+        .iter()
+        .try_fold(root.try_clone()?, |directory, name| open_entry(&directory, name))?;
+    rustix::process::fchdir(&parent)?;
+    unmount(name, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
+    // Only our own placeholder is an empty file with no permissions.
+    let left = fstat(open_entry(&parent, name)?)?;
+    if left.st_mode == FileType::RegularFile.as_raw_mode() && left.st_size == 0 {
+        with_write_access(&parent, |parent| unlinkat(parent, name, AtFlags::empty()))?;
+    }
+    Ok(())
+}
+
+fn split(target: &Path) -> io::Result<(Vec<&OsStr>, &OsStr)> {
+    let names =
+        target.components().filter(|part| *part != Component::RootDir).map(|part| match part {
+            Component::Normal(name) => Ok(name),
+            _ => Err(Errno::INVAL),
+        });
+    let mut names: Vec<&OsStr> = names.collect::<Result<_, Errno>>()?;
+    let last = names.pop().ok_or(Errno::INVAL)?;
+    Ok((names, last))
+}
+
+fn open_entry(directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
+    openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+}
+
+fn open_or_create(directory: &OwnedFd, name: &OsStr, is_directory: bool) -> io::Result<OwnedFd> {
+    match open_entry(directory, name) {
+        Err(Errno::NOENT) => {}
+        found => return Ok(found?),
+    }
+    let owner = fstat(directory)?;
+    rustix::process::umask(Mode::empty());
+    with_write_access(directory, |directory| {
+        if is_directory {
+            mkdirat(directory, name, Mode::from_raw_mode(0o755))?;
+        } else {
+            mknodat(directory, name, FileType::RegularFile, Mode::empty(), 0)?;
+        }
+        // A daemon that is not root must still be able to delete the sandbox.
+        let created = open_entry(directory, name)?;
+        if fstat(&created)?.st_nlink > 1 && !is_directory {
+            return Err(Errno::EXIST);
+        }
+        chownat(
+            created,
+            "",
+            Some(Uid::from_raw(owner.st_uid)),
+            Some(Gid::from_raw(owner.st_gid)),
+            AtFlags::EMPTY_PATH,
+        )
+    })?;
+    Ok(open_entry(directory, name)?)
+}
+
+/// Guix makes a sandbox's root read-only; a writable copy of the mount shows the same directory.
+fn with_write_access(
+    directory: &OwnedFd,
+    change: impl Fn(&OwnedFd) -> Result<(), Errno>,
+) -> io::Result<()> {
+    match change(directory) {
+        Err(Errno::ROFS) => {
+            let flags = OpenTreeFlags::OPEN_TREE_CLONE
+                | OpenTreeFlags::OPEN_TREE_CLOEXEC
+                | OpenTreeFlags::AT_EMPTY_PATH
+                | OpenTreeFlags::AT_RECURSIVE;
+            let copy = open_tree(directory, "", flags)?;
+            set_attributes(&copy, 0, libc::MOUNT_ATTR_RDONLY)?;
+            Ok(change(&copy)?)
+        }
+        outcome => Ok(outcome?),
+    }
+}

@@ -1,0 +1,103 @@
+//! Whether a process that rang the doorbell is a build daemon's sandbox.
+//!
+//! Anyone can make namespaces, and can get a root parent by letting the real one die. What nobody
+//! can forge is the owner that the kernel recorded for the user namespace.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use procfs::process::MountInfos;
+
+use super::declaration::derivation_name;
+use crate::host::Process;
+
+#[derive(Debug, PartialEq)]
+pub struct Arrival {
+    pub name: String,
+    pub daemon_uid: u32,
+    /// For a `uid-range` build, which manages cgroups of its own: the ids of its root user.
+    pub cgroup_owner: Option<(u32, u32)>,
+}
+
+/// Whether `pid` is process 1 of a PID namespace below ours.
+pub fn is_first_of_its_namespace(pid: u32) -> bool {
+    let status = Process::open(pid).and_then(|process| process.status());
+    status.is_ok_and(|status| matches!(status.nspid.as_deref(), Some([_, .., 1])))
+}
+
+/// Nothing, if it is not a sandbox that root or one of `daemon_uids` started.
+pub fn examine(process: &Process, daemon_uids: &[u32]) -> io::Result<Option<Arrival>> {
+    let owners = user_namespace_owners(process)?;
+    let trusted = match owners[..] {
+        // Deeper than this, it is something inside a container or another sandbox.
+        [] | [0] => true,
+        [.., outermost] => daemon_uids.contains(&outermost),
+    };
+    if !trusted || !is_first_of_its_namespace(process.pid()) {
+        return Ok(None);
+    }
+    let mounts: MountInfos = process.parse("mountinfo")?;
+    let Some(name) = mounts.0.iter().rev().find_map(|mount| {
+        derivation_name(&mount.mount_point).or_else(|| derivation_name(Path::new(&mount.root)))
+    }) else {
+        return Ok(None);
+    };
+    let cgroup_owner = if owners == [0] {
+        start_of_range(process, "uid_map")?.zip(start_of_range(process, "gid_map")?)
+    } else {
+        None
+    };
+    Ok(Some(Arrival { name, daemon_uid: owners.last().copied().unwrap_or(0), cgroup_owner }))
+}
+
+/// The first outside id of a map that has more than one.
+fn start_of_range(process: &Process, map: &str) -> io::Result<Option<u32>> {
+    let text = process.read(map)?;
+    let numbers: Vec<u32> = String::from_utf8_lossy(&text)
+        .split_whitespace()
+        .filter_map(|number| number.parse().ok())
+        .collect();
+    Ok(match numbers[..] {
+        [0, outside, count] if count > 1 => Some(outside),
+        _ => None,
+    })
+}
+
+/// Who made each user namespace between the one that owns its PID namespace and ours, innermost
+/// first. None of them means that it took privilege in ours.
+fn user_namespace_owners(process: &Process) -> io::Result<Vec<u32>> {
+    let identity = |namespace: &File| namespace.metadata().map(|file| (file.dev(), file.ino()));
+    let ours = identity(&File::open("/proc/self/ns/user")?)?;
+    let mut namespace = owning_namespace(&File::open(process.proc_path("ns/pid"))?)?;
+    process.ensure_alive()?;
+    let mut owners: Vec<u32> = Vec::new();
+    while identity(&namespace)? != ours {
+        owners.push(owner_uid(&namespace)?);
+        namespace = owning_namespace(&namespace)?;
+    }
+    Ok(owners)
+}
+
+#[allow(unsafe_code)]
+fn owning_namespace(namespace: &File) -> io::Result<File> {
+    // SAFETY: this request takes no argument, and returns a new descriptor that nothing else owns.
+    unsafe {
+        match libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) {
+            ..0 => Err(io::Error::last_os_error()),
+            descriptor => Ok(File::from_raw_fd(descriptor)),
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+fn owner_uid(user_namespace: &File) -> io::Result<u32> {
+    let mut uid: libc::uid_t = 0;
+    // SAFETY: this request writes one `uid_t` through its argument.
+    match unsafe { libc::ioctl(user_namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &raw mut uid) } {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(uid),
+    }
+}

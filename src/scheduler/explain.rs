@@ -1,0 +1,110 @@
+//! Why something is not running yet, in numbers. The agent puts them into words.
+
+use std::cmp::Reverse;
+
+use super::backfill::Backfill;
+use super::groups::extra_for;
+use super::{BACKFILL_DEPTH, Id, Request, Scheduler};
+use crate::feature::{Amounts, Misfit};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    pub wanted: Amounts,
+    /// The names in `wanted` that are a guess.
+    pub estimated: Vec<String>,
+    pub obstacle: Obstacle,
+    /// 1 for the first in line.
+    pub place: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Obstacle {
+    Short(Vec<Shortage>),
+    /// It fits, but could keep this older request waiting.
+    Behind(Id),
+    /// It fits, but running builds may need the room to enter their groups.
+    Unsafe,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shortage {
+    pub name: String,
+    pub free: u64,
+    pub capacity: u64,
+    /// Largest first.
+    pub holders: Vec<(Id, u64)>,
+}
+
+impl Scheduler {
+    /// What would become of `request` if it came now: nothing means that it would start.
+    pub fn forecast(&self, mut request: Request) -> Result<Option<Wait>, Misfit> {
+        self.vet(&mut request)?;
+        Ok(self.wait_at(Id::MAX, &request))
+    }
+
+    pub fn wait_for_admission(&self, id: Id) -> Option<Wait> {
+        self.wait_at(id, self.queue.get(id)?)
+    }
+
+    /// The groups that `id` waits to enter.
+    pub fn waits_for_groups(&self, id: Id) -> impl Iterator<Item = (&str, Wait)> {
+        self.entering.iter().enumerate().filter(move |(_, entry)| entry.0 == id).filter_map(
+            move |(index, (_, group))| {
+                let wanted = extra_for(self.ledger.grant(id)?, group);
+                let obstacle =
+                    self.shortages(&wanted, &self.free_for_entries()).unwrap_or(Obstacle::Unsafe);
+                Some((
+                    group.as_str(),
+                    Wait { wanted, estimated: Vec::new(), obstacle, place: index + 1 },
+                ))
+            },
+        )
+    }
+
+    fn wait_at(&self, id: Id, request: &Request) -> Option<Wait> {
+        let wanted = request.base();
+        let obstacle = self
+            .shortages(&wanted, &self.ledger.free())
+            .or_else(|| self.waiter_in_the_way(id, request).map(Obstacle::Behind))
+            .or_else(|| (!self.stays_safe_admitting(request)).then_some(Obstacle::Unsafe))?;
+        Some(Wait {
+            wanted,
+            estimated: request.estimated(),
+            obstacle,
+            place: self.queue.ahead_of(id) + 1,
+        })
+    }
+
+    fn waiter_in_the_way(&self, id: Id, request: &Request) -> Option<Id> {
+        let mut backfill = Backfill::new(self);
+        for (index, (older, waiting)) in
+            self.queue.heads().take_while(|(older, _)| *older < id).enumerate()
+        {
+            if index + 1 == BACKFILL_DEPTH {
+                return Some(older);
+            }
+            backfill.hold_room_for(older, &waiting.base());
+        }
+        backfill.delayed_by(id, request)
+    }
+
+    fn shortages(&self, wanted: &Amounts, free: &Amounts) -> Option<Obstacle> {
+        let shortage = |name: &str| {
+            let mut holders: Vec<(Id, u64)> = self
+                .ledger
+                .grants()
+                .map(|(id, grant)| (id, grant.charged(name)))
+                .filter(|(_, amount)| *amount > 0)
+                .collect();
+            holders.sort_by_key(|(_, amount)| Reverse(*amount));
+            Shortage {
+                name: name.to_owned(),
+                free: free.get(name),
+                capacity: self.ledger.capacity_now().get(name),
+                holders,
+            }
+        };
+        let shortages: Vec<Shortage> = wanted.exceeding(free).map(shortage).collect();
+        (!shortages.is_empty()).then_some(Obstacle::Short(shortages))
+    }
+}

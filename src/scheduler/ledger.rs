@@ -1,0 +1,223 @@
+//! The host's one set of books: who holds what, down to device units and cores.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Id, Request};
+use crate::feature::{Amounts, CPU, MEM, Offer};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Capacity {
+    /// The totals. A request beyond them can never fit.
+    pub offer: Offer,
+    /// For each feature that comes in units, the keys of those that may be handed out now.
+    pub units: BTreeMap<String, Vec<String>>,
+    pub cores: Vec<u32>,
+}
+
+/// The particular things that a grant holds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub groups: BTreeSet<String>,
+    pub units: Vec<HeldUnit>,
+    /// Empty unless the build declares `cpu`.
+    pub cores: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeldUnit {
+    pub feature: String,
+    pub key: String,
+    /// The group that returns it.
+    pub group: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub request: Request,
+    pub holding: Holding,
+    /// The base, with every group that the build is inside.
+    pub held: Amounts,
+    pub(super) claim: Amounts,
+    observed_memory: u64,
+}
+
+impl Grant {
+    /// The enforced amount. There is none unless the base declares one.
+    pub fn cap(&self, name: &str) -> Option<u64> {
+        self.request.needs.base.amount(name).map(|_| self.held.get(name))
+    }
+
+    /// How far the build is seen to be past its estimate.
+    pub fn excess_memory(&self) -> u64 {
+        self.observed_memory.saturating_sub(self.held.get(MEM))
+    }
+
+    /// What it keeps from others.
+    pub fn charged(&self, name: &str) -> u64 {
+        self.held.get(name) + if name == MEM { self.excess_memory() } else { 0 }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Ledger {
+    capacity: Capacity,
+    limits: Amounts,
+    pub grants: BTreeMap<Id, Grant>,
+    held: Amounts,
+}
+
+impl Ledger {
+    pub fn new(capacity: Capacity) -> Self {
+        Self {
+            limits: capacity.offer.counted(),
+            capacity,
+            grants: BTreeMap::new(),
+            held: Amounts::default(),
+        }
+    }
+
+    pub fn set_capacity(&mut self, capacity: Capacity) {
+        self.limits = capacity.offer.counted();
+        self.capacity = capacity;
+        for grant in self.grants.values_mut() {
+            grant.claim = grant.request.claim(&self.limits);
+        }
+    }
+
+    pub fn offered(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    pub fn limits(&self) -> &Amounts {
+        &self.limits
+    }
+
+    pub fn grant(&self, id: Id) -> Option<&Grant> {
+        self.grants.get(&id)
+    }
+
+    pub fn grants(&self) -> impl Iterator<Item = (Id, &Grant)> {
+        self.grants.iter().map(|(id, grant)| (*id, grant))
+    }
+
+    /// The totals, less the units that are out of service. One that is held counts until returned.
+    pub fn capacity_now(&self) -> Amounts {
+        let mut capacity = self.limits.clone();
+        for feature in self.capacity.units.keys() {
+            let usable = self.spare_units(feature).count() as u64 + self.held.get(feature);
+            capacity.set(feature, usable.min(self.limits.get(feature)));
+        }
+        capacity
+    }
+
+    pub fn free(&self) -> Amounts {
+        self.free_counting_excess_of(|_| true)
+    }
+
+    pub fn free_counting_excess_of(&self, counts: impl Fn(Id) -> bool) -> Amounts {
+        let mut free = self.capacity_now();
+        free.subtract(&self.held);
+        let excess: u64 = self
+            .grants()
+            .filter(|(id, _)| counts(*id))
+            .map(|(_, grant)| grant.excess_memory())
+            .sum();
+        free.subtract(&Amounts::from_iter([(MEM, excess)]));
+        free
+    }
+
+    pub fn admit(&mut self, id: Id, request: Request) {
+        let units = self.pick_units(&request.base(), None);
+        self.restore(id, request, Holding { units, ..Holding::default() });
+    }
+
+    pub fn restore(&mut self, id: Id, request: Request, holding: Holding) {
+        let claim = request.claim(&self.limits);
+        self.book(
+            id,
+            Grant { request, holding, held: Amounts::default(), claim, observed_memory: 0 },
+        );
+    }
+
+    pub fn release(&mut self, id: Id) -> Option<Grant> {
+        let grant = self.grants.remove(&id)?;
+        self.held.subtract(&grant.held);
+        Some(grant)
+    }
+
+    pub fn enter(&mut self, id: Id, group: &str, extra: &Amounts) {
+        let units = self.pick_units(extra, Some(group));
+        if let Some(mut grant) = self.release(id) {
+            grant.holding.groups.insert(group.to_owned());
+            grant.holding.units.extend(units);
+            self.book(id, grant);
+        }
+    }
+
+    pub fn leave(&mut self, id: Id, group: &str) {
+        if let Some(mut grant) = self.release(id) {
+            grant.holding.groups.remove(group);
+            grant.holding.units.retain(|unit| unit.group.as_deref() != Some(group));
+            self.book(id, grant);
+        }
+    }
+
+    pub fn observe(&mut self, id: Id, memory_bytes: u64) {
+        if let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.cap(MEM).is_none()) {
+            grant.observed_memory = memory_bytes;
+        }
+    }
+
+    fn book(&mut self, id: Id, mut grant: Grant) {
+        grant.held = grant.request.base();
+        for demand in
+            grant.holding.groups.iter().filter_map(|group| grant.request.needs.groups.get(group))
+        {
+            grant.held.add(&demand.counted());
+        }
+        // An estimate gives way, so that a group which asks for all there is can be entered.
+        for (name, _) in grant.request.estimate.iter() {
+            grant.held.set(name, grant.held.get(name).min(grant.claim.get(name)));
+        }
+        let cores = usize::try_from(grant.cap(CPU).unwrap_or(0)).unwrap_or(usize::MAX);
+        self.resize_cores(&mut grant.holding.cores, cores);
+        self.held.add(&grant.held);
+        self.grants.insert(id, grant);
+    }
+
+    /// Keeps the cores that the build has, and adds the least shared ones.
+    fn resize_cores(&self, cores: &mut Vec<u32>, wanted: usize) {
+        cores.retain(|core| self.capacity.cores.contains(core));
+        if cores.len() < wanted {
+            let mut spare: Vec<u32> =
+                self.capacity.cores.iter().copied().filter(|core| !cores.contains(core)).collect();
+            spare.sort_by_cached_key(|core| {
+                self.grants.values().filter(|grant| grant.holding.cores.contains(core)).count()
+            });
+            cores.extend(spare);
+        }
+        cores.truncate(wanted);
+    }
+
+    fn spare_units<'a>(&'a self, feature: &'a str) -> impl Iterator<Item = &'a String> {
+        let is_held = |key: &String| {
+            self.grants.values().flat_map(|grant| &grant.holding.units).any(|unit| unit.key == *key)
+        };
+        self.capacity.units.get(feature).into_iter().flatten().filter(move |key| !is_held(key))
+    }
+
+    fn pick_units(&self, amounts: &Amounts, group: Option<&str>) -> Vec<HeldUnit> {
+        let mut units: Vec<HeldUnit> = Vec::new();
+        for (feature, count) in amounts.iter() {
+            let keys = self.spare_units(feature).take(usize::try_from(count).unwrap_or(usize::MAX));
+            units.extend(keys.map(|key| HeldUnit {
+                feature: feature.to_owned(),
+                key: key.clone(),
+                group: group.map(str::to_owned),
+            }));
+        }
+        units
+    }
+}

@@ -1,0 +1,251 @@
+//! Who may run. Events and the time go in and actions come out; there is no I/O and no clock.
+//!
+//! A grant is all or nothing. Requests are served in order of their ids, and a later one goes
+//! first only within the rule in `backfill`. `ledger` keeps the books, and `groups` keeps builds
+//! that ask for more in mid-run from deadlocking.
+
+mod backfill;
+mod explain;
+mod groups;
+mod ledger;
+mod queue;
+mod request;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub use explain::{Obstacle, Shortage, Wait};
+pub use groups::Barred;
+pub use ledger::{Capacity, Grant, Holding};
+pub use request::Request;
+
+use crate::feature::{Amounts, Misfit};
+use backfill::Backfill;
+use ledger::Ledger;
+use queue::Queue;
+
+/// Names a request. Ids rise with time, so they also give the order of the line.
+pub type Id = u64;
+
+/// How many different requests are tried in one pass, which bounds its cost.
+const BACKFILL_DEPTH: usize = 64;
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Submitted {
+        id: Id,
+        request: Request,
+    },
+    /// As `Submitted`, for a request that takes over what `reservation` holds.
+    Claimed {
+        id: Id,
+        request: Request,
+        reservation: Id,
+    },
+    /// The request was withdrawn, or its processes are gone.
+    Ended(Id),
+    /// The memory that builds with an estimate are seen to use.
+    Observed(Vec<(Id, u64)>),
+    Entering {
+        id: Id,
+        group: String,
+    },
+    /// Also withdraws an entry that is still waiting.
+    Left {
+        id: Id,
+        group: String,
+    },
+    Offered(Capacity),
+    TimePassed,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    Admit(Id),
+    Refuse {
+        id: Id,
+        misfit: Misfit,
+    },
+    /// A reservation ran out, and is forgotten.
+    Expire(Id),
+    Enter {
+        id: Id,
+        group: String,
+    },
+    Bar {
+        id: Id,
+        group: String,
+        why: Barred,
+    },
+}
+
+#[derive(Debug)]
+pub struct Scheduler {
+    ledger: Ledger,
+    queue: Queue,
+    /// Running builds that wait to enter a group, oldest wish first.
+    entering: Vec<(Id, String)>,
+    expiries: BTreeMap<Id, Duration>,
+}
+
+impl Scheduler {
+    pub fn new(capacity: Capacity) -> Self {
+        Self {
+            ledger: Ledger::new(capacity),
+            queue: Queue::default(),
+            entering: Vec::new(),
+            expiries: BTreeMap::new(),
+        }
+    }
+
+    /// Books a grant from before a restart, whether or not it still fits.
+    pub fn restore(&mut self, id: Id, request: Request, holding: Holding) {
+        self.expiries.extend(request.expires.map(|deadline| (id, deadline)));
+        self.ledger.restore(id, request, holding);
+    }
+
+    pub fn handle(&mut self, event: Event, now: Duration) -> Vec<Action> {
+        let mut actions: Vec<Action> = Vec::new();
+        self.expire(now, &mut actions);
+        match event {
+            Event::Submitted { id, request } => self.submit(id, request, &mut actions),
+            Event::Claimed { id, request, reservation } => {
+                self.claim(id, request, reservation, &mut actions)
+            }
+            Event::Ended(id) => self.forget(id),
+            Event::Observed(uses) => {
+                uses.into_iter().for_each(|(id, bytes)| self.ledger.observe(id, bytes))
+            }
+            Event::Entering { id, group } => self.begin_entry(id, group, &mut actions),
+            Event::Left { id, group } => {
+                self.entering.retain(|entry| (entry.0, &entry.1) != (id, &group));
+                self.ledger.leave(id, &group);
+            }
+            Event::Offered(capacity) => {
+                self.ledger.set_capacity(capacity);
+                for (id, request) in std::mem::take(&mut self.queue).into_requests() {
+                    self.submit(id, request, &mut actions);
+                }
+            }
+            Event::TimePassed => {}
+        }
+        self.serve_entries(&mut actions);
+        while let Some((id, request)) =
+            self.next_admissible().and_then(|id| Some((id, self.queue.remove(id)?)))
+        {
+            self.admit(id, request, &mut actions);
+        }
+        actions
+    }
+
+    pub fn next_expiry(&self) -> Option<Duration> {
+        self.expiries.values().min().copied()
+    }
+
+    pub fn capacity(&self) -> Amounts {
+        self.ledger.capacity_now()
+    }
+
+    pub fn remaining(&self) -> Amounts {
+        self.ledger.free()
+    }
+
+    pub fn offered(&self) -> &Capacity {
+        self.ledger.offered()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn is_anyone_waiting(&self) -> bool {
+        self.queue.len() + self.entering.len() > 0
+    }
+
+    pub fn grant(&self, id: Id) -> Option<&Grant> {
+        self.ledger.grant(id)
+    }
+
+    pub fn grants(&self) -> impl Iterator<Item = (Id, &Grant)> {
+        self.ledger.grants()
+    }
+
+    /// Whether `reservation` holds all that `request` would take.
+    pub fn covers(&self, reservation: Id, request: &Request) -> bool {
+        self.grant(reservation).is_some_and(|grant| {
+            request.base().iter().all(|(name, amount)| amount <= grant.held.get(name))
+        })
+    }
+
+    fn submit(&mut self, id: Id, mut request: Request, actions: &mut Vec<Action>) {
+        match self.vet(&mut request) {
+            Ok(()) => self.queue.push(id, request),
+            Err(misfit) => actions.push(Action::Refuse { id, misfit }),
+        }
+    }
+
+    /// An estimate is only a guess, so it shrinks to fit where a declaration would be refused.
+    fn vet(&self, request: &mut Request) -> Result<(), Misfit> {
+        request.estimate.clamp_to(self.ledger.limits());
+        self.ledger.offered().offer.check(&request.needs)
+    }
+
+    /// Only a request that the reservation covers keeps its place; a larger one joins the line.
+    fn claim(&mut self, id: Id, mut request: Request, reservation: Id, actions: &mut Vec<Action>) {
+        if self.expiries.contains_key(&reservation) {
+            let covered = self.covers(reservation, &request);
+            self.forget(reservation);
+            if covered
+                && self.vet(&mut request).is_ok()
+                && self.has_space_for(&request, &self.ledger.free())
+            {
+                return self.admit(id, request, actions);
+            }
+        }
+        self.submit(id, request, actions);
+    }
+
+    fn admit(&mut self, id: Id, request: Request, actions: &mut Vec<Action>) {
+        self.expiries.extend(request.expires.map(|deadline| (id, deadline)));
+        self.ledger.admit(id, request);
+        actions.push(Action::Admit(id));
+    }
+
+    fn forget(&mut self, id: Id) {
+        self.queue.remove(id);
+        self.ledger.release(id);
+        self.expiries.remove(&id);
+        self.entering.retain(|entry| entry.0 != id);
+    }
+
+    fn expire(&mut self, now: Duration, actions: &mut Vec<Action>) {
+        let due: Vec<Id> = self
+            .expiries
+            .iter()
+            .filter(|(_, deadline)| **deadline <= now)
+            .map(|(id, _)| *id)
+            .collect();
+        for id in due {
+            self.forget(id);
+            actions.push(Action::Expire(id));
+        }
+    }
+
+    fn has_space_for(&self, request: &Request, free: &Amounts) -> bool {
+        request.base().fits_in(free) && self.stays_safe_admitting(request)
+    }
+
+    fn next_admissible(&self) -> Option<Id> {
+        let free = self.ledger.free();
+        let mut backfill = Backfill::new(self);
+        for (id, request) in self.queue.heads().take(BACKFILL_DEPTH) {
+            if self.has_space_for(request, &free) && backfill.delayed_by(id, request).is_none() {
+                return Some(id);
+            }
+            backfill.hold_room_for(id, &request.base());
+        }
+        None
+    }
+}

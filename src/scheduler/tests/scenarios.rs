@@ -1,0 +1,158 @@
+use super::*;
+use crate::feature::{GIB, MIB};
+use Action::Admit;
+
+struct Host(Scheduler);
+
+impl Host {
+    fn new(offer: &str) -> Self {
+        Self(Scheduler::new(capacity(offer)))
+    }
+
+    fn send(&mut self, event: Event) -> Vec<Action> {
+        self.0.handle(event, Duration::ZERO)
+    }
+
+    fn submit(&mut self, id: Id, needs: &str) -> Vec<Action> {
+        self.send(Event::Submitted { id, request: request(&self.0, needs) })
+    }
+
+    fn enter(&mut self, id: Id, group: &str) -> Vec<Action> {
+        self.send(Event::Entering { id, group: group.into() })
+    }
+
+    fn obstacle(&self, id: Id) -> Obstacle {
+        self.0.wait_for_admission(id).unwrap().obstacle
+    }
+}
+
+fn entered(id: Id) -> Action {
+    Action::Enter { id, group: "test".into() }
+}
+
+#[test]
+fn a_waiter_holds_nothing() {
+    let mut host = Host::new("mem:4 cpu:4");
+    assert_eq!(host.submit(1, "mem:3"), [Admit(1)]);
+    assert_eq!(host.submit(2, "mem:2 cpu:4"), []);
+    assert_eq!(host.0.remaining().get("cpu"), 4);
+    assert_eq!(host.send(Event::Ended(1)), [Admit(2)]);
+}
+
+#[test]
+fn small_builds_pass_a_large_one_only_while_they_leave_it_room() {
+    let mut host = Host::new("mem:8");
+    host.submit(1, "mem:4");
+    assert_eq!(host.submit(2, "mem:6"), []);
+    assert_eq!(host.submit(3, "mem:2"), [Admit(3)]);
+    assert_eq!(host.submit(4, "mem:1"), []);
+    assert_eq!(host.obstacle(4), Obstacle::Behind(2));
+    assert_eq!(host.send(Event::Ended(1)), [Admit(2)]);
+}
+
+#[test]
+fn a_long_line_for_one_device_hides_nobody() {
+    let mut host = Host::new("mem:8 gpu:1");
+    (1..500).for_each(|id| drop(host.submit(id, "gpu:1 mem:1")));
+    assert_eq!(host.submit(500, "mem:1"), [Admit(500)]);
+}
+
+#[test]
+fn shrinking_refuses_waiters_that_no_longer_fit_and_takes_nothing_back() {
+    let mut host = Host::new("mem:8");
+    host.submit(1, "mem:8");
+    host.submit(2, "mem:8");
+    host.submit(3, "mem:1");
+    assert!(matches!(
+        host.send(Event::Offered(capacity("mem:4")))[..],
+        [Action::Refuse { id: 2, .. }]
+    ));
+    assert_eq!(host.0.grant(1).unwrap().cap("mem"), Some(8 * GIB));
+    assert_eq!(host.send(Event::Ended(1)), [Admit(3)]);
+}
+
+#[test]
+fn a_declared_build_waits_for_memory_that_an_undeclared_one_really_uses() {
+    let mut host = Host::new("mem:4");
+    host.submit(1, "");
+    assert_eq!(host.0.remaining().get("mem"), 4 * GIB - 256 * MIB);
+    assert_eq!(host.0.grant(1).unwrap().cap("mem"), None);
+    host.send(Event::Observed(vec![(1, 3 * GIB)]));
+    assert_eq!(host.submit(2, "mem:2"), []);
+    assert_eq!(host.send(Event::Observed(vec![(1, GIB)])), [Admit(2)]);
+}
+
+#[test]
+fn cores_are_shared_only_when_the_offer_exceeds_them() {
+    let mut host = Host::new("cpu:16");
+    for (id, needs, cores) in [
+        (1, "cpu:1", &[0][..]),
+        (2, "cpu:2", &[1, 2]),
+        (3, "cpu:2", &[3, 0]),
+        (4, "cpu:6", &[1, 2, 3, 0]),
+    ] {
+        host.submit(id, needs);
+        assert_eq!(host.0.grant(id).unwrap().holding.cores, cores);
+    }
+}
+
+#[test]
+fn builds_overlap_outside_a_group_and_take_turns_inside() {
+    let mut host = Host::new("gpu:1");
+    assert_eq!(host.submit(1, "test.gpu:1"), [Admit(1)]);
+    assert_eq!(host.submit(2, "test.gpu:1"), [Admit(2)]);
+    assert_eq!(host.enter(2, "test"), [entered(2)]);
+    assert_eq!(host.enter(1, "test"), []);
+    assert_eq!(host.send(Event::Left { id: 2, group: "test".into() }), [entered(1)]);
+    assert!(matches!(host.enter(1, "bench")[..], [Action::Bar { why: Barred::Undeclared, .. }]));
+}
+
+#[test]
+fn two_builds_that_would_deadlock_do_not_start_together() {
+    let mut host = Host::new("mem:8");
+    host.submit(1, "mem:4 test.mem:2");
+    assert_eq!(host.submit(2, "mem:4 test.mem:2"), []);
+    assert_eq!(host.obstacle(2), Obstacle::Unsafe);
+}
+
+#[test]
+fn two_groups_that_do_not_fit_together_are_an_error_not_a_wait() {
+    let mut host = Host::new("gpu:1");
+    host.submit(1, "test.gpu:1 bench.gpu:1");
+    host.enter(1, "test");
+    assert!(matches!(host.enter(1, "bench")[..], [Action::Bar { why: Barred::TooLarge, .. }]));
+}
+
+#[test]
+fn a_unit_out_of_service_is_waited_for_without_idling_the_host() {
+    let mut host = Host::new("gpu:1 mem:4");
+    let mut drained = capacity("gpu:1 mem:4");
+    drained.units.insert("gpu".into(), vec![]);
+    host.send(Event::Offered(drained));
+    assert_eq!(host.submit(1, "gpu:1 mem:4"), []);
+    assert_eq!(host.submit(2, "mem:1"), [Admit(2)]);
+    host.send(Event::Ended(2));
+    assert_eq!(host.send(Event::Offered(capacity("gpu:1 mem:4"))), [Admit(1)]);
+}
+
+#[test]
+fn a_reservation_is_claimed_ahead_of_the_line_or_expires() {
+    let reserved = || {
+        let mut host = Host::new("gpu:1");
+        let request =
+            Request { expires: Some(Duration::from_secs(5)), ..request(&host.0, "gpu:1") };
+        host.send(Event::Submitted { id: 1, request });
+        assert_eq!(host.submit(2, "gpu:1"), []);
+        host
+    };
+    let mut host = reserved();
+    assert_eq!(
+        host.send(Event::Claimed { id: 3, request: request(&host.0, "gpu:1"), reservation: 1 }),
+        [Admit(3)]
+    );
+    assert_eq!(host.0.next_expiry(), None);
+    assert_eq!(
+        reserved().0.handle(Event::TimePassed, Duration::from_secs(5)),
+        [Action::Expire(1), Admit(2)]
+    );
+}

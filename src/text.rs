@@ -1,0 +1,48 @@
+//! Making untrusted text safe to show.
+
+const MAX_LABEL_CHARS: usize = 200;
+
+/// Bounds the length, and replaces whatever could move a cursor, start a line or reorder one.
+pub fn label(untrusted: &str) -> String {
+    let steers_display = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    untrusted
+        .chars()
+        .take(MAX_LABEL_CHARS)
+        .map(|c| if steers_display(c) { '?' } else { c })
+        .collect()
+}
+
+pub fn ordinal(number: usize) -> String {
+    let suffix = match (number % 10, number % 100) {
+        (_, 11..=13) => "th",
+        (1, _) => "st",
+        (2, _) => "nd",
+        (3, _) => "rd",
+        _ => "th",
+    };
+    format!("{number}{suffix}")
+}
+
+pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<String>>().join(separator)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_cannot_steer_a_terminal() {
+        assert_eq!(label("a\x1b[2Jb\n@nix\u{202e}\u{9b}é"), "a?[2Jb?@nix??é");
+        assert_eq!(label(&"x".repeat(5000)).len(), MAX_LABEL_CHARS);
+    }
+
+    #[test]
+    fn ordinals() {
+        let spelled = [1, 2, 3, 4, 11, 12, 21, 113].map(ordinal);
+        assert_eq!(spelled, ["1st", "2nd", "3rd", "4th", "11th", "12th", "21st", "113th"]);
+    }
+}
