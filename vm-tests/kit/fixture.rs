@@ -8,6 +8,8 @@ use super::{Process, SHARED_DIRECTORY, Status, agent, cgroups, nix, sh, wait_unt
 pub fn prepare() {
     if !Path::new(SHARED_DIRECTORY).exists() {
         fs::write(nix::CONFIG, nix::own_config()).unwrap();
+        // Two clients that both find no database race to create it, and one fails.
+        sh("nix-store --init");
         sh(&format!("mkdir --mode 1777 {SHARED_DIRECTORY}"));
     }
 }
