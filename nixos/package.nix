@@ -21,6 +21,7 @@ rustPlatform.buildRustPackage {
       ../dist
       ../examples
       ../src
+      ../tests
       # Cargo wants every target that the manifest declares to exist.
       ../benches
       ../vm-tests/main.rs

@@ -226,7 +226,10 @@ impl Agent {
             state: build.state(),
             age_seconds: host::now().saturating_sub(record.arrived).as_secs(),
             needs: request.needs.words(),
-            held: grant.map(|grant| grant.held.clone()).unwrap_or_default(),
+            held: grant
+                .iter()
+                .flat_map(|grant| grant.held.iter().map(|(name, _)| (name, grant.charged(name))))
+                .collect(),
             estimated: request.estimated(),
             groups: grant.iter().flat_map(|grant| grant.holding.groups.iter().cloned()).collect(),
             units,

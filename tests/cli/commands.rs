@@ -2,25 +2,35 @@ use super::*;
 
 #[test]
 fn check_config_names_the_line_and_exits_with_78() {
-    let bad = shell(&[("c.toml", "\nfeatures = ['mem:lots']")], "buildgovernor check-config c.toml");
+    let bad =
+        shell(&[("c.toml", "\nfeatures = ['mem:lots']")], "buildgovernor check-config c.toml");
     assert_eq!(bad.code, Some(78));
     assert!(bad.stderr.starts_with("buildgovernor: c.toml:2: `mem:lots` is not a size"));
-    let good = shell(&[("c.toml", "features = 'mem:1'\n[[rule]]\nname = 'a'\nneeds = 'mem:2'")], "buildgovernor check-config c.toml");
+    let good = shell(
+        &[("c.toml", "features = 'mem:1'\n[[rule]]\nname = 'a'\nneeds = 'mem:2'")],
+        "buildgovernor check-config c.toml",
+    );
     assert_eq!((good.code, good.stdout.as_str()), (Some(0), "c.toml is valid; it offers mem:1\n"));
     assert!(good.stderr.contains("the rule on line 2 can never run"));
 }
 
 #[test]
 fn a_private_agent_ends_as_its_command_does_and_removes_its_directory() {
-    let script = "buildgovernor daemon --config c.toml -- sh -c 'dirname $BUILDGOVERNOR_SOCKET; exit 9'";
+    let script =
+        "buildgovernor daemon --config c.toml -- sh -c 'dirname $BUILDGOVERNOR_SOCKET; exit 9'";
     let outcome = shell(&[("c.toml", "")], script);
     assert_eq!(outcome.code, Some(9));
-    assert!(outcome.stdout.starts_with('/') && !std::path::Path::new(outcome.stdout.trim()).exists());
+    assert!(
+        outcome.stdout.starts_with('/') && !std::path::Path::new(outcome.stdout.trim()).exists()
+    );
 }
 
 #[test]
 fn status_as_json_counts_memory_in_bytes() {
-    let outcome = under_agent("features = 'cpu:3 mem:1 kvm'", "buildgovernor run --need mem:256M -- buildgovernor status --json");
+    let outcome = under_agent(
+        "features = 'cpu:3 mem:1 kvm'",
+        "buildgovernor run --need mem:256M -- buildgovernor status --json",
+    );
     let status: serde_json::Value = serde_json::from_str(&outcome.stdout).unwrap();
     assert_eq!(status["remaining"], serde_json::json!({"cpu": 3, "mem": 768 << 20}));
     assert_eq!(status["features"], serde_json::json!(["kvm"]));
@@ -36,6 +46,9 @@ fn generate_writes_what_a_package_installs() {
         ls share/dbus-1/*/*";
     let outcome = shell(&[], script);
     let lines: Vec<&str> = outcome.stdout.lines().collect();
-    assert!(lines[0].starts_with("ExecStart=\"/") && lines[0].ends_with("/a b/bin/buildgovernor\" daemon"));
+    assert!(
+        lines[0].starts_with("ExecStart=\"/")
+            && lines[0].ends_with("/a b/bin/buildgovernor\" daemon")
+    );
     assert_eq!((outcome.code, lines.len()), (Some(0), 8));
 }

@@ -13,11 +13,14 @@ struct Outcome {
 }
 
 /// `await TEXT` waits until the agent's status has that text in it.
-const PRELUDE: &str = "await() { until buildgovernor status | grep -qF -- \"$1\"; do sleep 0.02; done; }\n";
+const PRELUDE: &str =
+    "await() { until buildgovernor status | grep -qF -- \"$1\"; do sleep 0.02; done; }\n";
 
 fn shell(files: &[(&str, &str)], script: &str) -> Outcome {
     let directory = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
+    files
+        .iter()
+        .for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
     let programs = std::path::Path::new(env!("CARGO_BIN_EXE_buildgovernor")).parent().unwrap();
     let output = Command::new("timeout")
         .args(["--kill-after=5", "60", "sh", "-ec", script])
@@ -27,7 +30,11 @@ fn shell(files: &[(&str, &str)], script: &str) -> Outcome {
         .output()
         .unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    let outcome = Outcome { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) };
+    let outcome = Outcome {
+        code: output.status.code(),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    };
     println!("{}{}", outcome.stdout, outcome.stderr);
     outcome
 }

@@ -29,12 +29,16 @@ fn its_own_statuses_are_apart_from_the_commands() {
         status -- ./c.toml
         status -- ./absent
         : >release; wait";
-    assert_eq!(under_agent(ONE_LICENCE, &format!("{HOLD}{script}")).stdout, "7 143 75 75 125 125 125 125 126 127 ");
+    assert_eq!(
+        under_agent(ONE_LICENCE, &format!("{HOLD}{script}")).stdout,
+        "7 143 75 75 125 125 125 125 126 127 "
+    );
 }
 
 #[test]
 fn capacity_is_back_when_it_returns() {
-    let script = "for turn in $(seq 20); do buildgovernor run --no-wait --need licence:1 -- printf .; done";
+    let script =
+        "for turn in $(seq 20); do buildgovernor run --no-wait --need licence:1 -- printf .; done";
     assert_eq!(under_agent(ONE_LICENCE, script).stdout.len(), 20);
 }
 
@@ -48,8 +52,10 @@ fn a_waiter_that_is_killed_leaves_the_line() {
 #[test]
 fn a_rule_wins_and_the_grant_file_shows_it() {
     let config = format!("{ONE_LICENCE}\n[[rule]]\nname = 'big-*'\nneeds = 'mem:128M'");
-    let script = "buildgovernor run --name big-1 --need mem:64M -- sh -c 'cat $BUILDGOVERNOR_DIR/grant'";
-    let grant: serde_json::Value = serde_json::from_str(&under_agent(&config, script).stdout).unwrap();
+    let script =
+        "buildgovernor run --name big-1 --need mem:64M -- sh -c 'cat $BUILDGOVERNOR_DIR/grant'";
+    let grant: serde_json::Value =
+        serde_json::from_str(&under_agent(&config, script).stdout).unwrap();
     assert_eq!(grant["held"]["mem"], 128 << 20);
 }
 
@@ -63,11 +69,17 @@ fn a_changed_file_admits_a_waiter_and_a_bad_one_changes_nothing() {
         until grep -q 'c.toml:1: .*old configuration stays' log; do sleep 0.02; done
         buildgovernor run --need licence:1 -- echo still offered";
     let files = [("c.toml", ONE_LICENCE), ("script", script)];
-    assert_eq!(shell(&files, "buildgovernor daemon --config c.toml -- sh -e script 2>log").stdout, "still offered\n");
+    assert_eq!(
+        shell(&files, "buildgovernor daemon --config c.toml -- sh -e script 2>log").stdout,
+        "still offered\n"
+    );
 }
 
 #[test]
 fn a_name_cannot_steer_the_terminal() {
-    let outcome = under_agent("", "buildgovernor run --name \"$(printf 'a\\033[2Jb')\" -- buildgovernor status");
+    let outcome = under_agent(
+        "",
+        "buildgovernor run --name \"$(printf 'a\\033[2Jb')\" -- buildgovernor status",
+    );
     assert!(outcome.stdout.contains("a?[2Jb"));
 }
