@@ -9,6 +9,7 @@
     <property name="Load" type="d" access="read"/>
     <property name="Overloaded" type="b" access="read"/>
     <property name="Accepting" type="b" access="read"/>
+    <property name="Drained" type="b" access="read"/>
     <method name="Fits">
       <arg name="needs" type="as" direction="in"/>
       <arg name="verdict" type="s" direction="out"/>
@@ -35,6 +36,13 @@
     <method name="Why">
       <arg name="name" type="s" direction="in"/>
       <arg name="builds" type="a(tssas)" direction="out"/>
+    </method>
+    <method name="SetOffer">
+      <arg name="amounts" type="as" direction="in"/>
+      <arg name="lifetime_ms" type="t" direction="in"/>
+    </method>
+    <method name="Drain">
+      <arg name="drained" type="b" direction="in"/>
     </method>
     <method name="DrainUnit">
       <arg name="unit" type="s" direction="in"/>

@@ -14,8 +14,16 @@
     <property name="Handles" type="a{su}" access="read">
       <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="false"/>
     </property>
+    <property name="Jobs" type="t" access="read"/>
+    <property name="Paused" type="b" access="read"/>
     <property name="Reason" type="s" access="read"/>
     <property name="Environment" type="a{ss}" access="read"/>
+    <method name="Resize">
+      <arg name="amounts" type="as" direction="in"/>
+      <arg name="lifetime_ms" type="t" direction="in"/>
+    </method>
+    <method name="Pause"/>
+    <method name="Resume"/>
     <method name="Cancel"/>
     <signal name="Notice">
       <arg name="line" type="s"/>

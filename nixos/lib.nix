@@ -66,6 +66,26 @@ let
     fi
   '';
 
+  # stdenv passes -j, which turns a jobserver's client off. A call with no count, or with 1, is
+  # meant to be serial and stays so. On a host without the agent nothing changes.
+  useJobserver = ''
+    if [ -p /dev/buildgovernor/jobserver ]; then
+      export CARGO_MAKEFLAGS=--jobserver-auth=fifo:/dev/buildgovernor/jobserver
+      withBuildgovernorJobs() {
+        local word words=() flags=''${MAKEFLAGS-}
+        for word in "$@"; do
+          case $word in
+            -j[2-9] | -j[1-9][0-9]*) flags+=" -j $CARGO_MAKEFLAGS" ;;
+            *) words+=("$word") ;;
+          esac
+        done
+        MAKEFLAGS=$flags command "''${words[@]}"
+      }
+      make() { withBuildgovernorJobs make "$@"; }
+      ninja() { withBuildgovernorJobs ninja "$@"; }
+    fi
+  '';
+
   # A hook may be absent, null, a string or a list of them.
   hookText = hook: if builtins.isList hook then builtins.concatStringsSep "\n" hook else toString hook;
 in
@@ -95,6 +115,20 @@ rec {
     (withNeeds (map (need: "test.${need}") needs) package).overrideAttrs (old: {
       preCheck = enterTestGroup + hookText (old.preCheck or "");
       postCheck = hookText (old.postCheck or "") + leaveTestGroup;
+    });
+
+  /**
+    Make a package's make, ninja and cargo follow the agent's jobserver in place of `-j`. It needs
+    make 4.4 or ninja 1.13, and changes the store path.
+
+    ```nix
+    withJobserver pkgs.llvm
+    ```
+  */
+  withJobserver =
+    package:
+    package.overrideAttrs (old: {
+      postHook = useJobserver + hookText (old.postHook or "");
     });
 
   /**

@@ -2,6 +2,7 @@
   imports = [
     ./agent.nix
     ./assertions.nix
+    ./distcc.nix
     ./guix-daemon.nix
     ./nix-daemon.nix
     ./options.nix

@@ -170,6 +170,24 @@ in
       description = "Whether to govern Nix builds.";
     };
 
+    governDistcc = mkOption {
+      type = types.bool;
+      default = false;
+      description = "Whether each compile of {option}`services.distccd` takes a grant.";
+    };
+
+    distccCompilers = mkOption {
+      type = types.nonEmptyListOf absolutePath;
+      default = map (name: "${pkgs.gcc}/bin/${name}") [
+        "c++"
+        "cc"
+        "g++"
+        "gcc"
+      ];
+      defaultText = literalExpression ''map (name: "''${pkgs.gcc}/bin/''${name}") [ "c++" "cc" "g++" "gcc" ]'';
+      description = "The compilers that distcc clients may use. A client picks one by its base name.";
+    };
+
     governGuix = mkOption {
       type = types.bool;
       default = config.services.guix.enable;

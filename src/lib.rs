@@ -12,6 +12,7 @@ mod device;
 mod feature;
 mod gate;
 mod host;
+mod jobserver;
 mod sandbox;
 mod scheduler;
 mod text;

@@ -1,4 +1,6 @@
-//! Making untrusted text safe to show.
+//! Wording, and making untrusted text safe to show.
+
+use std::time::Duration;
 
 const MAX_LABEL_CHARS: usize = 200;
 
@@ -24,6 +26,10 @@ pub fn ordinal(number: usize) -> String {
         _ => "th",
     };
     format!("{number}{suffix}")
+}
+
+pub fn whole_seconds(duration: Duration) -> humantime::FormattedDuration {
+    humantime::format_duration(Duration::from_secs(duration.as_secs()))
 }
 
 pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {

@@ -1,6 +1,7 @@
 ;;; The service's configuration records, and the file that they become.
 
 (define-module (buildgovernor configuration)
+  #:use-module (buildgovernor distcc)
   #:use-module (buildgovernor package)
   #:use-module (buildgovernor toml)
   #:use-module (gnu services configuration)
@@ -23,6 +24,7 @@
             buildgovernor-configuration?
             buildgovernor-configuration-buildgovernor
             buildgovernor-configuration-daemon-users
+            buildgovernor-configuration-distcc
             buildgovernor-configuration-group
             buildgovernor-configuration-log-file
 
@@ -46,6 +48,9 @@
 (define (vendors? value)
   (or (boolean? value)
       ((list-of (cut memq <> '(amd intel nvidia))) value)))
+
+(define (distcc-or-false? value)
+  (or (not value) (buildgovernor-distcc? value)))
 
 (define (stopped-policy? value)
   (memq value '(open closed)))
@@ -116,6 +121,10 @@ the daemon needs no membership.")
   (daemon-users
    (list-of-strings '())
    "The users, besides root, whose sandboxes are taken to be builds.")
+  (distcc
+   (distcc-or-false #f)
+   "A @code{buildgovernor-distcc} record, to run a @command{distccd} whose every
+compile takes a grant.")
   (cgroup
    (absolute-file "/")
    "An existing control group, below @file{/sys/fs/cgroup}, in which the agent
@@ -172,13 +181,14 @@ has no 'name' or 'feature' to match")
 (define (buildgovernor-configuration->toml config)
   "Return the text of the agent's configuration file for CONFIG."
   (match-record config <buildgovernor-configuration>
-      (features devices rules group daemon-users cgroup when-stopped
+      (features devices rules group daemon-users distcc cgroup when-stopped
                 extra-settings)
     (define from-fields
       `((features . ,(list->vector features))
         (devices . ,(map device->entry devices))
         (rule . ,(list->vector (map rule->table rules)))
         (acquire_group . ,group)
+        (acquire_users . ,(if distcc (vector %distcc-user) #()))
         (daemon_users . ,(list->vector (delete-duplicates daemon-users)))
         (cgroup . ,cgroup)
         (when_stopped . ,(symbol->string when-stopped))))

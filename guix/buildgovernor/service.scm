@@ -2,6 +2,7 @@
 
 (define-module (buildgovernor service)
   #:use-module (buildgovernor configuration)
+  #:use-module (buildgovernor distcc)
   #:use-module (gnu services)
   #:use-module (gnu services dbus)
   #:use-module (gnu services shepherd)
@@ -10,6 +11,7 @@
   #:use-module (srfi srfi-1)
   #:re-export (buildgovernor-configuration
                buildgovernor-device
+               buildgovernor-distcc
                buildgovernor-rule)
   #:export (buildgovernor-service-type))
 
@@ -72,7 +74,13 @@
                                  #t)))))))))
 
 (define (buildgovernor-shepherd-services config)
-  (list cgroups-shepherd-service (agent-shepherd-service config)))
+  (let ((distcc (buildgovernor-configuration-distcc config)))
+    (cons* cgroups-shepherd-service
+           (agent-shepherd-service config)
+           (if distcc
+               (list (distcc-shepherd-service
+                      distcc (buildgovernor-configuration-buildgovernor config)))
+               '()))))
 
 (define (buildgovernor-etc-files config)
   ;; In /etc so that the running agent, and 'buildgovernor doctor', see the new
@@ -80,10 +88,12 @@
   `(("buildgovernor/config.toml" ,(buildgovernor-configuration-file config))))
 
 (define (buildgovernor-accounts config)
-  ;; Any other group is the administrator's to declare.
-  (if (string=? (buildgovernor-configuration-group config) "buildgovernor")
-      (list (user-group (name "buildgovernor") (system? #t)))
-      '()))
+  (append
+   ;; Any other group is the administrator's to declare.
+   (if (string=? (buildgovernor-configuration-group config) "buildgovernor")
+       (list (user-group (name "buildgovernor") (system? #t)))
+       '())
+   (if (buildgovernor-configuration-distcc config) %distcc-accounts '())))
 
 (define buildgovernor-packages
   (compose list buildgovernor-configuration-buildgovernor))

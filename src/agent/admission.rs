@@ -3,7 +3,7 @@
 use tracing::{debug, info};
 
 use super::Agent;
-use crate::cgroup::Place;
+use crate::cgroup::{Alert, Cgroup, Place};
 use crate::feature::MEM;
 use crate::host;
 use crate::scheduler::{Action, Event, Id};
@@ -26,6 +26,7 @@ impl Agent {
             }
         }
         self.limit_pool();
+        self.steer_jobs();
     }
 
     /// Puts a build whose record has its request into the line.
@@ -58,6 +59,29 @@ impl Agent {
         if !uses.is_empty() {
             self.feed(Event::Observed(uses));
         }
+    }
+
+    pub(super) fn heed(&mut self, id: Id, alert: Alert) {
+        let running = self
+            .builds
+            .get(&id)
+            .filter(|build| build.is_granted() && build.record.paused_by.is_none());
+        let _ = match (alert, running.and_then(|build| build.cgroup(&self.site.tree))) {
+            (Alert::Shortage, Some(cgroup)) => cgroup.freeze(),
+            (Alert::ShortageOver, Some(cgroup)) => cgroup.thaw(),
+            _ => Ok(()),
+        };
+        self.check(id);
+    }
+
+    /// Watches the cgroup that the build is in, or is about to move to.
+    pub(super) fn watch(&mut self, id: Id, cgroup: &Cgroup) -> std::io::Result<()> {
+        let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
+        // Two watches on one file are one to the kernel, so the old must go first.
+        build.watch = None;
+        build.watch = Some(self.watcher.watch(id, cgroup)?);
+        self.handle.post(move |agent| agent.check(id));
+        Ok(())
     }
 
     /// Looks at a build whose processes may have ended or run out of memory.
@@ -128,7 +152,7 @@ impl Agent {
         }
         build.record.request = Some(grant.request.clone());
         build.record.holding = Some(grant.holding.clone());
-        build.record.memory_offered = self.scheduler.offered().offer.amount(MEM);
+        build.record.memory_offered = self.scheduler.capacity().stated(MEM);
         debug!("{} ({id}) admitted with {}", build.record.name, grant.request.needs);
         self.explain_end_of_wait(id, "admitted");
         self.confine_or_kill(id);

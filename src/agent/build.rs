@@ -11,9 +11,10 @@ use tokio::task::JoinSet;
 use super::Agent;
 use crate::cgroup::{Cgroup, Place, Tree, Watch};
 use crate::device::Access;
+use crate::feature::Needs;
 use crate::host::{self, Process, ProcessIdentity};
 use crate::sandbox::{Bind, Log, LogIdentity};
-use crate::scheduler::{Holding, Id, Request};
+use crate::scheduler::{Holding, Id, Overrides, Request};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -61,7 +62,25 @@ pub(super) struct Record {
     pub mounts: Vec<Bind>,
     /// The offer of memory when it was admitted. A smaller one later takes nothing from it.
     pub memory_offered: Option<u64>,
+    /// The secret that claims a reservation, or joins a build's control.
     pub token: Option<String>,
+    pub tokens_issued: u64,
+    /// Its needs before any override was added to them.
+    pub asked: Option<Needs>,
+    pub overrides: Overrides,
+    pub paused_by: Option<u32>,
+}
+
+impl Record {
+    /// Takes as long wherever the first difference is.
+    pub fn has_token(&self, offered: &str) -> bool {
+        let difference = |own: &String| {
+            own.bytes()
+                .zip(offered.bytes())
+                .fold(0u8, |difference, (own, offered)| difference | (own ^ offered))
+        };
+        self.token.as_ref().is_some_and(|own| own.len() == offered.len() && difference(own) == 0)
+    }
 }
 
 #[derive(Default)]
@@ -79,6 +98,7 @@ pub(super) struct Build {
     /// Groups that it has closed, and that are not returned while it still uses something of them.
     pub leaving: BTreeSet<String>,
     pub proxy_handles: BTreeMap<String, u64>,
+    pub jobs: Option<super::jobs::Jobs>,
     pub said: VecDeque<String>,
     /// Since when it has waited, and when its log last heard of that.
     pub waiting: Option<(Duration, Duration)>,

@@ -76,7 +76,8 @@ impl From<std::io::Error> for Denial {
 
 impl Agent {
     pub fn fits(&mut self, words: &[String]) -> Result<Verdict, Denial> {
-        let request = Request::sized(self.parse(words)?, &self.scheduler.offered().offer);
+        let needs = self.settings.config.apply_rules("", &self.parse(words)?);
+        let request = Request::sized(needs, &self.scheduler.offered().offer);
         Ok(self.judge(&request))
     }
 
@@ -107,7 +108,9 @@ impl Agent {
         let reservation = wish.reservation.as_ref().and_then(|token| {
             self.builds
                 .values()
-                .find(|build| build.record.token.as_ref() == Some(token))
+                .find(|build| {
+                    build.record.source == Source::Reservation && build.record.has_token(token)
+                })
                 .map(|build| build.record.id)
         });
         let is_covered =
@@ -147,10 +150,7 @@ impl Agent {
             ..Request::sized(needs, &self.scheduler.offered().offer)
         };
         self.insist(&request, true)?;
-        let mut random = [0u8; 16];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
-            .map_err(std::io::Error::from)?;
-        let token = format!("{:032x}", u128::from_ne_bytes(random));
+        let token = host::random_token()?;
         let mut record = self.new_record(name, Source::Reservation, caller.uid);
         let id = record.id;
         (record.request, record.token) = (Some(request), Some(token.clone()));
@@ -163,20 +163,21 @@ impl Agent {
         Ok(token)
     }
 
-    pub fn cancel(&mut self, caller: &Caller, id: Id) -> Result<(), Denial> {
-        caller.may_steer(Some(self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?.record.uid))?;
-        self.condemn(id, format!("cancelled by user {}", caller.uid));
-        Ok(())
-    }
-
-    fn may_acquire(&self, caller: &Caller) -> Result<(), Denial> {
+    pub(super) fn may_acquire(&self, caller: &Caller) -> Result<(), Denial> {
         let name = &self.settings.config.acquire_group;
-        if caller.is_operator()
-            || Group::from_name(name)
+        let is_member = || {
+            Group::from_name(name)
                 .ok()
                 .flatten()
                 .is_some_and(|group| caller.groups.contains(&group.gid.as_raw()))
-        {
+        };
+        let is_listed = || {
+            host::uids_of(
+                self.settings.config.acquire_users.iter().chain(&self.settings.users.acquirers),
+            )
+            .contains(&caller.uid)
+        };
+        if caller.is_operator() || is_member() || is_listed() {
             return Ok(());
         }
         Err(Denial::Forbidden(format!(
@@ -184,13 +185,18 @@ impl Agent {
         )))
     }
 
-    fn parse(&self, words: &[String]) -> Result<Needs, Denial> {
+    pub(super) fn parse(&self, words: &[String]) -> Result<Needs, Denial> {
         Needs::parse(words, &self.settings.config.groups)
             .map_err(|error| Denial::Invalid(error.to_string()))
     }
 
+    /// What keeps a new request out, though the configuration offers it.
+    pub(super) fn obstacle_to(&self, needs: &Needs) -> Option<String> {
+        self.inventory.obstacle_to(needs).or_else(|| self.beyond_set_offer(needs))
+    }
+
     fn judge(&mut self, request: &Request) -> Verdict {
-        if let Some(obstacle) = self.inventory.obstacle_to(&request.needs) {
+        if let Some(obstacle) = self.obstacle_to(&request.needs) {
             return Verdict::Never(obstacle);
         }
         self.observe();
@@ -213,7 +219,12 @@ impl Agent {
 
     /// A process that is part of a build stays in it. A grant of its own would let it out of its
     /// limits, and could leave it waiting for what its own build holds.
-    fn draw_on(&self, parent: Id, needs: &Needs) -> Result<(Id, OwnedFd), Denial> {
+    fn draw_on(&mut self, parent: Id, needs: &Needs) -> Result<(Id, OwnedFd), Denial> {
+        self.scheduler
+            .offered()
+            .offer
+            .check(needs)
+            .map_err(|misfit| Denial::Never(misfit.to_string()))?;
         let grant = self.scheduler.grant(parent).ok_or(Denial::NoSuchGrant(parent))?;
         let held = &grant.request.needs;
         let is_lacking = |wanted: &crate::feature::Feature| {
@@ -234,6 +245,9 @@ impl Agent {
             return Err(Denial::Never(format!(
                 "it needs {wanted}, and runs inside grant {parent}, which has only [{held}]; add it to the outer request"
             )));
+        }
+        if needs.features().any(|feature| feature.amount.is_some()) {
+            self.say(parent, format!("a command inside this build asked for {needs}; it shares this grant, and has no limits of its own"));
         }
         Ok((parent, std::fs::File::open("/dev/null")?.into()))
     }

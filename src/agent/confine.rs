@@ -13,11 +13,14 @@ use crate::cgroup::{Limits, Place};
 use crate::device::Access;
 use crate::feature::{CPU, MEM};
 use crate::gate::{DEVICES, Directory, SANDBOX_PATH};
+use crate::host;
 use crate::sandbox::{Bind, change_mounts, lower_build_cores};
 use crate::scheduler::{Grant, Id};
 
 /// Where the kernel must kill and could choose, it takes an undeclared build first.
 const ELASTIC_OOM_SCORE: &str = "1000";
+
+pub(super) const SANDBOX_CONTROL_DIRECTORY: &str = "/dev/buildgovernor-control";
 
 impl Agent {
     pub(super) fn confine_or_kill(&mut self, id: Id) {
@@ -45,18 +48,18 @@ impl Agent {
             return Ok(());
         };
         let is_elastic = grant.cap(MEM).is_none();
-        let cores = grant.cap(CPU).or(self
-            .scheduler
-            .offered()
-            .offer
-            .amount(CPU)
-            .filter(|offered| *offered < self.resources.cores.len() as u64));
+        let offered_cores = Some(self.scheduler.offered_cores().len())
+            .filter(|offered| *offered < self.resources.cores.len());
+        let cores = grant.cap(CPU).or(offered_cores.map(|offered| offered as u64));
         let place = if is_elastic && build.record.cgroup_owner.is_none() {
             Place::Pool
         } else {
             Place::Own
         };
         build.record.place = build.record.process.map(|_| place);
+        if build.record.process.is_some() && build.record.token.is_none() {
+            build.record.token = Some(host::random_token()?);
+        }
         self.store.save(&build.record);
         if build.record.process.is_none() {
             return Ok(());
@@ -64,9 +67,10 @@ impl Agent {
         let (cgroup, lobby) =
             (self.site.tree.cgroup(place, id), self.site.tree.cgroup(Place::Lobby, id));
         cgroup.create()?;
-        build.watch = Some(self.watcher.watch(id, &cgroup)?);
         let (process, source) = (build.process.clone(), build.record.source);
         let has_not_started = build.record.mounts.is_empty();
+        let is_paused = build.record.paused_by.is_some();
+        self.watch(id, &cgroup)?;
         self.enforce(id)?;
         if let Some(process) = process.filter(|process| process.is_alive()) {
             if let Some(cores) = cores.filter(|_| source.is_sandbox() && has_not_started) {
@@ -83,8 +87,13 @@ impl Agent {
         }
         if source.is_sandbox() {
             cgroup.take_all_from(&lobby)?;
-            cgroup.thaw()?;
             let _ = lobby.remove();
+        }
+        if is_paused {
+            cgroup.freeze()?;
+            self.explain_wait(id);
+        } else {
+            cgroup.thaw()?;
         }
         Ok(())
     }
@@ -104,8 +113,7 @@ impl Agent {
             return Ok(());
         };
         let access = self.access(grant, &build.leaving);
-        cgroup
-            .apply(&Limits { memory_bytes: grant.cap(MEM), cores: grant.holding.cores.clone() })?;
+        cgroup.apply(&self.limits(build, grant))?;
         let denied_before = build.access.as_ref().map(|before| &before.denied);
         let needs_filter = denied_before
             .map_or(!self.inventory.devices.is_empty(), |before| *before != access.denied);
@@ -129,7 +137,24 @@ impl Agent {
         self.site.gate.publish(directory, build.record.uid).context("cannot make its directory")?;
         self.builds.entry(id).and_modify(|build| build.access = Some(access));
         self.mount(id, binds);
+        self.open_jobserver(id).context("cannot make its jobserver")?;
+        self.steer_jobs();
+        self.site.gate.sync();
         Ok(())
+    }
+
+    /// An offer of fewer cores than the host has is kept by a CPU set. One quota around all builds
+    /// would not do: whoever runs first uses it up, whatever the weights.
+    fn limits(&self, build: &Build, grant: &Grant) -> Limits {
+        let (own, offered) = (build.cores(grant), self.scheduler.offered_cores());
+        let cores = match own {
+            Some(count) => grant.holding.cores.iter().copied().take(count as usize).collect(),
+            None if offered.len() < self.resources.cores.len() || build.access.is_some() => {
+                offered.to_vec()
+            }
+            None => Vec::new(),
+        };
+        Limits { memory_bytes: grant.cap(MEM), cores, owns_cores: own.is_some() }
     }
 
     /// What `grant` may use outside the groups in `except`.
@@ -154,6 +179,12 @@ impl Agent {
             read_only: false,
         };
         let mut binds: Vec<Bind> = vec![writable(directory.clone(), Path::new(SANDBOX_PATH))];
+        let control = self.settings.paths.build_control().parent().map(Path::to_owned);
+        binds.extend(control.map(|source| Bind {
+            source,
+            target: SANDBOX_CONTROL_DIRECTORY.into(),
+            read_only: true,
+        }));
         // Guix rang through /dev/full. With the real one back, it does not depend on the gate.
         binds.extend(
             (build.record.source == Source::Guix)
@@ -215,16 +246,16 @@ impl Agent {
     /// Takes away what a sandbox has from a gate that is gone, so that `enforce` mounts it anew.
     pub(super) fn unmount_dead_gate(&mut self, id: Id) {
         let gate = self.settings.paths.gate();
-        let Some(build) = self.builds.get(&id) else { return };
-        self.mount(
-            id,
-            build
-                .record
-                .mounts
-                .iter()
-                .filter(|bind| !bind.source.starts_with(&gate))
-                .cloned()
-                .collect(),
-        );
+        let Some(build) = self.builds.get_mut(&id) else { return };
+        // Its clients keep the old FIFO and the tokens in it; those that start later get the new.
+        (build.jobs, build.record.tokens_issued) = (None, 0);
+        let kept = build
+            .record
+            .mounts
+            .iter()
+            .filter(|bind| !bind.source.starts_with(&gate))
+            .cloned()
+            .collect();
+        self.mount(id, kept);
     }
 }

@@ -7,16 +7,12 @@ use crate::cgroup::{Cgroup, OutOfMemory};
 use crate::feature::{MEM, spell_amount, spell_rounded};
 use crate::host;
 use crate::scheduler::{Id, Obstacle, Shortage, Wait};
-use crate::text::{join, ordinal};
+use crate::text::{join, ordinal, whole_seconds};
 
 /// Well inside any `max-silent-time` that is in real use.
 const REMINDER: Duration = Duration::from_secs(10);
 const LINES_KEPT: usize = 8;
 const HOLDERS_NAMED: usize = 3;
-
-fn whole_seconds(duration: Duration) -> humantime::FormattedDuration {
-    humantime::format_duration(Duration::from_secs(duration.as_secs()))
-}
 
 impl Agent {
     pub(super) fn say(&mut self, id: Id, line: String) {
@@ -77,6 +73,9 @@ impl Agent {
     }
 
     pub(super) fn reason_for_waiting(&self, id: Id) -> Option<String> {
+        if let Some(uid) = self.builds.get(&id)?.record.paused_by {
+            return Some(format!("paused by user {uid}; `buildgovernor resume {id}` continues it"));
+        }
         match self.scheduler.waits_for_groups(id).next() {
             Some((group, wait)) => Some(self.describe_wait(&wait, Some(group))),
             None => Some(self.describe_wait(&self.scheduler.wait_for_admission(id)?, None)),
@@ -104,6 +103,7 @@ impl Agent {
             Obstacle::Behind(older) => {
                 format!("{everything} (kept for {}, which has waited longer)", self.name_of(*older))
             }
+            Obstacle::Drained => "`buildgovernor undrain` (the host is drained)".to_owned(),
             Obstacle::Unsafe => format!("{everything} (kept for the groups of running builds)"),
         };
         format!("waiting for {obstacle}; {} in line", ordinal(wait.place))
@@ -115,7 +115,12 @@ impl Agent {
         let out_of_service =
             self.scheduler.offered().offer.amount(name).unwrap_or(0).saturating_sub(*capacity);
         if out_of_service > 0 {
-            text += &format!(", {out_of_service} drained or missing");
+            let cause = if self.scheduler.offered().units.contains_key(name) {
+                "drained or missing"
+            } else {
+                "held back by `buildgovernor set`"
+            };
+            text += &format!(", {} {cause}", spell_rounded(name, out_of_service));
         }
         let named = holders.iter().take(HOLDERS_NAMED).map(|(id, amount)| {
             format!("{} holds {}", self.name_of(*id), spell_rounded(name, *amount))

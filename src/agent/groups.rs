@@ -25,7 +25,7 @@ impl Agent {
                 self.say(id, format!("there is no group `{name}` in this build's needs; ask for one, as in {name}.gpu:1, and list it in the host's `groups`"));
             }
             Report::ProxyFull { id, feature, limit } => {
-                self.say(id, format!("waiting to open {feature}: the {limit} handles of its {feature}:{limit} are open; close one, or ask for more"));
+                self.say(id, format!("waiting for a handle on {feature} (all of its {feature}:{limit} are open); close one, or ask for more"));
             }
             Report::ProxyHandles { id, feature, open } => {
                 if let Some(build) = self.builds.get_mut(&id) {
@@ -95,7 +95,7 @@ impl Agent {
         self.follow_holding(id);
     }
 
-    fn follow_holding(&mut self, id: Id) {
+    pub(super) fn follow_holding(&mut self, id: Id) {
         let (Some(build), Some(grant)) = (self.builds.get_mut(&id), self.scheduler.grant(id))
         else {
             return;

@@ -12,6 +12,7 @@ mod enforcement;
 mod explain;
 mod groups;
 mod handle;
+mod jobs;
 mod lease;
 mod offer;
 mod paths;
@@ -19,6 +20,7 @@ mod pool;
 mod recovery;
 mod sandboxes;
 mod site;
+mod steering;
 mod store;
 mod subscribers;
 mod view;
@@ -54,17 +56,23 @@ use store::Store;
 
 /// The load check, which also feeds the watchdog. Nothing else wakes an idle agent.
 const IDLE_TICK: Duration = Duration::from_secs(5);
-/// While builds wait, undeclared ones may free memory and tell nobody.
-const WAITING_TICK: Duration = Duration::from_secs(1);
-/// While a build that has left a group still uses something of it.
-const LEAVING_TICK: Duration = Duration::from_millis(200);
+/// While there are builds, they may free memory or lose job tokens, and tell nobody.
+const BUSY_TICK: Duration = Duration::from_secs(1);
+/// While builds share job slots, or one still uses something of a group that it has left.
+const EAGER_TICK: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, Default)]
+pub struct ExtraUsers {
+    pub daemons: Vec<String>,
+    pub acquirers: Vec<String>,
+}
 
 pub struct Settings {
     pub config: Config,
     /// As named on the command line.
     pub config_path: Option<PathBuf>,
     /// In addition to those in the configuration.
-    pub daemon_users: Vec<String>,
+    pub users: ExtraUsers,
     pub paths: Paths,
     pub mode: Mode,
 }
@@ -84,6 +92,7 @@ pub struct Agent {
     leftovers: Vec<Cgroup>,
     watcher: Watcher,
     device_watch: JoinSet<()>,
+    job_control: jobs::JobControl,
     kernel_log: KernelLog,
     subscribers: subscribers::Subscribers,
     load: f64,
@@ -112,9 +121,12 @@ impl Agent {
             store,
             pool_limits: pool::Written::default(),
             leftovers: Vec::new(),
-            watcher: Watcher::new(move |id| notified.post(move |agent| agent.check(id)))
-                .context("cannot watch cgroups")?,
+            watcher: Watcher::new(move |id, alert| {
+                notified.post(move |agent| agent.heed(id, alert))
+            })
+            .context("cannot watch cgroups")?,
             device_watch: JoinSet::new(),
+            job_control: jobs::JobControl::default(),
             kernel_log: KernelLog::open(),
             subscribers: subscribers::Subscribers::default(),
             gate_lost: false,
@@ -122,6 +134,7 @@ impl Agent {
             jobs,
         };
         agent.join_gate()?;
+        agent.listen_for_build_control().context("cannot listen for build control")?;
         agent.recover();
         agent.watch_configuration();
         info!("offering {}", agent.scheduler.offered().offer);
@@ -139,11 +152,12 @@ impl Agent {
         let mut last_tick = host::now();
         loop {
             self.announce_changes();
-            let next_tick = self
-                .scheduler
-                .next_expiry()
-                .unwrap_or(Duration::MAX)
-                .min(last_tick + self.tick_interval());
+            let expiries =
+                [self.scheduler.next_expiry(), self.store.host().overrides.next_expiry()];
+            let next_tick = expiries
+                .into_iter()
+                .flatten()
+                .fold(last_tick + self.tick_interval(), Duration::min);
             if host::now() >= next_tick {
                 last_tick = host::now();
                 self.tick();
@@ -173,16 +187,18 @@ impl Agent {
     }
 
     fn tick_interval(&self) -> Duration {
-        if self
-            .scheduler
-            .grants()
-            .any(|(id, _)| self.builds.get(&id).is_some_and(|build| !build.leaving.is_empty()))
-        {
-            LEAVING_TICK
-        } else if self.scheduler.is_anyone_waiting() {
-            WAITING_TICK
-        } else {
+        let running = || {
+            self.scheduler.grants().filter_map(|(id, grant)| Some((self.builds.get(&id)?, grant)))
+        };
+        let sharing = running()
+            .filter(|(build, grant)| build.jobs.is_some() && build.cores(grant).is_none())
+            .count();
+        if sharing > 1 || running().any(|(build, _)| !build.leaving.is_empty()) {
+            EAGER_TICK
+        } else if self.builds.is_empty() {
             IDLE_TICK
+        } else {
+            BUSY_TICK
         }
     }
 
@@ -190,7 +206,11 @@ impl Agent {
         self.load = host::load(self.resources.cores.len());
         self.leftovers.retain(|cgroup| cgroup.remove().is_err());
         self.return_left_groups();
-        self.observe();
+        self.expire_overrides();
+        self.audit_jobservers();
+        if self.scheduler.is_anyone_waiting() {
+            self.observe();
+        }
         self.feed(Event::TimePassed);
         self.remind_waiters();
         if self.settings.mode == Mode::Standing {

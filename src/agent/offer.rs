@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
-use super::{Agent, Caller, Denial};
+use super::Agent;
 use crate::cgroup::Cgroup;
 use crate::config::{self, Config, WhenStopped};
 use crate::device::{Discovery, Inventory};
@@ -14,7 +14,6 @@ use crate::feature::Offer;
 use crate::gate::{DOORBELL, SANDBOX_PATH};
 use crate::host::{self, PathWatch};
 use crate::scheduler::{Capacity, Event, Id};
-use crate::text::label;
 
 /// What the host has, or the cgroup around the agent.
 #[derive(Clone, Debug)]
@@ -55,7 +54,11 @@ impl Agent {
                 if config.cgroup != self.settings.config.cgroup {
                     warn!("a new `cgroup` takes effect at the next boot");
                 }
-                self.settings.config = config;
+                let listen =
+                    std::mem::replace(&mut self.settings.config, config).build_control_listen;
+                if listen != self.settings.config.build_control_listen {
+                    self.listen_for_build_control_on_tcp();
+                }
                 self.site.gate.configure(&self.site.tree, self.settings.config.when_stopped);
                 self.refresh_offer();
                 let offer = &self.scheduler.offered().offer;
@@ -68,26 +71,6 @@ impl Agent {
             }
             Err(refusal) => error!("{refusal}; the old configuration stays in force"),
         }
-    }
-
-    pub fn drain_unit(&mut self, caller: &Caller, name: &str, drained: bool) -> Result<(), Denial> {
-        caller.may_steer(None)?;
-        let unit = name.split_once('/').and_then(|(feature, index)| {
-            self.inventory.devices.get(feature)?.units().get(index.parse::<usize>().ok()?)
-        });
-        let unknown = || {
-            Denial::Invalid(format!(
-                "there is no unit `{}`; `buildgovernor status` lists them, with names such as gpu/0",
-                label(name)
-            ))
-        };
-        let key = unit.ok_or_else(unknown)?.key.clone();
-        self.store.update_host(|host| {
-            host.drained_units.remove(&key);
-            host.drained_units.extend(drained.then_some(key));
-        });
-        self.refresh_offer();
-        Ok(())
     }
 
     pub(super) fn watch_configuration(&self) {
@@ -105,12 +88,13 @@ impl Agent {
 
     pub(super) fn refresh_offer(&mut self) {
         let earlier_problems = self.offer_problems();
+        let earlier_cores = self.scheduler.offered_cores().len();
         let devices_changed = self.probe_devices();
         let capacity = self.capacity();
-        self.advertise_to_nix(&capacity.offer);
+        self.advertise_to_nix(&self.resources.offer(&self.settings.config, &self.inventory));
         self.observe();
         self.feed(Event::Offered(capacity));
-        if devices_changed {
+        if devices_changed || earlier_cores != self.scheduler.offered_cores().len() {
             let running: Vec<Id> = self.scheduler.grants().map(|(id, _)| id).collect();
             running.into_iter().for_each(|id| self.enforce_or_kill(id));
         }
@@ -144,6 +128,12 @@ impl Agent {
             cores: self.resources.cores.clone(),
             ..Capacity::default()
         };
+        let host = self.store.host();
+        (capacity.ceilings, capacity.drained) = (host.overrides.in_force(), host.drained);
+        for (name, set) in capacity.ceilings.iter().chain(host.overrides.lasting.iter()) {
+            let total = capacity.offer.amount(name).map(|configured| configured.max(set));
+            total.inspect(|total| capacity.offer.set(name, Some(*total)));
+        }
         // A counted device that is out of order goes in as one whose every unit is away.
         let in_units = self.inventory.devices.iter().filter(|(name, device)| {
             device.units.is_some() || self.inventory.is_out_of_order(name)

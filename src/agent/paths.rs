@@ -39,6 +39,11 @@ impl Paths {
         self.directory.join("nix.conf")
     }
 
+    /// Alone in its directory, which is what sandboxes get, so that it can be replaced under them.
+    pub fn build_control(&self) -> PathBuf {
+        self.directory.join("control/socket")
+    }
+
     /// For the agent alone.
     pub fn state(&self) -> PathBuf {
         self.directory.join("state")

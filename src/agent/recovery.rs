@@ -97,12 +97,11 @@ impl Agent {
         }
         // The gate has frozen every sandbox, or after a long absence thawed them all.
         let outcome: Result<()> = if has_request {
-            cgroup.freeze().and_then(|()| self.watcher.watch(id, &cgroup)).map_err(Into::into).map(
-                |watch| {
-                    self.builds.entry(id).and_modify(|build| build.watch = Some(watch));
-                    self.submit(id, None);
-                },
-            )
+            cgroup
+                .freeze()
+                .and_then(|()| self.watch(id, &cgroup))
+                .map(|()| self.submit(id, None))
+                .map_err(Into::into)
         } else {
             self.trace(id)
         };

@@ -2,15 +2,14 @@
 
 use std::io;
 
-use anyhow::{Context, Result, bail};
-use nix::unistd::User;
+use anyhow::{Context, Result};
 use tracing::warn;
 
 use super::{Agent, Source};
 use crate::cgroup::Place;
 use crate::config::WhenStopped;
 use crate::feature::Needs;
-use crate::host::Process;
+use crate::host::{self, Process};
 use crate::sandbox::{self, Daemon, Declaration, Log, MoveFirst};
 use crate::scheduler::{Id, Request};
 
@@ -41,15 +40,7 @@ impl Agent {
         else {
             return Ok(());
         };
-        let users = self
-            .settings
-            .config
-            .daemon_users
-            .iter()
-            .chain(&self.settings.daemon_users)
-            .filter_map(|name| User::from_name(name).ok().flatten());
-        let daemon_uids: Vec<u32> = users.map(|user| user.uid.as_raw()).collect();
-        let Some(arrival) = sandbox::examine(&process, &daemon_uids)? else { return Ok(()) };
+        let Some(arrival) = sandbox::examine(&process, &self.daemon_uids())? else { return Ok(()) };
 
         let mut record = self.new_record(arrival.name, Source::Nix, arrival.daemon_uid);
         let id = record.id;
@@ -62,19 +53,24 @@ impl Agent {
         self.trace(id).inspect_err(|_| self.end(id))
     }
 
+    /// The users besides root whose sandboxes are believed.
+    pub(super) fn daemon_uids(&self) -> Vec<u32> {
+        host::uids_of(self.settings.config.daemon_users.iter().chain(&self.settings.users.daemons))
+    }
+
     /// Also for a sandbox that an earlier agent had begun to trace.
     pub(super) fn trace(&mut self, id: Id) -> Result<()> {
         let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
         let process = build.process.clone().context("its process is gone")?;
         let cgroup = build.cgroup(&self.site.tree).context("there is no cgroup to hold it in")?;
         cgroup.create()?;
-        build.watch = Some(self.watcher.watch(id, &cgroup)?);
         let (mut home, mut move_first) = (cgroup.clone(), MoveFirst::No);
         if let Some((uid, gid)) = build.record.cgroup_owner {
             (home, move_first) = (cgroup.child(DELEGATED), MoveFirst::Yes);
             home.create()?;
             home.delegate_to(uid, gid)?;
         }
+        self.watch(id, &cgroup)?;
         let handle = self.handle.clone();
         let done = move |outcome: io::Result<()>| {
             handle.post(move |agent| agent.builder_stopped(id, outcome))
@@ -108,11 +104,9 @@ impl Agent {
     }
 
     fn read_request(&mut self, id: Id, process: &Process) -> Result<()> {
-        let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
+        let Some(build) = self.builds.get(&id) else { return Ok(()) };
         let (config, offer) = (&self.settings.config, &self.scheduler.offered().offer);
         let declaration = Declaration::read(process)?;
-        build.record.source =
-            if declaration.daemon == Daemon::Guix { Source::Guix } else { Source::Nix };
         let declared = Needs::parse_declared(&declaration.lists, &config.groups, offer)?;
         let needs = config.apply_rules(&build.record.name, &declared);
         // A bare word that we do not know is the daemon's business.
@@ -120,10 +114,12 @@ impl Agent {
             .features()
             .filter(|feature| feature.amount.is_some() || offer.names(&feature.name))
             .collect();
-        if let Some(obstacle) = self.inventory.obstacle_to(&needs) {
-            bail!(obstacle);
-        }
-        build.record.request = Some(Request::sized(needs, offer));
+        let request =
+            self.obstacle_to(&needs).map_or_else(|| Ok(Request::sized(needs, offer)), Err);
+        let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
+        build.record.source =
+            if declaration.daemon == Daemon::Guix { Source::Guix } else { Source::Nix };
+        build.record.request = Some(request.map_err(anyhow::Error::msg)?);
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use super::Paths;
 use super::build::Record;
 use crate::cgroup::Tree;
 use crate::host::{self, AtPath};
-use crate::scheduler::Id;
+use crate::scheduler::{Id, Overrides};
 
 const VERSION: u32 = 1;
 const HOST_FILE: &str = "host.json";
@@ -36,6 +36,8 @@ struct Versioned<T> {
 pub(super) struct HostRecord {
     pub tree: Option<Tree>,
     pub drained_units: BTreeSet<String>,
+    pub drained: bool,
+    pub overrides: Overrides,
     ids_taken: Id,
 }
 

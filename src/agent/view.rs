@@ -1,12 +1,13 @@
 //! The agent's state as others see it. `Status` and `GrantFile` are public JSON formats.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use super::build::Build;
+use super::confine::SANDBOX_CONTROL_DIRECTORY;
 use super::{Agent, Source};
 use crate::device::{Access, Unit};
 use crate::feature::Amounts;
@@ -45,6 +46,7 @@ pub struct HostView {
     pub load: f64,
     pub overloaded: bool,
     pub accepting: bool,
+    pub drained: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,6 +63,10 @@ pub struct GrantView {
     pub groups: Vec<String>,
     pub units: BTreeMap<String, Vec<u32>>,
     pub handles: BTreeMap<String, u32>,
+    /// Its job slots; 0 if it has no running processes.
+    pub jobs: u64,
+    pub paused: bool,
+    pub overrides: Vec<String>,
     pub reason: String,
     pub environment: BTreeMap<String, String>,
 }
@@ -79,6 +85,8 @@ pub struct Status {
     pub version: u32,
     #[serde(flatten)]
     pub host: HostView,
+    pub overrides: Vec<String>,
+    pub daemon_uids: Vec<u32>,
     pub unenforced: Vec<String>,
     pub units: Vec<UnitView>,
     pub grants: Vec<GrantView>,
@@ -135,7 +143,8 @@ impl Agent {
             waiting: u32::try_from(self.scheduler.waiting()).unwrap_or(u32::MAX),
             load: self.load,
             overloaded,
-            accepting: !overloaded,
+            accepting: !overloaded && !self.store.host().drained,
+            drained: self.store.host().drained,
         }
     }
 
@@ -147,6 +156,8 @@ impl Agent {
         Status {
             version: FORMAT,
             host: self.host_view(),
+            overrides: self.store.host().overrides.describe(host::now()),
+            daemon_uids: self.daemon_uids(),
             unenforced: self.unenforced(),
             units: units
                 .map(|(feature, (index, unit))| self.unit_view(feature, index, unit))
@@ -212,7 +223,7 @@ impl Agent {
         }
         let mut environment =
             build.access.as_ref().map(|access| access.environment.clone()).unwrap_or_default();
-        if build.access.is_some() && record.source == Source::Client {
+        if build.access.is_some() {
             environment.insert(
                 crate::gate::DIRECTORY_VARIABLE.to_owned(),
                 self.site.gate.path_of(id).display().to_string(),
@@ -234,6 +245,9 @@ impl Agent {
             groups: grant.iter().flat_map(|grant| grant.holding.groups.iter().cloned()).collect(),
             units,
             handles: BTreeMap::new(),
+            jobs: build.jobs.as_ref().map_or(0, |jobs| jobs.slots.max(1)),
+            paused: record.paused_by.is_some(),
+            overrides: record.overrides.describe(host::now()),
             reason: build.fate.clone().or_else(|| self.reason_for_waiting(id)).unwrap_or_default(),
             environment,
         })
@@ -244,6 +258,15 @@ impl Agent {
         access.nodes.iter().for_each(|node| {
             devices.entry(node.feature.clone()).or_default().push(node.path.clone())
         });
+        let socket = match build.record.source.is_sandbox() {
+            true => Path::new(SANDBOX_CONTROL_DIRECTORY).join("socket"),
+            false => self.settings.paths.build_control(),
+        };
+        // The token is here alone, since anyone may read the D-Bus objects.
+        let mut environment = access.environment.clone();
+        environment.insert("BUILDSOCKET".to_owned(), socket.display().to_string());
+        environment
+            .extend(build.record.token.clone().map(|token| ("BUILDTOKEN".to_owned(), token)));
         GrantFile {
             version: FORMAT,
             id: build.record.id,
@@ -252,7 +275,7 @@ impl Agent {
             held: grant.held.clone(),
             groups: grant.holding.groups.difference(&build.leaving).cloned().collect(),
             devices,
-            environment: access.environment.clone(),
+            environment,
         }
     }
 

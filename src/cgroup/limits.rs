@@ -17,16 +17,16 @@ const MAX_WEIGHT: u64 = 10_000;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits {
     pub memory_bytes: Option<u64>,
-    /// Both a CPU set and a quota of as many cores, unless it is empty.
+    /// Its CPU set is left alone if this is empty.
     pub cores: Vec<u32>,
+    /// Whether those cores are its own, with a quota of as many.
+    pub owns_cores: bool,
 }
 
-impl Limits {
-    /// A declared core outweighs a hundred builds that declare none, which makes it a guarantee
-    /// and still lets them use it while it is idle.
-    pub fn cpu_weight(&self) -> u64 {
-        (1000 * self.cores.len() as u64).clamp(10, MAX_WEIGHT)
-    }
+/// A declared core outweighs a hundred builds that declare none, which makes it a guarantee and
+/// still lets them use it while it is idle.
+pub fn cpu_weight(own_cores: usize) -> u64 {
+    (1000 * own_cores as u64).clamp(10, MAX_WEIGHT)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,15 +63,18 @@ impl Cgroup {
             }
         }
         if !limits.cores.is_empty() {
-            if let Some(branch) = self.branch("cpuset") {
-                branch
-                    .controller(CpuSetController::new)
-                    .set_cpus(&join(&limits.cores, ","))
-                    .map_err(io::Error::other)?;
-            }
-            self.limit_cpu(Some(limits.cores.len() as u64))?;
+            self.pin_to(&limits.cores)?;
+            self.limit_cpu(limits.owns_cores.then_some(limits.cores.len() as u64))?;
         }
-        self.set_cpu_weight(limits.cpu_weight())
+        self.set_cpu_weight(cpu_weight(if limits.owns_cores { limits.cores.len() } else { 0 }))
+    }
+
+    fn pin_to(&self, cores: &[u32]) -> io::Result<()> {
+        let Some(branch) = self.branch("cpuset") else { return Ok(()) };
+        branch
+            .controller(CpuSetController::new)
+            .set_cpus(&join(cores, ","))
+            .map_err(io::Error::other)
     }
 
     /// Leaves swap alone.
@@ -83,7 +86,7 @@ impl Cgroup {
             .map_err(io::Error::other)
     }
 
-    pub fn limit_cpu(&self, cores: Option<u64>) -> io::Result<()> {
+    fn limit_cpu(&self, cores: Option<u64>) -> io::Result<()> {
         let Some(branch) = self.branch("cpu") else { return Ok(()) };
         let quota = limit_or_none(cores.map(|cores| cores.saturating_mul(QUOTA_PERIOD_MICROS)));
         match branch.controller(CpuController::new).set_cfs_quota(quota) {
@@ -123,12 +126,15 @@ impl Cgroup {
         let events = branch
             .read(if branch.unified { "memory.events.local" } else { "memory.oom_control" })
             .ok()?;
-        // v1 does not say whose limit it was.
-        let cause = if keyed(&events, "oom") == Some(0) {
-            OutOfMemory::Above
-        } else {
-            OutOfMemory::AtOwnLimit
+        let number =
+            |file: &str| branch.read(file).ok().and_then(|text| text.trim().parse::<u64>().ok());
+        // v1 does not count whose limit it was, but a build that never came near its own is innocent.
+        let came_near = || {
+            number("memory.max_usage_in_bytes")
+                >= number("memory.limit_in_bytes").map(|limit| limit - limit / 16)
         };
+        let was_own = keyed(&events, "oom").map_or_else(came_near, |own| own > 0);
+        let cause = if was_own { OutOfMemory::AtOwnLimit } else { OutOfMemory::Above };
         ["oom_kill", "oom_group_kill"]
             .iter()
             .any(|key| keyed(&events, key) > Some(0))

@@ -19,10 +19,10 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use device_filter::DeviceNumber;
-pub use limits::{Limits, OutOfMemory};
+pub use limits::{Limits, OutOfMemory, cpu_weight};
 pub use scope::{Scope, is_scope_active};
 pub use tree::{Place, Tree};
-pub use watch::{Watch, Watcher};
+pub use watch::{Alert, Watch, Watcher};
 
 use crate::host::AtPath;
 

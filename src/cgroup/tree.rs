@@ -3,14 +3,15 @@
 //! ```text
 //! supervisor/           the gate, and a private agent with its command
 //! lobby/ID/             a sandbox that is being set up, or is frozen while it waits
-//! builds/               limited to the offer
+//! builds/
 //!   ID/                 a build that declares mem
-//!   elastic/            limited to what those leave
+//!   elastic/            limited to what those leave of the offer
 //!     ID/               a build that does not
 //! ```
 //!
 //! The lobby is outside the limits because a full host has no memory to give a sandbox that only
-//! waits.
+//! waits. `builds` has no limit of its own: files that a finished build left in a tmpfs stay charged
+//! to it, and would come out of the next build's guarantee.
 
 use std::io;
 
@@ -20,6 +21,8 @@ use super::{Branch, Cgroup};
 use crate::host::Process;
 
 const V2_CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
+/// Against 100 for the cgroups beside ours, so that builds give way to other work.
+const BACKGROUND_WEIGHT: u64 = 20;
 const ELASTIC: &str = "elastic";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +63,12 @@ impl Tree {
             cgroup.enable_controllers();
         }
         tree.lobby().create()?;
+        tree.root.set_cpu_weight(BACKGROUND_WEIGHT)?;
+        // The file is there only if the host weighs I/O at this level.
+        let _ = tree
+            .root
+            .unified()
+            .map(|branch| branch.write("io.weight", &BACKGROUND_WEIGHT.to_string()));
         Ok(tree)
     }
 

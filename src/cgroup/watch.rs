@@ -20,9 +20,18 @@ use crate::host::AtPath;
 const V1_POLL: Duration = Duration::from_millis(500);
 /// v1 reports a shortage before it has chosen a victim, so the count of kills is read again.
 const V1_RECHECKS: [Duration; 3] =
-    [Duration::from_millis(20), Duration::from_millis(200), Duration::from_secs(2)];
+    [Duration::from_millis(20), Duration::from_millis(200), Duration::from_secs(1)];
 
-type Notify = Arc<dyn Fn(u64) + Send + Sync>;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alert {
+    MayHaveChanged,
+    /// v1 is about to kill one process, here or beside it. Until `ShortageOver`, the rest of the
+    /// build should not run, or it could finish without that process.
+    Shortage,
+    ShortageOver,
+}
+
+type Notify = Arc<dyn Fn(u64, Alert) + Send + Sync>;
 type Owners = Arc<Mutex<HashMap<WatchDescriptor, u64>>>;
 
 pub struct Watcher {
@@ -40,8 +49,7 @@ pub struct Watch {
 }
 
 impl Watcher {
-    /// `notify` gets the id of a cgroup that may have changed.
-    pub fn new(notify: impl Fn(u64) + Send + Sync + 'static) -> io::Result<Self> {
+    pub fn new(notify: impl Fn(u64, Alert) + Send + Sync + 'static) -> io::Result<Self> {
         let mut events = Inotify::init()?.into_event_stream([0u8; 4096])?;
         let watcher =
             Self { watches: events.watches(), owners: Owners::default(), notify: Arc::new(notify) };
@@ -50,9 +58,9 @@ impl Watcher {
             while let Some(Ok(event)) = events.next().await {
                 let owners = owners.lock().unwrap_or_else(PoisonError::into_inner);
                 if event.mask.contains(EventMask::Q_OVERFLOW) {
-                    owners.values().for_each(|id| notify(*id));
+                    owners.values().for_each(|id| notify(*id, Alert::MayHaveChanged));
                 } else if let Some(id) = owners.get(&event.wd) {
-                    notify(*id);
+                    notify(*id, Alert::MayHaveChanged);
                 }
             }
         });
@@ -72,7 +80,7 @@ impl Watcher {
             None if cgroup.is_usable() => drop(watch.tasks.spawn(async move {
                 loop {
                     tokio::time::sleep(V1_POLL).await;
-                    notify(id);
+                    notify(id, Alert::MayHaveChanged);
                 }
             })),
             None => {}
@@ -126,9 +134,11 @@ async fn relay_v1_shortages(counter: AsyncFd<File>, id: u64, notify: Notify) -> 
                 Ok(rustix::io::read(counter, &mut [0u8; 8])?)
             })
             .await?;
+        notify(id, Alert::Shortage);
         for pause in V1_RECHECKS {
             tokio::time::sleep(pause).await;
-            notify(id);
+            notify(id, Alert::MayHaveChanged);
         }
+        notify(id, Alert::ShortageOver);
     }
 }

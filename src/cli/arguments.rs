@@ -42,10 +42,33 @@ pub enum Command {
         /// A grant's id, a part of its name, or a pattern with * and ?
         name: String,
     },
-    /// Hand out a device unit no more; its holder keeps it
+    /// Change the offer, or one build's cpu or mem, while builds run
+    ///
+    /// Lowering the offer kills nothing and takes back no guarantee. Builds that use the jobserver
+    /// follow as their jobs end.
+    Set(Set),
+    /// Freeze running builds, which keep what they hold
+    Pause(Builds),
+    /// Let paused builds go on
+    Resume(Builds),
+    /// Kill a running build, or take a waiting one out of the line
+    Cancel {
+        /// A grant's id, its whole name, or a pattern with * and ?
+        name: String,
+    },
+    /// Admit no more builds, or hand out one device unit no more; what runs goes on
     Drain(Unit),
-    /// Hand out a drained device unit again
+    /// Undo a drain
     Undrain(Unit),
+    /// Write compiler wrappers that make distccd take a grant for each compile
+    DistccWrappers {
+        /// Where to write them, and the file for DISTCC_CMDLIST
+        #[arg(value_hint = ValueHint::DirPath)]
+        directory: PathBuf,
+        /// The full path of each compiler that clients may use
+        #[arg(required = true, value_hint = ValueHint::FilePath)]
+        compilers: Vec<PathBuf>,
+    },
     /// Install and start the service, and connect the Nix and Guix daemons
     ///
     /// For distributions with systemd, other than NixOS. Returns when builds are governed, and is
@@ -98,6 +121,9 @@ pub struct Daemon {
     /// Believe this user's sandboxes too, as with `daemon_users` in the configuration
     #[arg(long = "daemon-user", value_name = "USER")]
     pub daemon_users: Vec<String>,
+    /// Let this user acquire too, as with `acquire_users` in the configuration
+    #[arg(long = "acquire-user", value_name = "USER")]
+    pub acquire_users: Vec<String>,
     /// The command that a private agent serves
     #[arg(last = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
@@ -120,16 +146,41 @@ pub struct Run {
     /// Exit with 75 after waiting this long, such as 90s or 5m
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
+    /// Say nothing unless it fails
+    #[arg(long)]
+    pub quiet: bool,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
 }
 
 #[derive(Debug, Args)]
+pub struct Set {
+    /// The new amounts, such as cpu:16
+    #[arg(value_name = "LIST", required_unless_present = "reset")]
+    pub amounts: Vec<String>,
+    /// Change this build and not the offer: its id, its whole name, or a pattern with * and ?
+    #[arg(long, value_name = "NAME")]
+    pub grant: Option<String>,
+    /// Go back by itself after this long, such as 1h
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_duration)]
+    pub lifetime: Option<Duration>,
+    /// Go back now to the configuration, or to what the build asked for
+    #[arg(long, conflicts_with_all = ["amounts", "lifetime"])]
+    reset: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Builds {
+    /// A grant's id, its whole name, or a pattern with * and ? [default: all that you may steer]
+    pub name: Option<String>,
+}
+
+#[derive(Debug, Args)]
 pub struct Unit {
-    /// The unit, as `status` names it, such as gpu/0
+    /// Only this device unit, as `status` names it, such as gpu/0
     #[arg(long)]
-    pub unit: String,
+    pub unit: Option<String>,
 }
 
 #[derive(Debug, Args)]
@@ -137,6 +188,9 @@ pub struct Setup {
     /// Say what would be done, and change nothing
     #[arg(long, conflicts_with = "undo")]
     pub dry_run: bool,
+    /// Govern distccd too
+    #[arg(long, conflicts_with = "undo")]
+    pub distcc: bool,
     /// Restore what was there before
     #[arg(long)]
     pub undo: bool,

@@ -1,9 +1,11 @@
 //! Standing in for a command: its signals go to it, and its end becomes ours.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use nix::sys::signal::{SigSet, Signal};
@@ -26,13 +28,16 @@ const FORWARDED: [Signal; 8] = [
     Signal::SIGWINCH,
 ];
 
-/// A process that becomes the command once it is told its environment. Until then it only exists,
+/// A process that becomes the command once it is told to. Until then it only exists,
 /// so that it can be confined before the command's first instruction.
 pub struct Child {
     pub process: Process,
     go: Option<std::fs::File>,
     signals: SignalFd,
 }
+
+/// Runs in the child, with the path given to `start`. Returns descriptors for it to inherit.
+pub type Prepare = fn(&mut Command, &Path) -> anyhow::Result<Vec<OwnedFd>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -43,12 +48,15 @@ pub enum Ending {
 impl Child {
     /// Only while this process has one thread.
     #[allow(unsafe_code)]
-    pub fn fork(command: &[OsString]) -> io::Result<Self> {
+    pub fn fork(command: &[OsString], prepare: Prepare) -> io::Result<Self> {
         let forwarded = SigSet::from_iter(FORWARDED);
         let mask = forwarded.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK)?;
         let signals =
             SignalFd::with_flags(&forwarded, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let (wait, go) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
+        // If that were ignored, the kernel would throw the child's status away.
+        // SAFETY: the default action runs no code of ours.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
         // SAFETY: each caller comes here before it starts a runtime, so no other thread can hold a
         // lock that the child would need.
         match unsafe { nix::unistd::fork() }? {
@@ -59,16 +67,15 @@ impl Child {
             }),
             ForkResult::Child => {
                 drop(go);
-                std::process::exit(become_command(command, wait.into(), &mask).into())
+                std::process::exit(become_command(command, prepare, wait.into(), &mask).into())
             }
         }
     }
 
     /// A child that is dead already is no error: `wait` tells how it died.
-    pub fn start(&mut self, environment: impl IntoIterator<Item = (String, String)>) {
-        let variables: Vec<(String, String)> = environment.into_iter().collect();
-        if let (Some(mut go), Ok(message)) = (self.go.take(), serde_json::to_vec(&variables)) {
-            let _ = go.write_all(&message);
+    pub fn start(&mut self, path: &Path) {
+        if let Some(mut go) = self.go.take() {
+            let _ = go.write_all(path.as_os_str().as_bytes());
         }
     }
 
@@ -106,20 +113,28 @@ impl Child {
 }
 
 /// Returns only if that fails, with a shell's status for the failure.
-fn become_command(command: &[OsString], mut wait: std::fs::File, mask: &SigSet) -> u8 {
+fn become_command(
+    command: &[OsString],
+    prepare: Prepare,
+    mut wait: std::fs::File,
+    mask: &SigSet,
+) -> u8 {
     // So that killing us outright kills the command, as it would if we were not in between.
     let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
     let _ = mask.thread_set_mask();
     let mut message: Vec<u8> = Vec::new();
-    let environment = wait
-        .read_to_end(&mut message)
-        .ok()
-        .and_then(|_| serde_json::from_slice::<Vec<(String, String)>>(&message).ok());
-    let (Some(environment), Some((program, arguments))) = (environment, command.split_first())
+    let (Ok(1..), Some((program, arguments))) =
+        (wait.read_to_end(&mut message), command.split_first())
     else {
         return RUN_FAILED;
     };
-    let error = Command::new(program).args(arguments).envs(environment).exec();
+    let mut command = Command::new(program);
+    let Ok(_inherited) = prepare(command.args(arguments), Path::new(OsStr::from_bytes(&message)))
+        .inspect_err(|error| complain(format_args!("{error:#}")))
+    else {
+        return RUN_FAILED;
+    };
+    let error = command.exec();
     complain(format_args!("cannot run {}: {error}", program.to_string_lossy()));
     if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
 }

@@ -13,23 +13,24 @@ use tracing::Level;
 use super::arguments::Daemon;
 use super::child::Child;
 use super::{block_on, logging};
-use crate::agent::{Agent, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
+use crate::agent::{Agent, ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
 use crate::config::Config;
 use crate::dbus;
 use crate::host::{self, AtPath};
 
 pub fn start(arguments: Daemon) -> Result<ExitCode> {
-    let Daemon { config, pid_file, daemon_users, command } = arguments;
+    let Daemon { config, pid_file, daemon_users, acquire_users, command } = arguments;
+    let users = ExtraUsers { daemons: daemon_users, acquirers: acquire_users };
     let (config, config_path) = (Config::load(config.path.as_deref())?, config.path);
     if !command.is_empty() {
-        return serve_privately(config, config_path, daemon_users, true, &command);
+        return serve_privately(config, config_path, users, true, &command);
     }
     logging::start(Level::INFO);
     raise_descriptor_limit();
     let paths = Paths::own().context(
         "a user's agent needs XDG_RUNTIME_DIR; set it, or start a private one with `daemon -- CMD`",
     )?;
-    let settings = Settings { config, config_path, daemon_users, paths, mode: Mode::Standing };
+    let settings = Settings { config, config_path, users, paths, mode: Mode::Standing };
     block_on(stand(settings, pid_file.as_deref())).map(|()| ExitCode::SUCCESS)
 }
 
@@ -80,7 +81,7 @@ async fn stand(settings: Settings, pid_file: Option<&Path>) -> Result<()> {
 pub fn serve_privately(
     config: Config,
     config_path: Option<PathBuf>,
-    daemon_users: Vec<String>,
+    users: ExtraUsers,
     wants_gate: bool,
     command: &[OsString],
 ) -> Result<ExitCode> {
@@ -96,16 +97,18 @@ pub fn serve_privately(
         true if host::is_root() && host::leave_mount_namespace().is_ok() => PrivateGate::Wanted,
         true => PrivateGate::Impossible,
     };
-    let mut child = Child::fork(command)?;
+    let mut child = Child::fork(command, |command, socket| {
+        command.env(SOCKET_VARIABLE, socket);
+        Ok(Vec::new())
+    })?;
     let mode = Mode::Private { gate, command_pid: child.process.pid() };
     raise_descriptor_limit();
     let ending = block_on(async {
-        let mut agent =
-            Agent::start(Settings { config, config_path, daemon_users, paths, mode }).await?;
+        let mut agent = Agent::start(Settings { config, config_path, users, paths, mode }).await?;
         let handle = agent.handle();
         let serve = async {
             dbus::serve_socket(&socket, handle)?;
-            child.start([(SOCKET_VARIABLE.to_owned(), socket.display().to_string())]);
+            child.start(&socket);
             anyhow::Ok(child.wait().await?)
         };
         let ending = agent.run_until(serve).await;

@@ -52,6 +52,11 @@ impl NixSettings {
         })
     }
 
+    pub fn loophole(&self) -> Option<String> {
+        let text = "a derivation with `__noChroot` is not governed, since Nix has `sandbox = relaxed`; set it to true";
+        self.has("sandbox", |value| value == "relaxed").then(|| text.to_owned())
+    }
+
     pub fn connection_problem(&self) -> Option<String> {
         let paths = Paths::system();
         let doorbell = paths.gate().join(DOORBELL).display().to_string();
@@ -81,6 +86,10 @@ pub fn nix_daemon_is_stale() -> bool {
 pub fn guix_daemon_is_connected() -> Option<bool> {
     running("guix-daemon")
         .map(|(daemon, _)| has_mount(&daemon, FILE_SYSTEM_TYPE, Path::new("/dev/full")))
+}
+
+pub fn guix_daemon_uid() -> Option<u32> {
+    Some(running("guix-daemon")?.0.status().ok()?.euid)
 }
 
 /// The listening daemon and its age. It forks for each client, and forks may outlive a restart.

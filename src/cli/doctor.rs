@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::daemons::{NixSettings, guix_daemon_is_connected, nix_daemon_is_stale};
+use super::daemons::{NixSettings, guix_daemon_is_connected, guix_daemon_uid, nix_daemon_is_stale};
 use super::locate;
 use crate::agent::{Paths, Resources, unenforced_without_agent};
 use crate::config::Config;
@@ -74,25 +74,32 @@ fn examine_offer(config: &Config, inventory: &Inventory, findings: &mut Findings
     let unknown_users = config
         .daemon_users
         .iter()
-        .filter(|user| !matches!(nix::unistd::User::from_name(user), Ok(Some(_))));
+        .chain(&config.acquire_users)
+        .filter(|user| crate::host::uids_of([*user]).is_empty());
     findings.problems(
-        unknown_users.map(|user| format!("there is no user `{user}`; correct `daemon_users`")),
+        unknown_users.map(|user| format!("there is no user `{user}`; correct the configuration")),
     );
     Ok(())
 }
 
 async fn examine_agent(findings: &mut Findings) {
+    let is_system = locate::socket() == Some(Paths::system().socket());
     match async { locate::connect().await?.status().await }.await {
-        Ok(status) if status.unenforced.is_empty() => {
-            findings.fine("the agent is running, and enforces its limits")
+        Ok(status) => {
+            if status.unenforced.is_empty() {
+                findings.fine("the agent is running, and enforces its limits");
+            }
+            findings.problems(status.unenforced);
+            let distrusted = guix_daemon_uid()
+                .filter(|uid| *uid != 0 && !status.daemon_uids.contains(uid) && is_system);
+            findings.problems(distrusted.map(|uid| format!("guix-daemon runs as user {uid}, whose builds are not governed; add it to `daemon_users`")));
         }
-        Ok(status) => findings.problems(status.unenforced),
         Err(error) => {
             return findings
                 .problems([format!("{error:#}")].into_iter().chain(unenforced_without_agent()));
         }
     }
-    if locate::socket() == Some(Paths::system().socket()) {
+    if is_system {
         match Client::is_on_system_bus().await {
             Ok(true) => findings.fine("the agent is on the system bus"),
             Ok(false) => findings.problems(["the agent is not on the system bus; install its policy file, as `buildgovernor setup` does".to_owned()]),
@@ -106,13 +113,18 @@ fn examine_daemons(findings: &mut Findings) {
         let stale = || {
             nix_daemon_is_stale().then(|| "nix-daemon started before the offer last changed, and does not know it; restart nix-daemon".to_owned())
         };
-        match nix.sandbox_problem().or_else(|| nix.connection_problem()).or_else(stale) {
+        match nix
+            .sandbox_problem()
+            .or_else(|| nix.connection_problem())
+            .or_else(stale)
+            .or_else(|| nix.loophole())
+        {
             Some(problem) => findings.problems([problem]),
             None => findings.fine("Nix's builds are governed"),
         }
     }
     match guix_daemon_is_connected() {
-        Some(true) => findings.fine("Guix's builds are governed"),
+        Some(true) => findings.fine("guix-daemon is connected"),
         Some(false) => findings.problems([
             "guix-daemon is not connected; restart it, or run `buildgovernor setup`".to_owned(),
         ]),

@@ -12,6 +12,7 @@ use crate::dbus;
 use crate::host::AtPath;
 
 const UNIT: &str = include_str!("../../dist/buildgovernor.service");
+pub const SLICE: &str = include_str!("../../dist/buildgovernor.slice");
 const UNIT_COMMAND: &str = "/usr/bin/buildgovernor daemon";
 
 /// The unit, starting the agent with these words.
@@ -45,6 +46,7 @@ pub fn write_all(prefix: &Path) -> Result<()> {
         "lib/systemd/system/buildgovernor.service",
         unit(&prefix.join("bin/buildgovernor"), &[]).as_bytes(),
     )?;
+    write("lib/systemd/system/buildgovernor.slice", SLICE.as_bytes())?;
     write(&format!("share/dbus-1/system.d/{}.conf", dbus::NAME), dbus::POLICY.as_bytes())?;
     for (name, xml) in dbus::INTERFACES {
         write(&format!("share/dbus-1/interfaces/{name}.xml"), xml.as_bytes())?;

@@ -13,13 +13,19 @@ const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
 /// A private agent's socket, this user's, or the system's. Nothing, if no agent is installed.
 pub fn socket() -> Option<PathBuf> {
     let private = std::env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty());
-    private.map(PathBuf::from).or_else(|| {
+    let system = Some(Paths::system().socket()).filter(|socket| socket.exists());
+    // A user's agent that has stopped must not hide the system's.
+    let is_usable = |socket: &PathBuf| {
+        socket.exists()
+            && (system.is_none() || std::os::unix::net::UnixStream::connect(socket).is_ok())
+    };
+    let own = || {
         Paths::own()
-            .into_iter()
-            .chain([Paths::system()])
+            .filter(|paths| *paths != Paths::system())
             .map(|paths| paths.socket())
-            .find(|socket| socket.exists())
-    })
+            .filter(is_usable)
+    };
+    private.map(PathBuf::from).or_else(own).or(system)
 }
 
 pub async fn connect() -> Result<Client> {

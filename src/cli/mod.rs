@@ -11,6 +11,7 @@ mod arguments;
 mod child;
 mod daemon;
 mod daemons;
+mod distcc;
 mod doctor;
 mod generate;
 mod locate;
@@ -18,6 +19,7 @@ mod logging;
 mod run;
 mod setup;
 mod status;
+mod steer;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -61,8 +63,17 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Run(arguments) => run::run(arguments),
         Command::Status { json } => block_on(status::status(json)).map(succeed),
         Command::Why { name } => block_on(status::why(&name)).map(succeed),
-        Command::Drain(unit) => block_on(drain(&unit.unit, true)).map(succeed),
-        Command::Undrain(unit) => block_on(drain(&unit.unit, false)).map(succeed),
+        Command::Set(arguments) => block_on(steer::set(arguments)).map(succeed),
+        Command::Pause(builds) => block_on(steer::pause(builds.name.as_deref(), true)).map(succeed),
+        Command::Resume(builds) => {
+            block_on(steer::pause(builds.name.as_deref(), false)).map(succeed)
+        }
+        Command::Cancel { name } => block_on(steer::cancel(&name)).map(succeed),
+        Command::Drain(only) => block_on(steer::drain(only.unit.as_deref(), true)).map(succeed),
+        Command::Undrain(only) => block_on(steer::drain(only.unit.as_deref(), false)).map(succeed),
+        Command::DistccWrappers { directory, compilers } => {
+            distcc::write_wrappers(&directory, &compilers).map(succeed)
+        }
         Command::Setup(arguments) => block_on(setup::setup(&arguments)).map(succeed),
         Command::CheckConfig { file } => check_config(file.as_deref()).map(succeed),
         Command::Doctor { config } => block_on(doctor::examine(config.path.as_deref())),
@@ -88,10 +99,6 @@ fn complain(line: impl std::fmt::Display) {
         &mut std::io::stderr(),
         format!("buildgovernor: {line}\n").as_bytes(),
     );
-}
-
-async fn drain(unit: &str, drained: bool) -> Result<()> {
-    Ok(locate::connect().await?.drain_unit(unit, drained).await?)
 }
 
 fn check_config(file: Option<&Path>) -> Result<()> {

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -16,34 +16,52 @@ use zbus::zvariant::OwnedObjectPath;
 use super::arguments::Run;
 use super::child::{Child, Ending};
 use super::{NO_CAPACITY, RUN_FAILED, block_on, complain, daemon, locate};
-use crate::agent::{Acquisition, GrantFile};
+use crate::agent::{Acquisition, ExtraUsers, GrantFile};
 use crate::config::Config;
 use crate::dbus::{Client, GrantEvent, GrantEvents, Refusal};
-use crate::feature::{Needs, is_valid_name};
-use crate::gate::{DIRECTORY_VARIABLE, GRANT_FILE, GROUPS, SANDBOX_PATH};
+use crate::feature::{Needs, is_valid_name, split_list};
+use crate::gate::{DIRECTORY_VARIABLE, GRANT_FILE, GROUPS, JOBSERVER, SANDBOX_PATH};
+use crate::host::AtPath;
+use crate::jobserver::export_jobserver;
 
 const RESTART_PATIENCE: Duration = Duration::from_secs(60);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 /// How long the command's status may be held back for the agent's account of it.
 const LAST_WORD_PATIENCE: Duration = Duration::from_secs(5);
 
-type Environment = Vec<(String, String)>;
-
 /// What came of waiting.
 enum Admission {
-    Granted(Environment),
+    /// With the grant's gate directory.
+    Granted(PathBuf),
     /// Whatever there was to say has been said.
     Exit(u8),
 }
 
-pub fn run(arguments: Run) -> Result<ExitCode> {
-    if let Some(group) = arguments.group.as_deref().filter(|_| arguments.needs.is_empty()) {
-        if let Some(directory) = enclosing_grant() {
-            return run_in_group(&arguments, &directory, group);
+pub fn run(mut arguments: Run) -> Result<ExitCode> {
+    arguments.no_wait |= arguments.timeout.take_if(|timeout| timeout.is_zero()).is_some();
+    let enclosing = enclosing_grant();
+    if let Some((group, directory)) = arguments.group.as_deref().zip(enclosing.as_deref()) {
+        let is_declared = || {
+            read_grant(directory).is_ok_and(|grant| {
+                arguments
+                    .needs
+                    .iter()
+                    .flat_map(|list| split_list(list))
+                    .all(|word| grant.needs.iter().any(|need| need == word))
+            })
+        };
+        if arguments.needs.is_empty() || is_declared() {
+            return run_in_group(&arguments, directory, group);
         }
     }
     let Some(socket) = locate::socket() else { return run_alone(&arguments) };
-    let mut child = Child::fork(&arguments.command)?;
+    // What is said of a grant that we are inside already is for its own `run` to print.
+    let quiet = arguments.quiet
+        || enclosing.zip(socket.parent()).is_some_and(|(grant, agent)| grant.starts_with(agent));
+    let mut child = Child::fork(&arguments.command, |command, directory| {
+        export_grant(command, directory)?;
+        export_jobserver(command, &directory.join(JOBSERVER)).context("cannot open the jobserver")
+    })?;
     let program = arguments.command.first().and_then(|program| Path::new(program).file_name());
     let wish = Acquisition {
         needs: arguments.needs.clone(),
@@ -53,7 +71,8 @@ pub fn run(arguments: Run) -> Result<ExitCode> {
         reservation: None,
         must_not_wait: arguments.no_wait,
     };
-    let mut session = Session { socket, connection: None, grant: None, told: BTreeSet::new() };
+    let mut session =
+        Session { socket, connection: None, grant: None, told: BTreeSet::new(), quiet };
     let ending = block_on(async {
         if let Some(ending) =
             start_when(session.admission(&wish), &mut child, arguments.timeout).await?
@@ -68,6 +87,17 @@ pub fn run(arguments: Run) -> Result<ExitCode> {
         Ok(ending)
     })?;
     Ok(ending.imitate())
+}
+
+fn read_grant(directory: &Path) -> Result<GrantFile> {
+    let path = directory.join(GRANT_FILE);
+    serde_json::from_slice(&std::fs::read(&path).at(&path)?).context("cannot read the grant")
+}
+
+/// Done by the child, since only a process of the build may see its directory.
+fn export_grant(command: &mut Command, directory: &Path) -> Result<()> {
+    command.envs(read_grant(directory)?.environment).env(DIRECTORY_VARIABLE, directory);
+    Ok(())
 }
 
 /// Starts the command on admission. Returns how we must end if it is never to start.
@@ -86,8 +116,8 @@ async fn start_when(
         }
     };
     Ok(match admission {
-        Admission::Granted(environment) => {
-            child.start(environment);
+        Admission::Granted(directory) => {
+            child.start(&directory);
             None
         }
         Admission::Exit(code) => Some(Ending::Exited(code)),
@@ -101,6 +131,7 @@ struct Session {
     grant: Option<(OwnedObjectPath, OwnedFd)>,
     /// The agent repeats itself to whoever follows a grant anew.
     told: BTreeSet<String>,
+    quiet: bool,
 }
 
 impl Session {
@@ -135,8 +166,11 @@ impl Session {
         self.connection = Some((client, events));
         loop {
             match self.next_event().await {
-                Some(GrantEvent::Granted { environment }) => {
-                    return Ok(Ok(Admission::Granted(environment.into_iter().collect())));
+                Some(GrantEvent::Granted(directory)) => {
+                    return Ok(Ok(Admission::Granted(directory.into())));
+                }
+                Some(GrantEvent::Ended) if self.quiet => {
+                    bail!("the request was withdrawn; `buildgovernor why` has the reason")
                 }
                 Some(GrantEvent::Ended) => return Ok(Ok(Admission::Exit(RUN_FAILED))),
                 Some(_) => {}
@@ -186,6 +220,7 @@ impl Session {
             None => self.connect_patiently(ending != Ending::Exited(0)).await.ok()??,
         };
         let events = client.events();
+        self.quiet &= !matches!(ending, Ending::Killed(_));
         client.follow(&self.grant.as_ref()?.0).await.ok()?;
         self.connection = Some((client, events));
         while !matches!(self.next_event().await?, GrantEvent::Replied) {}
@@ -193,7 +228,7 @@ impl Session {
     }
 
     fn tell(&mut self, line: String) {
-        if self.told.insert(line.clone()) {
+        if !self.quiet && self.told.insert(line.clone()) {
             complain(line);
         }
     }
@@ -211,7 +246,9 @@ fn enclosing_grant() -> Option<PathBuf> {
 /// Needs no connection, so it works in a sandbox too.
 fn run_in_group(arguments: &Run, directory: &Path, group: &str) -> Result<ExitCode> {
     anyhow::ensure!(is_valid_name(group), "`{group}` cannot name a group");
-    let mut child = Child::fork(&arguments.command)?;
+    let mut child = Child::fork(&arguments.command, |command, directory| {
+        export_grant(command, directory).map(|()| Vec::new())
+    })?;
     let (path, flags) =
         (directory.join(GROUPS).join(group), if arguments.no_wait { libc::O_NONBLOCK } else { 0 });
     let mut inside: Option<File> = None;
@@ -233,9 +270,7 @@ fn run_in_group(arguments: &Run, directory: &Path, group: &str) -> Result<ExitCo
                 return Err(anyhow!(error).context(format!("cannot enter the group `{group}`")));
             }
         }
-        let grant: GrantFile = serde_json::from_slice(&std::fs::read(directory.join(GRANT_FILE))?)
-            .context("cannot read the grant")?;
-        Ok(Admission::Granted(grant.environment.into_iter().collect()))
+        Ok(Admission::Granted(directory.to_owned()))
     };
     let ending = block_on(async {
         match start_when(enter, &mut child, arguments.timeout).await? {
@@ -252,10 +287,12 @@ fn run_alone(arguments: &Run) -> Result<ExitCode> {
     let config = Config::load(None)?;
     let has_groups = !Needs::parse(&arguments.needs, &config.groups)?.groups.is_empty();
     let wants_gate = has_groups || !config.devices.is_empty();
-    complain(
-        "no agent is installed, so this command is governed alone, and counted against no other",
-    );
+    if !arguments.quiet {
+        complain(
+            "no agent is installed, so this command is governed alone, and counted against no other",
+        );
+    }
     let again: Vec<OsString> =
         [std::env::current_exe()?.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
-    daemon::serve_privately(config, None, Vec::new(), wants_gate, &again)
+    daemon::serve_privately(config, None, ExtraUsers::default(), wants_gate, &again)
 }

@@ -53,13 +53,18 @@ fn render(status: &Status) -> String {
         ]
     });
     let running = status.grants.iter().filter(|grant| grant.state == State::Granted).count();
-    let overloaded = if host.overloaded { " (overloaded)" } else { "" };
+    let mut summary = format!("{running} running, {} waiting; load {:.2}", host.waiting, host.load);
+    summary.extend(
+        [(host.overloaded, "; overloaded"), (host.drained, "; drained")]
+            .map(|(holds, remark)| if holds { remark } else { "" }),
+    );
+    summary.extend(status.overrides.iter().map(|set| format!("; set to {set}")));
     let sections: [String; 5] = [
-        format!("{running} running, {} waiting; load {:.2}{overloaded}", host.waiting, host.load),
+        summary,
         table(["FEATURE", "OFFERED", "LEFT"], counted.chain(uncounted).collect()),
         table(["UNIT", "STATE", "HOLDER", "NODES"], units.collect()),
         table(
-            ["ID", "NAME", "FROM", "STATE", "AGE", "NEEDS", "NOTE"],
+            ["ID", "NAME", "FROM", "STATE", "AGE", "JOBS", "NEEDS", "NOTE"],
             status.grants.iter().map(grant_row).collect(),
         ),
         join(status.unenforced.iter().map(|sentence| format!("warning: {sentence}")), "\n"),
@@ -67,7 +72,7 @@ fn render(status: &Status) -> String {
     join(sections.iter().filter(|section| !section.is_empty()), "\n\n")
 }
 
-fn grant_row(grant: &GrantView) -> [String; 7] {
+fn grant_row(grant: &GrantView) -> [String; 8] {
     let guesses = grant
         .held
         .iter()
@@ -81,6 +86,7 @@ fn grant_row(grant: &GrantView) -> [String; 7] {
         indices.iter().map(move |index| format!("holds {feature}/{index}"))
     }));
     notes.extend(grant.handles.iter().map(|(feature, open)| format!("{open} open on {feature}")));
+    notes.extend(grant.overrides.iter().map(|set| format!("set to {set}")));
     notes.extend(Some(grant.reason.clone()).filter(|reason| !reason.is_empty()));
     let age = humantime::format_duration(Duration::from_secs(grant.age_seconds)).to_string();
     [
@@ -89,6 +95,7 @@ fn grant_row(grant: &GrantView) -> [String; 7] {
         grant.source.name().to_owned(),
         grant.state.name().to_owned(),
         age,
+        if grant.jobs > 0 { grant.jobs.to_string() } else { String::new() },
         join(needs, ","),
         notes.join(", "),
     ]

@@ -25,6 +25,8 @@ struct File {
     groups: Option<Spanned<List>>,
     memory_reserve: Option<Spanned<String>>,
     acquire_group: Option<String>,
+    acquire_users: Option<Spanned<List>>,
+    build_control_listen: Option<Spanned<String>>,
     daemon_users: Option<Spanned<List>>,
     cgroup: Option<Spanned<PathBuf>>,
     #[serde(default)]
@@ -121,8 +123,20 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Config> {
     if let Some(group) = file.acquire_group {
         config.acquire_group = group;
     }
-    config.daemon_users =
-        file.daemon_users.iter().flat_map(words).map(|(user, _)| user.to_owned()).collect();
+    let names = |list: &Option<Spanned<List>>| {
+        list.iter().flat_map(words).map(|(name, _)| name.to_owned()).collect()
+    };
+    (config.acquire_users, config.daemon_users) =
+        (names(&file.acquire_users), names(&file.daemon_users));
+    if let Some(address) = &file.build_control_listen {
+        let wrong = |_| {
+            source.error(
+                address.span(),
+                "this is not an address and port; write one such as \"127.0.0.1:7700\"",
+            )
+        };
+        config.build_control_listen = Some(address.get_ref().trim().parse().map_err(wrong)?);
+    }
     config.cgroup = file.cgroup.as_ref().map(|path| read_path(source, path)).transpose()?;
     read_devices(source, &file.devices, &mut config)?;
     config.rules = file
@@ -230,8 +244,10 @@ fn read_devices(
         config.devices.insert(name, device);
     }
     if config.features.amount(KVM).is_some() && !listed.contains(&PathBuf::from("/dev/kvm")) {
-        let kvm = Device { shared: vec!["/dev/kvm".into()], ..Device::default() };
-        config.devices.entry(KVM.to_owned()).or_insert(kvm);
+        let kvm = config.devices.entry(KVM.to_owned()).or_default();
+        if *kvm == (Device { paths: kvm.paths.clone(), ..Device::default() }) {
+            kvm.shared.push("/dev/kvm".into());
+        }
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod source;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,8 @@ pub struct Config {
     pub rules: Vec<Rule>,
     pub memory_reserve: Option<u64>,
     pub acquire_group: String,
+    pub acquire_users: Vec<String>,
+    pub build_control_listen: Option<SocketAddr>,
     pub daemon_users: Vec<String>,
     pub cgroup: Option<PathBuf>,
     pub when_stopped: WhenStopped,
@@ -80,6 +83,8 @@ impl Default for Config {
             rules: Vec::new(),
             memory_reserve: None,
             acquire_group: "buildgovernor".to_owned(),
+            acquire_users: Vec::new(),
+            build_control_listen: None,
             daemon_users: Vec::new(),
             cgroup: None,
             when_stopped: WhenStopped::default(),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::StreamExt;
@@ -14,7 +15,8 @@ use zbus::connection::Builder;
 use zbus::zvariant::{self, DynamicType, OwnedObjectPath, OwnedValue, Type, Value};
 use zbus::{Connection, Message, MessageStream};
 
-use super::{BUS, BUSY, NAME, PATH};
+use super::objects::grant_path;
+use super::{BUS, BUSY, GRANT_INTERFACE, NAME, PATH};
 use crate::agent::{Acquisition, State, Status};
 
 pub struct Client {
@@ -35,9 +37,8 @@ pub enum Refusal {
 #[derive(Debug)]
 pub enum GrantEvent {
     Notice(String),
-    Granted {
-        environment: HashMap<String, String>,
-    },
+    /// With the grant's gate directory.
+    Granted(String),
     Ended,
     /// The reply to a call, which comes after everything that the call changed.
     Replied,
@@ -88,6 +89,32 @@ impl Client {
         self.call("Why", &(name,)).await
     }
 
+    pub async fn set_offer(
+        &self,
+        amounts: &[String],
+        lifetime: Option<Duration>,
+    ) -> Result<(), Refusal> {
+        self.call("SetOffer", &(amounts, milliseconds(lifetime))).await
+    }
+
+    pub async fn resize(
+        &self,
+        id: u64,
+        amounts: &[String],
+        lifetime: Option<Duration>,
+    ) -> Result<(), Refusal> {
+        self.call_grant(id, "Resize", &(amounts, milliseconds(lifetime))).await
+    }
+
+    /// Calls one of a grant's methods that take nothing.
+    pub async fn steer(&self, id: u64, method: &str) -> Result<(), Refusal> {
+        self.call_grant(id, method, &()).await
+    }
+
+    pub async fn drain(&self, drained: bool) -> Result<(), Refusal> {
+        self.call("Drain", &(drained,)).await
+    }
+
     pub async fn drain_unit(&self, unit: &str, drained: bool) -> Result<(), Refusal> {
         self.call("DrainUnit", &(unit, drained)).await
     }
@@ -129,6 +156,19 @@ impl Client {
         GrantEvents(events)
     }
 
+    async fn call_grant(
+        &self,
+        id: u64,
+        method: &str,
+        arguments: &(impl Serialize + DynamicType),
+    ) -> Result<(), Refusal> {
+        Ok(self
+            .connection
+            .call_method(Some(NAME), grant_path(id), Some(GRANT_INTERFACE), method, arguments)
+            .await
+            .map(drop)?)
+    }
+
     async fn call<T: DeserializeOwned + Type>(
         &self,
         method: &str,
@@ -141,6 +181,10 @@ impl Client {
             .body()
             .deserialize()?)
     }
+}
+
+fn milliseconds(lifetime: Option<Duration>) -> u64 {
+    lifetime.map_or(0, |lifetime| u64::try_from(lifetime.as_millis()).unwrap_or(u64::MAX).max(1))
 }
 
 impl GrantEvents {
@@ -168,9 +212,12 @@ fn event_in(message: &Message, grant: &OwnedObjectPath) -> Option<GrantEvent> {
                 body.deserialize().ok()?;
             let is_granted =
                 String::try_from(changed.remove("State")?).ok()? == State::Granted.name();
-            is_granted.then_some(GrantEvent::Granted {
-                environment: changed.remove("Environment")?.try_into().ok()?,
-            })
+            let mut environment: HashMap<String, String> =
+                changed.remove("Environment")?.try_into().ok()?;
+            environment
+                .remove(crate::gate::DIRECTORY_VARIABLE)
+                .filter(|_| is_granted)
+                .map(GrantEvent::Granted)
         }
         _ => None,
     }

@@ -1,13 +1,11 @@
 //! The two ways in: a socket, and the system bus while there is one.
 
-use std::fs;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 use zbus::connection::Builder;
@@ -16,7 +14,7 @@ use zbus::{Guid, MessageStream};
 
 use super::{NAME, connection};
 use crate::agent::{Caller, Handle};
-use crate::host::{AtPath, PathWatch};
+use crate::host::{self, PathWatch};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
 const BUS_SOCKET: &str = "/run/dbus/system_bus_socket";
@@ -25,11 +23,7 @@ const LAST_BUS_RETRY: Duration = Duration::from_secs(300);
 
 /// The socket stays when the agent stops, which is how `run` knows to wait for the next.
 pub fn serve_socket(path: &Path, agent: Handle) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let _ = fs::remove_file(&draft);
-    let listener = UnixListener::bind(&draft).at(&draft)?;
-    fs::set_permissions(&draft, fs::Permissions::from_mode(0o666))?;
-    fs::rename(&draft, path)?;
+    let listener = host::listen_for_anyone(path)?;
     let guid = Guid::generate();
     tokio::spawn(async move {
         loop {

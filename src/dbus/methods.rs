@@ -13,7 +13,8 @@ use super::objects::{
     Object, Properties, grant_interfaces, grant_path, grant_properties, host_properties,
 };
 use super::{BUS, BUSY, GRANT_INTERFACE, NAME, NEVER_FITS, OBJECT_MANAGER, PROPERTIES};
-use crate::agent::{Acquisition, Agent, Denial, Verdict};
+use crate::agent::{Acquisition, Agent, Caller, Denial, Verdict};
+use crate::scheduler::Id;
 use crate::text::label;
 
 const MAX_CALL_BYTES: usize = 64 << 10;
@@ -111,10 +112,7 @@ impl Call<'_> {
                     .collect::<HashMap<_, _>>(),))
             }
             (Some(Object::Governor), _) if is(NAME) => self.governor(member).await,
-            (Some(Object::Grant(id)), "Cancel") if is(GRANT_INTERFACE) => {
-                let caller = self.peer.caller(self.message).await?;
-                self.reply(&self.ask(move |agent| agent.cancel(&caller, id)).await?)
-            }
+            (Some(Object::Grant(id)), _) if is(GRANT_INTERFACE) => self.grant(id, member).await,
             _ => Err(unknown_method()),
         }
     }
@@ -171,13 +169,47 @@ impl Call<'_> {
                     .map(|story| (story.id, story.name, story.state.name(), story.lines))
                     .collect::<Vec<_>>(),))
             }
+            "SetOffer" => {
+                let (amounts, lifetime) = self.amounts_and_lifetime()?;
+                self.steer(move |agent, caller| agent.set_offer(caller, &amounts, lifetime)).await
+            }
+            "Drain" => {
+                let drained: bool = self.arguments()?;
+                self.steer(move |agent, caller| agent.drain(caller, drained)).await
+            }
             "DrainUnit" => {
                 let (unit, drained): (String, bool) = self.arguments()?;
-                let caller = self.peer.caller(self.message).await?;
-                self.reply(&self.ask(move |agent| agent.drain_unit(&caller, &unit, drained)).await?)
+                self.steer(move |agent, caller| agent.drain_unit(caller, &unit, drained)).await
             }
             _ => Err(unknown_method()),
         }
+    }
+
+    async fn grant(&self, id: Id, member: &str) -> Reply {
+        match member {
+            "Resize" => {
+                let (amounts, lifetime) = self.amounts_and_lifetime()?;
+                self.steer(move |agent, caller| agent.resize(caller, id, &amounts, lifetime)).await
+            }
+            "Pause" => self.steer(move |agent, caller| agent.pause(caller, id, true)).await,
+            "Resume" => self.steer(move |agent, caller| agent.pause(caller, id, false)).await,
+            "Cancel" => self.steer(move |agent, caller| agent.cancel(caller, id)).await,
+            _ => Err(unknown_method()),
+        }
+    }
+
+    async fn steer(
+        &self,
+        change: impl FnOnce(&mut Agent, &Caller) -> Result<(), Denial> + Send + 'static,
+    ) -> Reply {
+        let caller = self.peer.caller(self.message).await?;
+        self.reply(&self.ask(move |agent| change(agent, &caller)).await?)
+    }
+
+    /// A lifetime of 0 has no end.
+    fn amounts_and_lifetime(&self) -> Result<(Vec<String>, Option<Duration>), Failure> {
+        let (amounts, milliseconds): (Vec<String>, u64) = self.arguments()?;
+        Ok((amounts, (milliseconds > 0).then(|| Duration::from_millis(milliseconds))))
     }
 
     async fn acquire(&self) -> Reply {

@@ -77,6 +77,7 @@ pub(super) fn host_properties(host: &HostView) -> Properties {
         ("Load", host.load.into()),
         ("Overloaded", host.overloaded.into()),
         ("Accepting", host.accepting.into()),
+        ("Drained", host.drained.into()),
     ])
 }
 
@@ -92,6 +93,8 @@ pub(super) fn grant_properties(grant: &GrantView) -> Properties {
         ("Groups", grant.groups.clone().into()),
         ("Units", dictionary(grant.units.clone())),
         ("Handles", dictionary(grant.handles.clone())),
+        ("Jobs", grant.jobs.into()),
+        ("Paused", grant.paused.into()),
         ("Reason", grant.reason.clone().into()),
         ("Environment", dictionary(grant.environment.clone())),
     ])
@@ -137,7 +140,7 @@ mod tests {
     #[test]
     fn the_shipped_xml_describes_the_properties_that_are_served() {
         let grant = r#"{"id":1,"name":"","source":"nix","uid":0,"state":"waiting","age_seconds":0,"needs":[],"held":{},
-            "estimated":[],"groups":[],"units":{},"handles":{},"reason":"","environment":{}}"#;
+            "estimated":[],"groups":[],"units":{},"handles":{},"jobs":0,"paused":false,"overrides":[],"reason":"","environment":{}}"#;
         let served = [
             (Object::Governor, host_properties(&HostView::default())),
             (Object::Grant(1), grant_properties(&serde_json::from_str(grant).unwrap())),

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
@@ -14,29 +14,45 @@ const KVM: DeviceNumber = DeviceNumber { block: false, major: 10, minor: 232 };
 
 /// Counts descriptors. A device that is only mapped, or only has a virtual machine, counts once.
 pub fn open_handles(pids: &[u32]) -> BTreeMap<DeviceNumber, u32> {
-    let links = |kind: &'static str| {
-        pids.iter()
-            .filter_map(move |pid| fs::read_dir(format!("/proc/{pid}/{kind}")).ok())
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path())
-    };
     let mut handles: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
-    let mut in_use: Vec<DeviceNumber> =
-        links("map_files").filter_map(|link| device_behind(&link)).collect();
-    for link in links("fd") {
-        if let Some(number) = device_behind(&link) {
-            *handles.entry(number).or_default() += 1;
-        } else if fs::read_link(&link)
-            .is_ok_and(|target| target.to_string_lossy().starts_with("anon_inode:kvm-"))
-        {
-            in_use.push(KVM);
-        }
-    }
-    for number in in_use {
-        handles.entry(number).or_insert(1);
+    for (number, count) in pids.iter().flat_map(|pid| handles_of_process(*pid)) {
+        *handles.entry(number).or_default() += count;
     }
     handles
+}
+
+fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Each thread is asked, since the first may have exited and others may have tables of their own.
+fn handles_of_process(pid: u32) -> BTreeMap<DeviceNumber, u32> {
+    let mut most: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
+    let mut mappings: Vec<PathBuf> = Vec::new();
+    for thread in entries(format!("/proc/{pid}/task")) {
+        if mappings.is_empty() {
+            mappings.extend(entries(
+                Path::new("/proc").join(thread.file_name().unwrap_or_default()).join("map_files"),
+            ));
+        }
+        let mut counts: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
+        for link in entries(thread.join("fd")) {
+            if let Some(number) = device_behind(&link) {
+                *counts.entry(number).or_default() += 1;
+            } else if fs::read_link(&link)
+                .is_ok_and(|target| target.to_string_lossy().starts_with("anon_inode:kvm-"))
+            {
+                most.entry(KVM).or_insert(1);
+            }
+        }
+        for (number, count) in counts {
+            most.insert(number, count.max(most.get(&number).copied().unwrap_or(0)));
+        }
+    }
+    for number in mappings.iter().filter_map(|link| device_behind(link)) {
+        most.entry(number).or_insert(1);
+    }
+    most
 }
 
 fn device_behind(link: &Path) -> Option<DeviceNumber> {

@@ -15,7 +15,7 @@ use tokio::io::AsyncBufReadExt;
 use tracing::warn;
 
 use super::protocol::{self, Command, Greeting};
-use super::{Directory, Entrance, GRANT_FILE, GRANTS, Report};
+use super::{Directory, Entrance, GRANT_FILE, GRANTS, JOBS, JOBSERVER, Report};
 use crate::cgroup::Tree;
 use crate::config::WhenStopped;
 use crate::host::{self, AtPath, Process};
@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Gate {
     mount_point: PathBuf,
     server: Option<Server>,
-    /// Why there is no FUSE mount. Grants then get a plain directory with the `grant` file alone.
+    /// Why there is no FUSE mount. Grants then get a plain directory with no devices or groups.
     pub unavailable: Option<String>,
 }
 
@@ -134,13 +134,34 @@ impl Gate {
     pub fn publish(&mut self, directory: Directory, owner: u32) -> io::Result<()> {
         if self.unavailable.is_none() {
             self.tell(&Command::Publish(directory));
-            self.tell(&Command::Sync);
+            self.sync();
             return Ok(());
         }
         let path = self.path_of(directory.id);
         host::make_directory(&path, 0o700).at(&path)?;
         host::replace_file(&path.join(GRANT_FILE), directory.grant_file.as_bytes(), 0o444)?;
-        std::os::unix::fs::chown(&path, Some(owner), None)
+        let fifo = path.join(JOBSERVER);
+        if !fifo.exists() {
+            rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::from_raw_mode(0o600))
+                .at(&fifo)?;
+        }
+        [fifo, path].iter().try_for_each(|each| std::os::unix::fs::lchown(each, Some(owner), None))
+    }
+
+    /// Returns once the gate has taken in all that it was told.
+    pub fn sync(&mut self) {
+        self.tell(&Command::Sync);
+    }
+
+    pub fn show_jobs(&mut self, id: u64, count: u64) {
+        match self.unavailable {
+            None => self.tell(&Command::Jobs { id, count }),
+            Some(_) => drop(host::replace_file(
+                &self.path_of(id).join(JOBS),
+                format!("{count}\n").as_bytes(),
+                0o444,
+            )),
+        }
     }
 
     pub fn withdraw(&mut self, id: u64) {

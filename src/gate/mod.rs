@@ -29,4 +29,6 @@ pub const GRANTS: &str = "grants";
 // In a grant's directory.
 pub const GRANT_FILE: &str = "grant";
 pub const DEVICES: &str = "dev";
+pub const JOBS: &str = "jobs";
+pub const JOBSERVER: &str = "jobserver";
 pub const GROUPS: &str = "groups";

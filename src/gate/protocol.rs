@@ -31,6 +31,10 @@ pub(super) enum Command {
     Withdraw {
         id: u64,
     },
+    Jobs {
+        id: u64,
+        count: u64,
+    },
     Answer {
         ring: u64,
         proceed: bool,

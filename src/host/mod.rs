@@ -15,6 +15,7 @@ use procfs::{Current, LoadAverage, Meminfo};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::net::UnixListener;
 
 pub use kernel_log::KernelLog;
 pub use path_watch::PathWatch;
@@ -27,6 +28,15 @@ pub fn now() -> Duration {
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
+}
+
+/// Of those users that exist.
+pub fn uids_of<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<u32> {
+    names
+        .into_iter()
+        .filter_map(|name| nix::unistd::User::from_name(name).ok().flatten())
+        .map(|user| user.uid.as_raw())
+        .collect()
 }
 
 pub fn runs_systemd() -> bool {
@@ -57,6 +67,21 @@ pub fn load(cores: usize) -> f64 {
 pub fn register(descriptor: impl Into<OwnedFd>, interest: Interest) -> io::Result<AsyncFd<File>> {
     // SAFETY: a `File` owns its descriptor, and keeps it open and the same until it is dropped.
     Ok(unsafe { AsyncFd::register_with_interest(File::from(descriptor.into()), interest) }?)
+}
+
+/// Replaces an earlier socket with no moment in which there is none.
+pub fn listen_for_anyone(path: &Path) -> io::Result<UnixListener> {
+    let draft = path.with_extension("new");
+    let _ = fs::remove_file(&draft);
+    let listener = UnixListener::bind(&draft).at(&draft)?;
+    fs::set_permissions(&draft, fs::Permissions::from_mode(0o666))?;
+    fs::rename(&draft, path).map(|()| listener)
+}
+
+pub fn random_token() -> io::Result<String> {
+    let mut bytes = [0u8; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
 }
 
 /// What this process and its children then mount ends with them, however they end.

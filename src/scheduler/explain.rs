@@ -24,6 +24,7 @@ pub enum Obstacle {
     Behind(Id),
     /// It fits, but running builds may need the room to enter their groups.
     Unsafe,
+    Drained,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -64,7 +65,10 @@ impl Scheduler {
     fn wait_at(&self, id: Id, request: &Request) -> Option<Wait> {
         let wanted = request.base();
         let obstacle = self
-            .shortages(&wanted, &self.ledger.free())
+            .offered()
+            .drained
+            .then_some(Obstacle::Drained)
+            .or_else(|| self.shortages(&wanted, &self.ledger.free()))
             .or_else(|| self.waiter_in_the_way(id, request).map(Obstacle::Behind))
             .or_else(|| (!self.stays_safe_admitting(request)).then_some(Obstacle::Unsafe))?;
         Some(Wait {

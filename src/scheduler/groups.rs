@@ -72,7 +72,7 @@ impl Scheduler {
             self.ledger.grants().filter(|(other, _)| *other != id).map(|(_, other)| account(other));
         if fits && self.is_safe(others.chain([(&after, &grant.claim)])) {
             Ok(Some(extra))
-        } else if self.is_safe(self.accounts()) {
+        } else if self.is_safe_now() {
             Ok(None)
         } else if fits {
             Ok(Some(extra))
@@ -81,9 +81,12 @@ impl Scheduler {
         }
     }
 
-    /// Memory past an estimate counts only while its build can still finish and return it.
+    /// Memory past an estimate counts only while its build can still finish and return it. The
+    /// ceilings do not count, since a group was promised to its build at admission.
     pub(super) fn free_for_entries(&self) -> Amounts {
-        self.ledger.free_counting_excess_of(|id| self.entering.iter().all(|entry| entry.0 != id))
+        self.ledger.free_within(self.ledger.in_service(), |id| {
+            self.entering.iter().all(|entry| entry.0 != id)
+        })
     }
 
     /// A build with no groups needs nothing more to finish, so it cannot make things worse.
@@ -92,6 +95,10 @@ impl Scheduler {
             || self.is_safe(
                 self.accounts().chain([(&request.base(), &request.claim(self.ledger.limits()))]),
             )
+    }
+
+    pub(super) fn is_safe_now(&self) -> bool {
+        self.is_safe(self.accounts())
     }
 
     fn accounts(&self) -> impl Iterator<Item = Account<'_>> {

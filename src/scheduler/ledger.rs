@@ -14,6 +14,10 @@ pub struct Capacity {
     /// For each feature that comes in units, the keys of those that may be handed out now.
     pub units: BTreeMap<String, Vec<String>>,
     pub cores: Vec<u32>,
+    /// What an operator has set. Nothing is admitted beyond it, and a larger request waits.
+    pub ceilings: Amounts,
+    /// Nothing is admitted at all.
+    pub drained: bool,
 }
 
 /// The particular things that a grant holds.
@@ -102,8 +106,14 @@ impl Ledger {
         self.grants.iter().map(|(id, grant)| (*id, grant))
     }
 
-    /// The totals, less the units that are out of service. One that is held counts until returned.
     pub fn capacity_now(&self) -> Amounts {
+        let mut capacity = self.in_service();
+        capacity.clamp_to(&self.capacity.ceilings);
+        capacity
+    }
+
+    /// The totals, less the units that are out of service. One that is held counts until returned.
+    pub fn in_service(&self) -> Amounts {
         let mut capacity = self.limits.clone();
         for feature in self.capacity.units.keys() {
             let usable = self.spare_units(feature).count() as u64 + self.held.get(feature);
@@ -112,12 +122,22 @@ impl Ledger {
         capacity
     }
 
-    pub fn free(&self) -> Amounts {
-        self.free_counting_excess_of(|_| true)
+    pub fn offered_cores(&self) -> &[u32] {
+        let count = self
+            .capacity
+            .ceilings
+            .stated(CPU)
+            .or(self.limits.stated(CPU))
+            .and_then(|count| usize::try_from(count).ok());
+        count.and_then(|count| self.capacity.cores.get(..count)).unwrap_or(&self.capacity.cores)
     }
 
-    pub fn free_counting_excess_of(&self, counts: impl Fn(Id) -> bool) -> Amounts {
-        let mut free = self.capacity_now();
+    pub fn free(&self) -> Amounts {
+        self.free_within(self.capacity_now(), |_| true)
+    }
+
+    /// `counts` says whose memory past an estimate is taken.
+    pub fn free_within(&self, mut free: Amounts, counts: impl Fn(Id) -> bool) -> Amounts {
         free.subtract(&self.held);
         let excess: u64 = self
             .grants()
@@ -139,6 +159,12 @@ impl Ledger {
             id,
             Grant { request, holding, held: Amounts::default(), claim, observed_memory: 0 },
         );
+    }
+
+    pub fn change_request(&mut self, id: Id, request: Request) {
+        if let Some(grant) = self.release(id) {
+            self.book(id, Grant { claim: request.claim(&self.limits), request, ..grant });
+        }
     }
 
     pub fn release(&mut self, id: Id) -> Option<Grant> {
@@ -194,7 +220,10 @@ impl Ledger {
             let mut spare: Vec<u32> =
                 self.capacity.cores.iter().copied().filter(|core| !cores.contains(core)).collect();
             spare.sort_by_cached_key(|core| {
-                self.grants.values().filter(|grant| grant.holding.cores.contains(core)).count()
+                (
+                    !self.offered_cores().contains(core),
+                    self.grants.values().filter(|grant| grant.holding.cores.contains(core)).count(),
+                )
             });
             cores.extend(spare);
         }

@@ -8,8 +8,10 @@ mod backfill;
 mod explain;
 mod groups;
 mod ledger;
+mod overrides;
 mod queue;
 mod request;
+mod slots;
 #[cfg(test)]
 mod tests;
 
@@ -19,9 +21,11 @@ use std::time::Duration;
 pub use explain::{Obstacle, Shortage, Wait};
 pub use groups::Barred;
 pub use ledger::{Capacity, Grant, Holding};
+pub use overrides::Overrides;
 pub use request::Request;
+pub use slots::{Appetite, share_slots};
 
-use crate::feature::{Amounts, Misfit};
+use crate::feature::{Amounts, Feature, Misfit};
 use backfill::Backfill;
 use ledger::Ledger;
 use queue::Queue;
@@ -79,6 +83,14 @@ pub enum Action {
         group: String,
         why: Barred,
     },
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum NoRoom {
+    #[error("only {0} is free")]
+    Short(Feature),
+    #[error("the room is kept for the groups of running builds")]
+    Unsafe,
 }
 
 #[derive(Debug)]
@@ -140,12 +152,39 @@ impl Scheduler {
         actions
     }
 
+    /// Changes what a running build holds, if that is possible now. Follow it with an event.
+    pub fn resize(&mut self, id: Id, request: Request) -> Result<(), NoRoom> {
+        let Some(grant) = self.grant(id) else { return Ok(()) };
+        let (before, mut growth) = (grant.request.clone(), request.base());
+        growth.subtract(&before.base());
+        let free = self.remaining();
+        if let Some(name) = growth.exceeding(&free).next() {
+            return Err(NoRoom::Short(Feature {
+                group: None,
+                name: name.to_owned(),
+                amount: Some(free.get(name)),
+            }));
+        }
+        let was_safe = self.is_safe_now();
+        self.ledger.change_request(id, request);
+        if was_safe && !self.is_safe_now() {
+            self.ledger.change_request(id, before);
+            return Err(NoRoom::Unsafe);
+        }
+        Ok(())
+    }
+
     pub fn next_expiry(&self) -> Option<Duration> {
         self.expiries.values().min().copied()
     }
 
     pub fn capacity(&self) -> Amounts {
         self.ledger.capacity_now()
+    }
+
+    /// Those that builds run on: as many as there is `cpu`.
+    pub fn offered_cores(&self) -> &[u32] {
+        self.ledger.offered_cores()
     }
 
     pub fn remaining(&self) -> Amounts {
@@ -238,6 +277,9 @@ impl Scheduler {
     }
 
     fn next_admissible(&self) -> Option<Id> {
+        if self.queue.len() == 0 || self.offered().drained {
+            return None;
+        }
         let free = self.ledger.free();
         let mut backfill = Backfill::new(self);
         for (id, request) in self.queue.heads().take(BACKFILL_DEPTH) {

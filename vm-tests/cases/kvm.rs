@@ -43,10 +43,10 @@ fn denied_by_every_path_without_a_grant(via: Via) {
 
     let mut other = match via {
         Run => Run.running("other", ""),
-        Nix => {
-            let option = format!("--option extra-sandbox-paths {holders_directory}");
-            Build::of(&Derivation::new("other", ""), &option)
-        }
+        Nix => Build::of(
+            &Derivation::new("other", ""),
+            "--option extra-sandbox-paths /run/buildgovernor/gate",
+        ),
     };
     other.attempt("probe kvm /dev/kvm").failed();
     other.attempt("probe kvm $gate/dev/kvm/kvm").failed();

@@ -3,14 +3,17 @@
 mod access;
 mod arrival;
 mod broken_nodes;
+mod build_control;
 mod config;
 mod dbus;
 mod discovery;
+mod distcc;
 mod gpu;
 mod groups;
 mod guix;
 mod guix_kit;
 mod guix_system;
+mod jobserver;
 mod kvm;
 mod limits;
 mod nixos;
@@ -24,6 +27,7 @@ mod restart;
 mod run;
 mod setup;
 mod standalone;
+mod steering;
 
 use crate::harness::Case;
 
@@ -43,12 +47,16 @@ pub fn all() -> Vec<Case> {
         dbus::cases(),
         access::cases(),
         restart::cases(),
+        steering::cases(),
+        jobserver::cases(),
+        build_control::cases(),
         kvm::cases(),
         gpu::cases(),
         groups::cases(),
         discovery::cases(),
         broken_nodes::cases(),
         proxy::cases(),
+        distcc::cases(),
         nixos::cases(),
         guix::cases(),
         guix_system::cases(),

@@ -119,6 +119,7 @@ fn bad_values_fail_at_evaluation() {
         (own("devices.gpu = { }"), "devices.gpu has no node"),
         (own(r#"rules = [ { needs = [ "mem:4" ]; } ]"#), "has no `name` or `feature`"),
         (own(r#"settings.features = "kvm""#), "Set services.buildgovernor.features instead"),
+        (own("governDistcc = true"), "needs services.distccd.enable"),
         (own("governGuix = true"), "needs services.guix.enable"),
         ("nix.settings.sandbox = false;".into(), "nix.settings.sandbox is false"),
         (
@@ -141,7 +142,9 @@ fn a_file_that_the_agent_would_refuse_fails_the_build() {
 fn every_option_renders_and_text_stays_text() {
     let tree = build_system(
         r#"services.guix.enable = true;
+        services.distccd.enable = true;
         services.buildgovernor = {
+          governDistcc = true;
           features = [ "mem:32" "dongle:2" ];
           group = "domain users";
           devices.gpu = { units = [ [ "/dev/a \"b\"" ] ]; shared = [ "/dev/kfd" ]; paths = [ "/run/opengl-driver" ]; };
@@ -154,6 +157,7 @@ fn every_option_renders_and_text_stays_text() {
     let expected = toml::toml! {
         features = ["mem:32", "dongle:2"]
         acquire_group = "domain users"
+        acquire_users = ["distcc"]
         groups = ["test", "bench"]
         rule = [{ name = "it's \"a\" \\ $(näme) *", needs = ["mem:24"] }, { feature = "kvm", needs = ["cpu:1"] }]
         [devices]
@@ -166,7 +170,12 @@ fn every_option_renders_and_text_stays_text() {
         expected
     );
 
-    let units = "buildgovernor.service buildgovernor-nix-settings.path guix-daemon.service";
+    let list = sh(&format!(
+        "sed -n 's/^Environment=DISTCC_CMDLIST=//p' {tree}/etc/systemd/system/distccd.service"
+    ));
+    assert_contains(&sh(&format!("cat $(grep /gcc$ {list})")), "-- '/usr/bin/gcc'");
+
+    let units = "buildgovernor.slice buildgovernor.service buildgovernor-nix-settings.path guix-daemon.service";
     let complaints = sh(&format!(
         "SYSTEMD_UNIT_PATH={tree}/etc/systemd/system: systemd-analyze verify --man=no {units} 2>&1"
     ));

@@ -31,12 +31,32 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
+static int connect_to(const char *path) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+    int stream = must(socket(AF_UNIX, SOCK_STREAM, 0), "socket");
+    must(connect(stream, (struct sockaddr *)&address, sizeof address), path);
+    return stream;
+}
+
+/* ask SOCKET LINE: sends the line, and prints what one read gives. */
+static void ask(char **arguments) {
+    int stream = connect_to(arguments[0]);
+    char answer[64];
+    must(dprintf(stream, "%s\r\n", arguments[1]), "write");
+    printf("%.*s", must(read(stream, answer, sizeof answer), "read"), answer);
+}
+
+/* unread FIFO: prints how many bytes are in it. */
+static void unread(char **arguments) {
+    int count;
+    must(ioctl(open_node(arguments[0]), FIONREAD, &count), "FIONREAD");
+    printf("%d\n", count);
+}
+
 /* obey SOCKET: becomes a shell that reads the test's commands, and answers on descriptor 3. */
 static void obey(char **arguments) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    strncpy(address.sun_path, arguments[0], sizeof address.sun_path - 1);
-    int test = must(socket(AF_UNIX, SOCK_STREAM, 0), "socket");
-    must(connect(test, (struct sockaddr *)&address, sizeof address), arguments[0]);
+    int test = connect_to(arguments[0]);
     must(dup2(test, 0), "dup2");
     must(dup2(test, 3), "dup2");
     execl("/opt/vm-tests/tools/sh", "sh", NULL);
@@ -166,6 +186,8 @@ static const struct {
     int argument_count;
     void (*run)(char **arguments);
 } commands[] = {
+    {"ask", 2, ask},
+    {"unread", 1, unread},
     {"obey", 1, obey},         {"allocate", 1, allocate},
     {"hold", 1, hold},         {"spin", 2, spin},
     {"open", 1, open_only},    {"open-nonblocking", 1, open_nonblocking},

@@ -76,6 +76,22 @@
 (test-system "without elogind" %base-services)
 (test-system "with elogind" (cons (service elogind-service-type) %base-services))
 
+(test-group "with distcc"
+  (let* ((stand-in (plain-file "stand-in" ""))
+         (config (buildgovernor-configuration
+                  (distcc (buildgovernor-distcc (distcc stand-in)
+                                                (toolchain stand-in)
+                                                (compilers (list stand-in))))))
+         (services (system-services
+                    (cons (service buildgovernor-service-type config)
+                          %base-services))))
+    (test-assert "Shepherd service"
+      (memq 'distccd (map shepherd-service-canonical-name
+                          (shepherd-services services))))
+    (test-assert "its user may acquire"
+      (string-contains (buildgovernor-configuration->toml config)
+                       "\"acquire_users\" = [\"distcc\"]"))))
+
 (test-equal "text stays text"
   "\"devices\" = { \"gpu\" = { \"shared\" = [\"/dev/a \\\"b\\\"\"] } }
 \"rule\" = [{ \"name\" = \"a\\\\b\\u000a[c]\", \"needs\" = [\"mem=1\"] }]

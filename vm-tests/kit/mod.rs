@@ -6,6 +6,7 @@ pub mod bus;
 pub mod cgroups;
 pub mod drm;
 pub mod fixture;
+mod jobs;
 pub mod nix;
 mod process;
 mod shell;
@@ -14,6 +15,7 @@ mod terminal;
 mod wait;
 
 pub use build::{Build, Via};
+pub use jobs::Project;
 pub use process::{Outcome, Process, as_user, attempt, sh};
 pub use shell::{SHARED_DIRECTORY, Shell, TOOLS};
 pub use status::Status;

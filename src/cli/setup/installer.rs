@@ -43,6 +43,10 @@ impl Installer {
         self.journal.is_empty()
     }
 
+    pub fn has_written(&self, path: &Path) -> bool {
+        self.journal.files.contains_key(path)
+    }
+
     /// True if the file was not so already.
     pub fn write(&mut self, path: &Path, contents: &[u8], mode: u32) -> Result<bool> {
         let before = read_if_there(path)?;
@@ -181,6 +185,14 @@ impl Installer {
             ]);
         }
         succeed(&mut command)
+    }
+
+    pub fn restart_if_active(&self, unit: &str) -> Result<()> {
+        if unit_property(unit, "ActiveState") == "active" {
+            self.systemctl(&["restart", unit])
+        } else {
+            Ok(())
+        }
     }
 
     pub fn systemctl(&self, arguments: &[&str]) -> Result<()> {

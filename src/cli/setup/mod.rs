@@ -1,5 +1,6 @@
 //! `setup`: installs the service and connects the build daemons, on distributions with systemd.
 
+mod distcc;
 mod guix;
 mod installer;
 mod journal;
@@ -20,6 +21,7 @@ use installer::{Installer, unit_property};
 
 const SERVICE: &str = "buildgovernor.service";
 const UNIT_PATH: &str = "/etc/systemd/system/buildgovernor.service";
+const SLICE_PATH: &str = "/etc/systemd/system/buildgovernor.slice";
 const INSTALLED_PROGRAM: &str = "/usr/local/bin/buildgovernor";
 /// Only root can write to these, and a package manager may own the program.
 const SYSTEM_DIRECTORIES: [&str; 4] =
@@ -39,10 +41,14 @@ pub async fn setup(arguments: &Setup) -> Result<()> {
         "setup needs root; run it with sudo, or see what it would do with --dry-run"
     );
     let mut installer = Installer::open(arguments.dry_run)?;
-    if arguments.undo { undo(installer).await } else { install(&mut installer).await }
+    if arguments.undo {
+        undo(installer).await
+    } else {
+        install(&mut installer, arguments.distcc).await
+    }
 }
 
-async fn install(installer: &mut Installer) -> Result<()> {
+async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     // Whatever can stop us is looked at before anything is changed.
     let config = Config::load(None)?;
     let nix = NixSettings::read();
@@ -50,24 +56,31 @@ async fn install(installer: &mut Installer) -> Result<()> {
         bail!("{problem}, and run setup again; nothing was changed");
     }
     let guix = guix::Daemon::find();
+    let distcc =
+        (with_distcc || distcc::is_connected(installer)).then(distcc::Daemon::find).transpose()?;
 
     let (program, program_changed) = install_program(installer)?;
     installer.add_group(&config.acquire_group)?;
-    let trust: Vec<String> = guix
+    let mut trust: Vec<String> = guix
         .iter()
         .filter_map(|daemon| Some(format!("--daemon-user={}", daemon.user.as_ref()?)))
         .collect();
-    let unit_changed = installer.write(
-        Path::new(UNIT_PATH),
-        generate::unit(&program, &trust).as_bytes(),
-        0o644,
-    )?;
+    trust.extend(distcc.iter().map(|daemon| format!("--acquire-user={}", daemon.user)));
+    let unit_changed = installer.write(Path::new(SLICE_PATH), generate::SLICE.as_bytes(), 0o644)?
+        | installer.write(
+            Path::new(UNIT_PATH),
+            generate::unit(&program, &trust).as_bytes(),
+            0o644,
+        )?;
     if installer.write(&policy_path(), dbus::POLICY.as_bytes(), 0o644)? {
         reload_bus(installer);
     }
     let guix_changed =
         guix.as_ref().map(|daemon| daemon.prepare(installer)).transpose()? == Some(true);
-    if unit_changed || guix_changed {
+    let distcc_changed =
+        distcc.as_ref().map(|daemon| daemon.prepare(installer, &program)).transpose()?
+            == Some(true);
+    if unit_changed || guix_changed || distcc_changed {
         installer.systemctl(&["daemon-reload"])?;
     }
     if unit_property(SERVICE, "UnitFileState") != "enabled" {
@@ -84,6 +97,7 @@ async fn install(installer: &mut Installer) -> Result<()> {
     if guix.is_some() {
         guix::connect(installer, guix_changed)?;
     }
+    distcc.iter().filter(|_| distcc_changed).try_for_each(|daemon| daemon.restart(installer))?;
     if installer.dry_run {
         return Ok(());
     }
@@ -102,6 +116,7 @@ async fn install(installer: &mut Installer) -> Result<()> {
     let governed = [
         nix.map(|_| "Nix builds"),
         guix.map(|_| "Guix builds"),
+        distcc.map(|_| "distcc compiles"),
         Some("commands under `buildgovernor run`"),
     ];
     print_line!(
@@ -120,6 +135,7 @@ async fn undo(mut installer: Installer) -> Result<()> {
     }
     nix::disconnect(&mut installer)?;
     guix::disconnect(&mut installer)?;
+    distcc::disconnect(&mut installer)?;
     if unit_property(SERVICE, "LoadState") == "loaded" {
         installer.systemctl(&["disable", "--now", SERVICE])?;
     }

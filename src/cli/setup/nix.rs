@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use super::installer::{Installer, unit_property};
+use super::installer::Installer;
 use crate::agent::Paths;
 use crate::cli::daemons::{NIX_CONF, NixSettings, nix_daemon_is_stale};
 
+/// Restarting it kills only the listening process, so builds go on.
 const SERVICE: &str = "nix-daemon.service";
 
 pub fn connect(installer: &mut Installer) -> Result<()> {
@@ -16,7 +17,7 @@ pub fn connect(installer: &mut Installer) -> Result<()> {
         Paths::system().nix_settings().display()
     );
     if installer.append(Path::new(NIX_CONF), &lines)? || nix_daemon_is_stale() {
-        restart(installer)?;
+        installer.restart_if_active(SERVICE)?;
     }
     match NixSettings::read().and_then(|settings| settings.connection_problem()) {
         Some(problem) if !installer.dry_run => bail!(problem),
@@ -25,13 +26,8 @@ pub fn connect(installer: &mut Installer) -> Result<()> {
 }
 
 pub fn disconnect(installer: &mut Installer) -> Result<()> {
-    if installer.unappend(Path::new(NIX_CONF))? { restart(installer) } else { Ok(()) }
-}
-
-/// Its unit kills only the listening process, so builds go on.
-fn restart(installer: &Installer) -> Result<()> {
-    if unit_property(SERVICE, "ActiveState") == "active" {
-        installer.systemctl(&["restart", SERVICE])
+    if installer.unappend(Path::new(NIX_CONF))? {
+        installer.restart_if_active(SERVICE)
     } else {
         Ok(())
     }

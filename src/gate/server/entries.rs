@@ -4,16 +4,25 @@ use std::collections::BTreeMap;
 
 use crate::cgroup::DeviceNumber;
 use crate::device::GrantedNode;
-use crate::gate::{DEVICES, Directory, GRANT_FILE, GROUPS};
+use crate::gate::{DEVICES, Directory, GRANT_FILE, GROUPS, JOBS, JOBSERVER};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Entry {
     Top,
     GrantFile,
+    Jobs,
+    /// The kernel makes the pipe, and FUSE never sees what passes through it.
+    Jobserver,
     Devices,
     Feature(String),
-    Node { feature: String, name: String, number: DeviceNumber },
-    Proxy { feature: String },
+    Node {
+        feature: String,
+        name: String,
+        number: DeviceNumber,
+    },
+    Proxy {
+        feature: String,
+    },
     Groups,
     Group(String),
 }
@@ -21,6 +30,7 @@ pub(super) enum Entry {
 #[derive(Debug, Default)]
 pub(super) struct Listing {
     pub directory: Directory,
+    pub jobs: u64,
     /// Every entry that was ever shown. Its place is its number, which the kernel remembers.
     numbered: Vec<Entry>,
     shown: Vec<bool>,
@@ -56,6 +66,15 @@ impl Listing {
         self.children(parent).into_iter().filter_map(number).collect()
     }
 
+    /// Of a file that is only read.
+    pub fn text(&self, entry: &Entry) -> String {
+        if *entry == Entry::Jobs {
+            format!("{}\n", self.jobs)
+        } else {
+            self.directory.grant_file.clone()
+        }
+    }
+
     pub fn proxy(&self, feature: &str) -> Option<&GrantedNode> {
         self.directory.nodes.iter().find(|node| node.feature == feature && node.handles.is_some())
     }
@@ -63,12 +82,16 @@ impl Listing {
     fn children(&self, parent: &Entry) -> BTreeMap<String, Entry> {
         let Directory { nodes, groups, .. } = &self.directory;
         match parent {
-            Entry::Top => {
-                [(GRANT_FILE, Entry::GrantFile), (DEVICES, Entry::Devices), (GROUPS, Entry::Groups)]
-                    .into_iter()
-                    .map(|(name, entry)| (name.to_owned(), entry))
-                    .collect()
-            }
+            Entry::Top => [
+                (GRANT_FILE, Entry::GrantFile),
+                (JOBS, Entry::Jobs),
+                (JOBSERVER, Entry::Jobserver),
+                (DEVICES, Entry::Devices),
+                (GROUPS, Entry::Groups),
+            ]
+            .into_iter()
+            .map(|(name, entry)| (name.to_owned(), entry))
+            .collect(),
             Entry::Devices => nodes
                 .iter()
                 .map(|node| (node.feature.clone(), Entry::Feature(node.feature.clone())))
@@ -81,9 +104,12 @@ impl Listing {
             Entry::Groups => {
                 groups.iter().map(|group| (group.clone(), Entry::Group(group.clone()))).collect()
             }
-            Entry::GrantFile | Entry::Node { .. } | Entry::Proxy { .. } | Entry::Group(_) => {
-                BTreeMap::new()
-            }
+            Entry::GrantFile
+            | Entry::Jobs
+            | Entry::Jobserver
+            | Entry::Node { .. }
+            | Entry::Proxy { .. }
+            | Entry::Group(_) => BTreeMap::new(),
         }
     }
 }

@@ -221,10 +221,13 @@ impl Filesystem for FileSystem {
         let (shared, tables) = (self.shared.clone(), self.tables.clone());
         let state = self.shared.lock();
         match state.reach(caller(request), inode) {
-            Ok((id, Entry::GrantFile)) if flags.0 & libc::O_ACCMODE == libc::O_RDONLY => {
-                let text = state.grants.get(&id).map(|grant| {
-                    OpenFile::Text(grant.listing.directory.grant_file.as_str().into())
-                });
+            Ok((id, file @ (Entry::GrantFile | Entry::Jobs)))
+                if flags.0 & libc::O_ACCMODE == libc::O_RDONLY =>
+            {
+                let text = state
+                    .grants
+                    .get(&id)
+                    .map(|grant| OpenFile::Text(grant.listing.text(file).into()));
                 tables.finish_open(text.ok_or(Errno::ENOENT), reply);
             }
             Ok((id, Entry::Group(group))) => {

@@ -128,9 +128,10 @@ impl State {
                 let listing = &self.grants.get(&id).ok_or(Errno::ENOENT)?.listing;
                 match listing.entry(number).ok_or(Errno::ENOENT)? {
                     Entry::Top | Entry::Devices | Entry::Feature(_) | Entry::Groups => directory,
-                    Entry::GrantFile => {
-                        (FileType::RegularFile, 0o444, listing.directory.grant_file.len() as u64, 0)
+                    file @ (Entry::GrantFile | Entry::Jobs) => {
+                        (FileType::RegularFile, 0o444, listing.text(file).len() as u64, 0)
                     }
+                    Entry::Jobserver => (FileType::NamedPipe, 0o666, 0, 0),
                     Entry::Group(_) | Entry::Proxy { .. } => (FileType::RegularFile, 0o666, 0, 0),
                     Entry::Node { number, .. } => node(*number),
                 }

@@ -80,6 +80,9 @@ impl Shared {
                 state.grants.entry(directory.id).or_default().listing.show(directory)
             }
             Command::Withdraw { id } => drop(state.grants.remove(&id)),
+            Command::Jobs { id, count } => {
+                drop(state.grants.entry(id).and_modify(|grant| grant.listing.jobs = count))
+            }
             Command::Answer { ring, proceed } => state.doorbell.answer(ring, proceed),
             Command::Entrance { id, group, visit, entrance } => {
                 if let Some(visits) =

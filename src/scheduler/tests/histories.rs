@@ -169,7 +169,7 @@ enum Step {
     Advance(usize),
     Kill(usize),
     Grow(usize, u64),
-    KeepUnits(usize),
+    Shrink(usize, u64),
     Restart,
 }
 
@@ -179,7 +179,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         8 => any::<usize>().prop_map(Step::Advance),
         1 => any::<usize>().prop_map(Step::Kill),
         1 => (any::<usize>(), 0..8 * GIB).prop_map(|(pick, bytes)| Step::Grow(pick, bytes)),
-        1 => (0..3usize).prop_map(Step::KeepUnits),
+        1 => (0..3usize, 0..5u64).prop_map(|(units, cpu)| Step::Shrink(units, cpu)),
         1 => Just(Step::Restart),
     ];
     prop::collection::vec(step, 0..80)
@@ -196,9 +196,11 @@ fn play(steps: Vec<Step>) -> World {
             Step::Grow(index, bytes) => {
                 world.send(Event::Observed(pick(index).map(|id| (id, bytes)).into_iter().collect()))
             }
-            Step::KeepUnits(count) => {
+            Step::Shrink(count, cpu) => {
                 let mut capacity = capacity(OFFER);
                 capacity.units.get_mut("gpu").unwrap().truncate(count);
+                capacity.ceilings.set("cpu", cpu);
+                capacity.drained = cpu == 0;
                 world.send(Event::Offered(capacity));
             }
             Step::Restart => {

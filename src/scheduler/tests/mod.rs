@@ -10,7 +10,12 @@ fn capacity(offer: &str) -> Capacity {
     let units = offer
         .amount("gpu")
         .map(|count| ("gpu".to_owned(), (0..count).map(|index| format!("card{index}")).collect()));
-    Capacity { offer, units: units.into_iter().collect(), cores: vec![0, 1, 2, 3] }
+    Capacity {
+        offer,
+        units: units.into_iter().collect(),
+        cores: vec![0, 1, 2, 3],
+        ..Capacity::default()
+    }
 }
 
 fn request(scheduler: &Scheduler, needs: &str) -> Request {

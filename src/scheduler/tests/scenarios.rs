@@ -156,3 +156,31 @@ fn a_reservation_is_claimed_ahead_of_the_line_or_expires() {
         [Action::Expire(1), Admit(2)]
     );
 }
+
+#[test]
+fn a_ceiling_makes_larger_builds_wait_and_takes_back_no_group() {
+    let mut host = Host::new("cpu:4");
+    host.submit(1, "cpu:1 test.cpu:3");
+    host.send(Event::Offered(Capacity {
+        ceilings: Amounts::from_iter([("cpu", 1)]),
+        ..capacity("cpu:4")
+    }));
+    assert_eq!(host.submit(2, "cpu:2"), []);
+    assert_eq!(host.enter(1, "test"), [entered(1)]);
+    assert_eq!(host.send(Event::Ended(1)), []);
+    assert_eq!(host.send(Event::Offered(capacity("cpu:4"))), [Admit(2)]);
+}
+
+#[test]
+fn a_running_build_grows_only_into_what_is_free() {
+    let mut host = Host::new("cpu:4");
+    host.submit(1, "cpu:1");
+    host.submit(2, "cpu:1");
+    assert_eq!(
+        host.0.resize(1, request(&host.0, "cpu:4")).unwrap_err().to_string(),
+        "only cpu:2 is free"
+    );
+    assert_eq!(host.0.resize(1, request(&host.0, "cpu:3")), Ok(()));
+    assert_eq!(host.0.grant(1).unwrap().holding.cores, [0, 2, 3]);
+    assert_eq!(host.0.remaining().get("cpu"), 0);
+}

@@ -24,6 +24,8 @@ let
     mapAttrsToList = function: set: attrValues (mapAttrs function set);
     filterAttrs = keep: set: removeAttrs set (filter (name: !keep name set.${name}) (attrNames set));
     importTOML = file: fromTOML (readFile file);
+    escapeShellArgs =
+      words: toString (map (word: "'${builtins.replaceStrings [ "'" ] [ "'\\''" ] word}'") words);
     getExe = package: "${package}/bin/${package.meta.mainProgram}";
   };
 in

@@ -41,6 +41,7 @@ in
     nix.settings.system-features = option (listOf str) [ "big-parallel" ];
 
     services.dbus.packages = packages;
+    services.distccd.enable = option bool false;
     services.guix.enable = option bool false;
     services.guix.extraArgs = option (listOf str) [ ];
     services.guix.nrBuildUsers = option types.int 10;

@@ -31,6 +31,7 @@ let
     inherit lib;
     buildPackages = pkgs;
     coreutils = "/usr";
+    gcc = "/usr";
     stdenv.buildPlatform.canExecute = _: true;
     stdenv.hostPlatform.emulator = _: "env";
 

@@ -1,0 +1,174 @@
+//! Giving each running build its job slots, through its jobserver, its `jobs` file and its
+//! build-control connections.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::warn;
+
+use super::Agent;
+use super::build::Build;
+use crate::feature::CPU;
+use crate::gate::JOBSERVER;
+use crate::host;
+use crate::jobserver::{
+    Collector, Followers, Listener, Tokens, most_tokens_held, serve_build_control,
+};
+use crate::scheduler::{Appetite, Grant, Id, share_slots};
+
+const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Jobs {
+    pub slots: u64,
+    tokens: Arc<Tokens>,
+    followers: Followers,
+}
+
+#[derive(Default)]
+pub(super) struct JobControl {
+    collector: Collector,
+    last_audit: Duration,
+    /// The task that listens on TCP, if one is configured.
+    tcp: JoinSet<()>,
+}
+
+impl Build {
+    /// The cores that it is held to: what it declares, or what it has been set to.
+    pub fn cores(&self, grant: &Grant) -> Option<u64> {
+        self.record.overrides.in_force().stated(CPU).or(grant.cap(CPU))
+    }
+
+    fn appetite(&mut self) -> Option<Appetite> {
+        let jobs = self.jobs.as_mut()?;
+        Some(if jobs.followers.count() > 0 { Appetite::Hungry } else { jobs.tokens.appetite() })
+    }
+}
+
+impl Agent {
+    /// For a build whose directory has just been published.
+    pub(super) fn open_jobserver(&mut self, id: Id) -> io::Result<()> {
+        let Some(build) = self.builds.get_mut(&id).filter(|build| build.jobs.is_none()) else {
+            return Ok(());
+        };
+        let tokens = Arc::new(Tokens::open(
+            &self.site.gate.path_of(id).join(JOBSERVER),
+            build.record.tokens_issued,
+        )?);
+        build.jobs = Some(Jobs { slots: 0, tokens, followers: Followers::default() });
+        self.audit_tokens(id);
+        // Its FIFO is empty, which would look like hunger before it has run at all.
+        if let Some(jobs) = self
+            .builds
+            .get(&id)
+            .and_then(|build| build.jobs.as_ref())
+            .filter(|jobs| jobs.tokens.issued() == 0)
+        {
+            jobs.tokens.set_slots(2);
+        }
+        Ok(())
+    }
+
+    pub(super) fn steer_jobs(&mut self) {
+        let mut cores = self.scheduler.capacity().stated(CPU).unwrap_or(self.resources.cpu);
+        let mut slots: Vec<(Id, u64)> = Vec::new();
+        let mut elastic: Vec<(Id, Appetite)> = Vec::new();
+        for (id, grant) in self.scheduler.grants() {
+            let Some(build) =
+                self.builds.get_mut(&id).filter(|build| build.record.paused_by.is_none())
+            else {
+                continue;
+            };
+            match build.cores(grant) {
+                Some(declared) => {
+                    cores = cores.saturating_sub(declared);
+                    slots.push((id, declared));
+                }
+                None => elastic.extend(build.appetite().map(|appetite| (id, appetite))),
+            }
+        }
+        let appetites: Vec<Appetite> = elastic.iter().map(|(_, appetite)| *appetite).collect();
+        slots.extend(elastic.iter().map(|(id, _)| *id).zip(share_slots(cores, &appetites)));
+        let owing =
+            slots.into_iter().filter_map(|(id, slots)| self.give_slots(id, slots)).collect();
+        self.job_control.collector.collect_from(owing, &self.resources.cores);
+    }
+
+    /// Returns its tokens if some are still to come back.
+    fn give_slots(&mut self, id: Id, slots: u64) -> Option<std::sync::Weak<Tokens>> {
+        let build = self.builds.get_mut(&id)?;
+        let jobs = build.jobs.as_mut()?;
+        jobs.tokens.set_slots(slots);
+        jobs.followers.divide(slots);
+        if std::mem::replace(&mut jobs.slots, slots) != slots {
+            self.site.gate.show_jobs(id, slots);
+            self.subscribers.touch(id);
+        }
+        if std::mem::replace(&mut build.record.tokens_issued, jobs.tokens.issued())
+            != build.record.tokens_issued
+        {
+            self.store.save(&build.record);
+        }
+        jobs.tokens.is_owed().then(|| Arc::downgrade(&jobs.tokens))
+    }
+
+    pub(super) fn audit_jobservers(&mut self) {
+        if host::now() >= self.job_control.last_audit + AUDIT_INTERVAL {
+            self.job_control.last_audit = host::now();
+            self.scheduler.grants().for_each(|(id, _)| self.audit_tokens(id));
+        }
+    }
+
+    fn audit_tokens(&self, id: Id) {
+        let Some(build) = self.builds.get(&id) else { return };
+        let (Some(jobs), Some(first)) = (&build.jobs, build.record.process) else { return };
+        let members = || build.cgroup(&self.site.tree).map(|cgroup| cgroup.members());
+        jobs.tokens.audit(|| most_tokens_held(jobs.tokens.fifo(), members(), first.pid));
+    }
+
+    pub(super) fn listen_for_build_control(&mut self) -> io::Result<()> {
+        let socket = self.settings.paths.build_control();
+        socket.parent().map(|directory| host::make_directory(directory, 0o755)).transpose()?;
+        tokio::spawn(self.build_control(Listener::Unix(host::listen_for_anyone(&socket)?)));
+        self.listen_for_build_control_on_tcp();
+        Ok(())
+    }
+
+    pub(super) fn listen_for_build_control_on_tcp(&mut self) {
+        let mut earlier = std::mem::take(&mut self.job_control.tcp);
+        let Some(address) = self.settings.config.build_control_listen else { return };
+        let handle = self.handle.clone();
+        self.job_control.tcp.spawn(async move {
+            earlier.shutdown().await;
+            match tokio::net::TcpListener::bind(address).await {
+                Ok(listener) => {
+                    let Some(serving) = handle.ask(|agent| agent.build_control(Listener::Tcp(listener))).await else { return };
+                    serving.await;
+                }
+                Err(error) => warn!("cannot listen for build control on {address}; correct `build_control_listen`: {error}"),
+            }
+        });
+    }
+
+    fn build_control(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
+        let (joining, leaving) = (self.handle.clone(), self.handle.clone());
+        let join = move |token: String| {
+            let handle = joining.clone();
+            async move { handle.ask(move |agent| agent.join_build_control(&token)).await? }
+        };
+        serve_build_control(listener, join, move || leaving.post(Agent::steer_jobs))
+    }
+
+    fn join_build_control(&mut self, token: &str) -> Option<watch::Receiver<u64>> {
+        let build = self.builds.values_mut().find(|build| build.record.has_token(token))?;
+        let jobs = build.jobs.as_mut()?;
+        let counts = jobs.followers.add()?;
+        if build.record.paused_by.is_some() {
+            jobs.followers.divide(jobs.slots);
+        }
+        self.steer_jobs();
+        Some(counts)
+    }
+}

@@ -1,0 +1,96 @@
+//! How many tokens a build's processes can be holding.
+//!
+//! A FIFO does not say who took a byte, and a client that is killed returns none. But each token
+//! stands for a job, and a job is at least a thread of a process that has the FIFO open, or of one
+//! beneath it. What is out beyond that number has been lost.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+
+use procfs::FromRead;
+use procfs::process::Stat;
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+#[derive(Clone, Copy, Debug)]
+struct Member {
+    parent: u32,
+    threads: u64,
+}
+
+/// With no `members`, as where there is no cgroup, it looks beneath `first` among all processes.
+pub fn most_tokens_held(fifo: &File, members: Option<Vec<u32>>, first: u32) -> u64 {
+    let all = || {
+        fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .collect()
+    };
+    let is_confined = members.is_some();
+    let read = |pid: u32| {
+        let stat = Stat::from_read(
+            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).as_bytes(),
+        )
+        .ok()?;
+        Some((
+            pid,
+            Member { parent: stat.ppid.unsigned_abs(), threads: stat.num_threads.unsigned_abs() },
+        ))
+    };
+    let members: BTreeMap<u32, Member> =
+        members.unwrap_or_else(all).into_iter().filter_map(read).collect();
+    let is_top = |pid: &u32, member: &Member| {
+        if is_confined { !members.contains_key(&member.parent) } else { *pid == first }
+    };
+    let tops: Vec<u32> =
+        members.iter().filter(|(pid, member)| is_top(pid, member)).map(|(pid, _)| *pid).collect();
+    // Not asking the file system, which may be one that the build serves and never answers.
+    let identity = |file: rustix::fs::Statx| (file.stx_dev_major, file.stx_dev_minor, file.stx_ino);
+    let ours = statx(fifo, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO)
+        .map(identity)
+        .ok();
+    let has_fifo = |pid: u32| match fs::read_dir(format!("/proc/{pid}/fd")) {
+        Ok(links) => links.flatten().any(|link| {
+            statx(CWD, link.path(), AtFlags::STATX_DONT_SYNC, StatxFlags::INO).map(identity).ok()
+                == ours
+        }),
+        Err(error) => error.kind() != std::io::ErrorKind::NotFound,
+    };
+    jobs_beneath_clients(&members, tops, has_fifo).saturating_sub(1)
+}
+
+/// A process that has children is taken to be waiting for them with one of its threads.
+fn jobs_beneath_clients(
+    members: &BTreeMap<u32, Member>,
+    tops: Vec<u32>,
+    has_fifo: impl Fn(u32) -> bool,
+) -> u64 {
+    let mut children: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
+    members.iter().for_each(|(pid, member)| children.entry(member.parent).or_default().push(*pid));
+    let mut unvisited: Vec<(u32, bool)> = tops.into_iter().map(|pid| (pid, false)).collect();
+    let mut jobs: u64 = 0;
+    while let Some((pid, is_beneath_client)) = unvisited.pop() {
+        let counts = is_beneath_client || has_fifo(pid);
+        let own = children.remove(&pid).unwrap_or_default();
+        if let Some(member) = members.get(&pid).filter(|_| counts) {
+            jobs += member.threads.saturating_sub(u64::from(!own.is_empty()));
+        }
+        unvisited.extend(own.into_iter().map(|child| (child, counts)));
+    }
+    jobs
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_runs_beneath_a_client_counts() {
+        // A shell (1) with a bystander (2) and a make (3), whose jobs are a pipeline (4) and three threads (7).
+        let tree = [(1, 0, 1), (2, 1, 9), (3, 1, 1), (4, 3, 1), (5, 4, 1), (6, 4, 1), (7, 3, 3)];
+        let members = tree.map(|(pid, parent, threads)| (pid, Member { parent, threads })).into();
+        assert_eq!(jobs_beneath_clients(&members, vec![1], |pid| pid == 3), 5);
+        assert_eq!(jobs_beneath_clients(&members, vec![1], |_| false), 0);
+    }
+}

@@ -1,0 +1,95 @@
+//! Taking tokens back from a busy client.
+//!
+//! When a job ends, make writes its token and reads it again microseconds later. A reader on
+//! another core wakes too late nearly every time. So there is one thread on each core, at real-time
+//! priority: the one on the client's own core runs before the client's `write` returns. The threads
+//! sleep unless something is owed. Without the privilege for that priority they win only by chance.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use tracing::warn;
+
+use super::Tokens;
+
+const STACK_BYTES: usize = 128 << 10;
+
+type Debtors = Arc<Mutex<Vec<Weak<Tokens>>>>;
+
+#[derive(Default)]
+pub struct Collector {
+    debtors: Debtors,
+    /// One for each thread. They are started when they are first needed.
+    wakers: Vec<Arc<OwnedFd>>,
+}
+
+impl Collector {
+    /// Replaces the list of those that owe tokens.
+    pub fn collect_from(&mut self, owing: Vec<Weak<Tokens>>, cores: &[u32]) {
+        let mut debtors = self.debtors.lock().unwrap_or_else(PoisonError::into_inner);
+        if owing.is_empty() && debtors.is_empty() {
+            return;
+        }
+        *debtors = owing;
+        drop(debtors);
+        if self.wakers.is_empty() {
+            let start = |core: &u32| {
+                start_thread(*core, self.debtors.clone())
+                    .inspect_err(|error| warn!("cannot collect job tokens: {error}"))
+                    .ok()
+            };
+            self.wakers = cores.iter().filter_map(start).collect();
+        }
+        for waker in &self.wakers {
+            let _ = rustix::io::write(waker, &1u64.to_ne_bytes());
+        }
+    }
+}
+
+fn start_thread(core: u32, debtors: Debtors) -> io::Result<Arc<OwnedFd>> {
+    let waker = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+    let woken = waker.clone();
+    std::thread::Builder::new().name("tokens".to_owned()).stack_size(STACK_BYTES).spawn(
+        move || {
+            run_first_on(core);
+            loop {
+                let known: Vec<Arc<Tokens>> = debtors
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .iter()
+                    .filter_map(Weak::upgrade)
+                    .collect();
+                let owing: Vec<&Arc<Tokens>> =
+                    known.iter().filter(|tokens| tokens.is_owed()).collect();
+                let mut watched: Vec<PollFd<'_>> =
+                    owing.iter().map(|tokens| PollFd::new(&tokens.fifo, PollFlags::IN)).collect();
+                watched.push(PollFd::new(&woken, PollFlags::IN));
+                if poll(&mut watched, None).is_err_and(|error| error != rustix::io::Errno::INTR) {
+                    return;
+                }
+                owing.iter().for_each(|tokens| tokens.settle());
+                let _ = rustix::io::read(&woken, &mut [0u8; 8]);
+            }
+        },
+    )?;
+    Ok(waker)
+}
+
+#[allow(unsafe_code)]
+fn run_first_on(core: u32) {
+    let mut only = CpuSet::new();
+    only.set(core as usize);
+    let _ = sched_setaffinity(None, &only);
+    // SAFETY: the structure is plain integers, and the call only reads it.
+    unsafe {
+        let lowest_real_time = libc::sched_param { sched_priority: 1, ..std::mem::zeroed() };
+        libc::pthread_setschedparam(
+            libc::pthread_self(),
+            libc::SCHED_FIFO,
+            &raw const lowest_real_time,
+        );
+    }
+}

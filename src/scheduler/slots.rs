@@ -1,0 +1,84 @@
+//! Sharing the cores that no build has declared, as job slots.
+//!
+//! Those that want more get equal shares of whatever the others leave. A build that uses less than
+//! its share keeps the right to it, so the shares may add up to more than there is: when it does
+//! take them, the next round takes them back from the borrowers.
+
+/// How many slots a build would use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appetite {
+    /// It leaves slots unused.
+    Uses(u64),
+    Hungry,
+}
+
+/// Every build gets at least the one slot that it runs in. Older builds get the odd ones.
+pub fn share_slots(cores: u64, appetites: &[Appetite]) -> Vec<u64> {
+    let mut modest: Vec<u64> = appetites
+        .iter()
+        .filter_map(|appetite| match appetite {
+            Appetite::Uses(slots) => Some((*slots).max(1)),
+            Appetite::Hungry => None,
+        })
+        .collect();
+    modest.sort_unstable();
+    let (mut left, mut sharers) = (cores, appetites.len() as u64);
+    let fair = cores.checked_div(sharers).unwrap_or(0);
+    for used in modest {
+        if used <= left / sharers {
+            (left, sharers) = (left - used, sharers - 1);
+        }
+    }
+    let level = left.checked_div(sharers).unwrap_or(cores);
+    let mut odd = left.checked_rem(sharers).unwrap_or(0);
+    let share = |appetite: &Appetite| match *appetite {
+        // One more than it uses, which is how it can show that it has grown hungry.
+        Appetite::Uses(used) if used <= level => fair.max(level.min(used.saturating_add(1))),
+        _ if odd > 0 => {
+            odd -= 1;
+            level + 1
+        }
+        _ => level,
+    };
+    appetites.iter().map(share).map(|slots| slots.max(1)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::Appetite::{Hungry, Uses};
+    use super::*;
+
+    #[test]
+    fn a_lone_build_gets_every_core_and_rivals_share() {
+        assert_eq!(share_slots(8, &[Uses(1)]), [8]);
+        assert_eq!(share_slots(8, &[Hungry, Hungry, Hungry]), [3, 3, 2]);
+        assert_eq!(share_slots(8, &[Uses(1), Hungry]), [4, 7]);
+        assert_eq!(share_slots(0, &[Hungry, Uses(3)]), [1, 1]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(512))]
+
+        /// Each build runs as many jobs as it has, up to its slots, and we see only whether it took them all.
+        #[test]
+        fn the_shares_settle_with_no_core_idle_and_none_overfull(cores in 1..40u64, jobs in prop::collection::vec(1..30u64, 1..8)) {
+            let mut slots = share_slots(cores, &vec![Uses(1); jobs.len()]);
+            let running = |slots: &[u64]| jobs.iter().zip(slots).map(|(jobs, slots)| *jobs.min(slots)).collect::<Vec<_>>();
+            let mut recent = Vec::new();
+            for round in 0..60 {
+                let seen: Vec<_> = jobs.iter().zip(&slots).map(|(jobs, slots)| if jobs >= slots { Hungry } else { Uses(*jobs) }).collect();
+                slots = share_slots(cores, &seen);
+                recent.extend((round >= 56).then(|| running(&slots)));
+            }
+            for running in recent {
+                let total: u64 = running.iter().sum();
+                prop_assert!(total <= cores.max(jobs.len() as u64), "overfull: {running:?}");
+                prop_assert_eq!(total.min(cores), cores.min(jobs.iter().sum()), "idle: {:?}", &running);
+                let held_back = running.iter().zip(&jobs).filter(|(running, jobs)| running < jobs).map(|(running, _)| *running).min();
+                prop_assert!(held_back.is_none_or(|least| running.iter().all(|other| *other <= least + 1)), "unfair: {running:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Real make and ninja follow a grant's jobserver. The old guest has make 4.3, the current one 4.4.
+
+use super::guix_kit::guile;
+use super::nixos_guix_sources::{self as sources, CHECKOUT};
+use crate::harness::{Guest::Current, cases};
+use crate::kit::Via::Run;
+use crate::kit::nix::Derivation;
+use crate::kit::{Build, Project, agent, sh, wait_until};
+
+cases![
+    make_runs_the_granted_jobs,
+    ninja_runs_the_granted_jobs.only(Current),
+    rivals_share_and_the_survivor_takes_over.only(Current),
+    idle_slots_are_lent_and_declared_ones_are_not,
+    make_follows_the_offer_up_and_down,
+    ninja_follows_its_grant_up_and_down.only(Current),
+    killed_clients_lose_no_token,
+    tokens_survive_a_restart,
+    nix_hook_follows_the_jobserver.only(Current),
+    guix_hook_follows_the_jobserver.only(Current),
+];
+
+/// More than the guest has cores, so that no tool's own default could give the same count.
+const OFFER: &str = "cpu:6 mem:512M";
+
+/// A grant in which `tool` builds a project in the background.
+fn building(name: &str, needs: &str, tool: &str) -> (Build, Project) {
+    let (mut build, project) = (Run.running(name, needs), Project::new(name));
+    build.sh(&format!("/usr/bin/{tool} -C {} >/dev/null &", project.directory));
+    (build, project)
+}
+
+fn cancel(build: Build) {
+    sh(&format!("buildgovernor cancel {}", build.name()));
+    build.outcome().failed();
+}
+
+fn runs_the_granted_jobs(tool: &str) {
+    agent::offer(OFFER);
+    let (mut build, mut project) = building("five", "cpu:5", tool);
+    project.assert_runs(5);
+    assert_eq!(build.sh("cat $gate/jobs"), "5");
+    cancel(build);
+}
+
+fn make_runs_the_granted_jobs() {
+    runs_the_granted_jobs("make");
+}
+
+fn ninja_runs_the_granted_jobs() {
+    runs_the_granted_jobs("ninja");
+}
+
+fn rivals_share_and_the_survivor_takes_over() {
+    agent::offer(OFFER);
+    let (make, mut made) = building("make", "", "make");
+    made.assert_runs(6);
+    let (ninja, mut ninjas) = building("ninja", "", "ninja");
+    ninjas.settle_at(3);
+    made.settle_at(3);
+    ninjas.assert_runs(3);
+    cancel(make);
+    ninjas.settle_at(6);
+    cancel(ninja);
+}
+
+fn idle_slots_are_lent_and_declared_ones_are_not() {
+    agent::offer(OFFER);
+    let (serial, declared) = (Run.running("serial", ""), Run.running("declared", "cpu:1"));
+    let (wide, mut project) = building("wide", "", "make");
+    project.assert_runs(4);
+    declared.finish();
+    project.assert_runs(5);
+    serial.finish();
+    project.assert_runs(6);
+    cancel(wide);
+}
+
+fn make_follows_the_offer_up_and_down() {
+    agent::offer(OFFER);
+    sh("buildgovernor set cpu:2");
+    let (build, mut project) = building("long", "", "make");
+    project.assert_runs(2);
+    sh("buildgovernor set cpu:7 --for 8s");
+    project.assert_runs(7);
+    agent::wait_for("the time is up", |status| status.capacity["cpu"] == 2);
+    assert_eq!(project.running(), 7, "shrinking kills nothing");
+    project.settle_at(2);
+    sh("buildgovernor set --reset");
+    project.assert_runs(6);
+    cancel(build);
+}
+
+fn ninja_follows_its_grant_up_and_down() {
+    agent::offer(OFFER);
+    let (mut build, mut project) = building("long", "cpu:1", "ninja");
+    project.assert_runs(1);
+    sh("buildgovernor set --grant long cpu:5 --for 10s");
+    assert_eq!(build.sh("nproc"), "2");
+    project.settle_at(5);
+    agent::wait_for("the time is up", |status| status.remaining["cpu"] == 5);
+    project.settle_at(1);
+    assert_eq!(build.sh("nproc"), "1");
+    cancel(build);
+}
+
+fn killed_clients_lose_no_token() {
+    agent::offer(OFFER);
+    let (mut build, mut project) = building("killer", "cpu:6", "make");
+    project.assert_runs(6);
+    // Beside the survivor, which keeps the FIFO open throughout, they compete for what it returns.
+    let victim =
+        "printf 'all: a b c d e f g h\\na b c d e f g h:\\n\\t@usleep 20000\\n' >/tmp/victim.mk";
+    build.sh(victim);
+    for round in 0..100u32 {
+        let microseconds = round.wrapping_mul(2_654_435_761) % 150_000;
+        build.sh(&format!("/usr/bin/make -f /tmp/victim.mk >/dev/null 2>&1 & usleep {microseconds}; kill -KILL $! 2>/dev/null; wait $!; true"));
+        project.end_one_job();
+    }
+    project.assert_runs(6);
+
+    // Killed with every token in hand, and then some that nobody was given.
+    build.sh("killall -KILL make");
+    project.forget_jobs();
+    wait_until("the tokens are back", || build.sh("probe unread $gate/jobserver") == "5");
+    build.sh("printf 0123456789 >$gate/jobserver");
+    wait_until("the surplus is dropped", || build.sh("probe unread $gate/jobserver") == "5");
+    build.finish();
+}
+
+fn tokens_survive_a_restart() {
+    agent::offer(OFFER);
+    let (busy, mut project) = building("busy", "cpu:3", "make");
+    let mut idle = Run.running("idle", "cpu:3");
+    project.assert_runs(3);
+    sh("systemctl restart buildgovernor.service");
+    project.assert_runs(3);
+    wait_until("the tokens are there", || idle.sh("probe unread $gate/jobserver") == "2");
+    idle.finish();
+    cancel(busy);
+}
+
+/// A sandbox that has the guest's own dynamic programs.
+fn sandbox_with_tools(name: &str, needs: &str) -> Build {
+    let paths = "/usr /lib64=/usr/lib64 /lib=/usr/lib /opt/vm-tests/checkout";
+    Build::of(&Derivation::new(name, needs), &format!("--option extra-sandbox-paths '{paths}'"))
+}
+
+fn nix_hook_follows_the_jobserver() {
+    agent::offer(OFFER);
+    sources::install();
+    let (mut serial, mut parallel) = (Project::new("serial"), Project::new("parallel"));
+    let package = "withJobserver { overrideAttrs = change: change { }; }";
+    sh(&format!(
+        "nix-instantiate --eval --raw -E 'with (import {CHECKOUT} {{ }}).lib; ({package}).postHook' >{0}/build
+        echo 'make -C {0} & make -j2 -C {1} & wait' >>{0}/build",
+        serial.directory, parallel.directory
+    ));
+    let mut build = sandbox_with_tools("hooked", "cpu:4");
+    build.sh(&format!("PATH=/usr/bin /usr/bin/bash -eu {}/build >/dev/null &", serial.directory));
+    serial.assert_runs(1);
+    parallel.assert_runs(4);
+    sh("buildgovernor set --grant hooked cpu:2");
+    parallel.settle_at(2);
+    cancel(build);
+}
+
+fn guix_hook_follows_the_jobserver() {
+    agent::offer(OFFER);
+    sources::install();
+    let mut project = Project::new("parallel");
+    let directory = project.directory.clone();
+    sh(&format!("{} >{directory}/phases.scm", guile("jobserver.scm")));
+    let mut build = sandbox_with_tools("hooked", "cpu:4");
+    build.sh(&format!("PATH=/usr/bin /usr/bin/guile-3.0 --no-auto-compile {directory}/phases.scm make -j 2 -C {directory} >&4 2>&4 &"));
+    project.assert_runs(4);
+    cancel(build);
+}

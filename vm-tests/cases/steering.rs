@@ -1,0 +1,130 @@
+//! Pausing, cancelling, draining and setting, and who may.
+
+use crate::harness::cases;
+use crate::kit::Via::{self, Nix, Run};
+use crate::kit::agent::{self, USUAL_OFFER};
+use crate::kit::{Build, MIB, TOOLS, as_user, attempt, sh};
+
+cases![
+    paused_build_stands_still_through_a_restart(Nix, Run),
+    drained_host_finishes_what_runs_and_admits_nothing,
+    cancelled_builds_are_told_why(Nix, Run),
+    lowering_the_offer_kills_nothing,
+    memory_of_a_grant_can_be_raised,
+    only_root_steers_what_is_not_its_own,
+    builds_yield_to_other_work,
+    declared_core_is_kept_on_a_smaller_offer,
+];
+
+fn paused_build_stands_still_through_a_restart(via: Via) {
+    agent::offer(USUAL_OFFER);
+    let mut build = via.running("napper", "mem:64M");
+    sh("buildgovernor pause napper");
+    build.client.wait_for_log("buildgovernor: paused by user 0");
+    build.begin("echo awake");
+    sh("systemctl restart buildgovernor.service");
+    build.assert_blocked();
+    sh("buildgovernor resume");
+    build.end().said("awake");
+    build.finish();
+}
+
+fn drained_host_finishes_what_runs_and_admits_nothing() {
+    agent::offer(USUAL_OFFER);
+    let running = Run.running("running", "");
+    sh("buildgovernor drain");
+    let mut held = Nix.waiting("held", "");
+    held.client.wait_for_log("the host is drained");
+    let governor = "org.buildgovernor.Governor1";
+    assert_eq!(
+        sh(&format!(
+            "busctl get-property {governor} /org/buildgovernor/Governor1 {governor} Accepting"
+        )),
+        "b false"
+    );
+    running.finish();
+    held.assert_waiting();
+    sh("buildgovernor undrain");
+    held.finish();
+}
+
+fn cancelled_builds_are_told_why(via: Via) {
+    agent::offer(USUAL_OFFER);
+    let (running, waiting) = (via.running("job-1", "mem:512M"), via.waiting("job-2", "mem:512M"));
+    attempt("buildgovernor cancel job").failed().said("no build is called `job`");
+    sh("buildgovernor cancel job-2; buildgovernor cancel 'job-*'");
+    waiting.refused().said("cancelled by user 0");
+    running.outcome().failed().said("cancelled by user 0");
+}
+
+fn lowering_the_offer_kills_nothing() {
+    agent::offer(USUAL_OFFER);
+    let (mut declared, mut elastic) =
+        (Run.running("declared", "mem:256M"), Run.running("elastic", ""));
+    let waiting = Run.waiting("waiting", "mem:512M");
+    sh("buildgovernor set mem:64M");
+    declared.sh("probe allocate 200");
+    elastic.sh("probe allocate 200");
+    Run.submit("new", "mem:128M").refused().said("this host is set to mem:64M");
+    declared.finish();
+    elastic.finish();
+    sh("buildgovernor set --reset");
+    waiting.finish();
+}
+
+fn memory_of_a_grant_can_be_raised() {
+    agent::offer(USUAL_OFFER);
+    let mut build = Run.running("growing", "mem:64M");
+    attempt("buildgovernor set --grant growing mem:1").failed().said("only mem:448M is free");
+    attempt("buildgovernor set --grant growing mem:32M").failed().said("can only be raised");
+    sh("buildgovernor set --grant growing mem:256M");
+    let holder = build.sh("probe hold 150");
+    attempt("buildgovernor set --grant growing --reset").failed().said("uses more memory");
+    build.sh(&format!("kill {holder}"));
+    agent::wait_for("it can go back", |status| {
+        attempt("buildgovernor set --grant growing --reset");
+        status.remaining["mem"] == 448 * MIB
+    });
+    build.finish();
+}
+
+fn only_root_steers_what_is_not_its_own() {
+    agent::offer(USUAL_OFFER);
+    let roots = Run.running("roots", "");
+    let mut own = Build::under("own", &as_user("member", "buildgovernor run --name own --"));
+    own.wait_until_running();
+    for command in ["pause roots", "cancel roots", "set --grant roots cpu:1", "set cpu:1", "drain"]
+    {
+        attempt(&as_user("member", &format!("buildgovernor {command}"))).failed().said("only root");
+    }
+    for command in ["pause", "resume", "set --grant own cpu:1"] {
+        sh(&as_user("member", &format!("buildgovernor {command}")));
+    }
+    assert_eq!(own.sh("nproc"), "1");
+    own.finish();
+    roots.finish();
+}
+
+/// Both spin on both cores, where equal weights would give each one.
+fn builds_yield_to_other_work() {
+    agent::offer(USUAL_OFFER);
+    let mut build = Run.running("background", "");
+    sh(&format!("systemd-run --quiet --unit foreground -p CPUWeight=100 {TOOLS}/probe spin 2 60"));
+    let cores: f64 = build.sh("probe spin 2 3").parse().unwrap();
+    sh("systemctl stop foreground");
+    assert!(cores < 0.7, "the build got {cores} cores");
+    build.finish();
+}
+
+fn declared_core_is_kept_on_a_smaller_offer() {
+    agent::offer("cpu:1 mem:512M");
+    let mut rival = Run.running("rival", "");
+    assert_eq!(rival.sh("nproc"), "1");
+    let spinner = rival.sh("while :; do :; done >/dev/null 2>&1 & echo $!");
+    let mut declared = Run.running("declared", "cpu:1");
+    let share: f64 = declared.sh("probe spin 1 3").parse().unwrap();
+    assert!(share > 0.75, "the declared build got {share} of its core");
+    rival.sh(&format!("kill {spinner}"));
+    declared.finish();
+    rival.finish();
+}

@@ -1,0 +1,83 @@
+//! A project for make or ninja whose every job runs until the test ends it, so they can be counted.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::thread::sleep;
+use std::time::Duration;
+
+use super::{SHARED_DIRECTORY, TOOLS, sh, wait_until};
+
+const JOBS: usize = 300;
+/// How long no further job must start for the count to be taken as final.
+const QUIET: Duration = Duration::from_millis(400);
+
+pub struct Project {
+    pub directory: String,
+    listener: UnixListener,
+    running: VecDeque<UnixStream>,
+}
+
+impl Project {
+    pub fn new(name: &str) -> Project {
+        let directory = format!("{SHARED_DIRECTORY}/project-{}-{name}", std::process::id());
+        fs::create_dir(&directory).unwrap();
+        let job = format!("{TOOLS}/probe obey {directory}/socket");
+        let targets = (0..JOBS).map(|number| format!("job{number}")).collect::<Vec<_>>().join(" ");
+        let makefile = format!("SHELL := {TOOLS}/sh\nall: {targets}\n{targets}:\n\t@{job}\n");
+        fs::write(format!("{directory}/Makefile"), makefile).unwrap();
+        let edges: String =
+            targets.split(' ').map(|target| format!("build {target}: job\n")).collect();
+        fs::write(
+            format!("{directory}/build.ninja"),
+            format!("rule job\n  command = {job}\n{edges}"),
+        )
+        .unwrap();
+        let listener = UnixListener::bind(format!("{directory}/socket")).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        sh(&format!("chmod -R a+rwX {directory}"));
+        Project { directory, listener, running: VecDeque::new() }
+    }
+
+    pub fn running(&mut self) -> usize {
+        self.running.extend(std::iter::from_fn(|| Some(self.listener.accept().ok()?.0)));
+        self.running.len()
+    }
+
+    pub fn end_one_job(&mut self) {
+        self.running.pop_front();
+    }
+
+    /// Forgets jobs that have been killed.
+    pub fn forget_jobs(&mut self) {
+        self.running();
+        self.running.clear();
+    }
+
+    /// Asserts that this many jobs run, and still do as jobs end and others start.
+    #[track_caller]
+    pub fn assert_runs(&mut self, count: usize) {
+        for _ in 0..4 {
+            wait_until(&format!("{count} jobs run"), || self.running() >= count);
+            assert_eq!(self.running(), count);
+            self.end_one_job();
+        }
+        wait_until(&format!("{count} jobs run"), || self.running() >= count);
+        sleep(QUIET);
+        assert_eq!(self.running(), count);
+    }
+
+    /// Ends jobs one by one until this many run. A client sees a change only when a job ends.
+    #[track_caller]
+    pub fn settle_at(&mut self, count: usize) {
+        for _ in 0..self.running().abs_diff(count) + 8 {
+            self.end_one_job();
+            wait_until("a job runs", || self.running() > 0);
+            sleep(QUIET);
+            if self.running() == count {
+                break;
+            }
+        }
+        self.assert_runs(count);
+    }
+}
