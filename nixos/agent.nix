@@ -47,7 +47,9 @@ in
       serviceConfig.ExecReload = [
         ""
         "${pkgs.coreutils}/bin/kill -HUP $MAINPID"
-      ];
+      ]
+      # A path unit misses a change that comes while systemd reloads, as it does during a switch.
+      ++ lib.optional cfg.governNix "systemctl start --no-block buildgovernor-nix-settings.service";
     };
   };
 }

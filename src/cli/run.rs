@@ -59,6 +59,12 @@ pub fn run(mut arguments: Run) -> Result<ExitCode> {
     let quiet = arguments.quiet
         || enclosing.zip(socket.parent()).is_some_and(|(grant, agent)| grant.starts_with(agent));
     let mut child = Child::fork(&arguments.command, |command, directory| {
+        if !directory.exists() {
+            complain(
+                "this mount namespace does not have the gate, so the command gets no directory or jobserver",
+            );
+            return Ok(Vec::new());
+        }
         export_grant(command, directory)?;
         export_jobserver(command, &directory.join(JOBSERVER)).context("cannot open the jobserver")
     })?;

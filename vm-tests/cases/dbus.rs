@@ -10,7 +10,7 @@ use crate::kit::Via::{Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::bus::Transport::{self, Socket, System};
 use crate::kit::bus::{Bus, GOVERNOR, ROOT};
-use crate::kit::{Build, MIB, Status, assert_contains, cgroups, sh, wait_until};
+use crate::kit::{Build, MIB, Status, assert_contains, attempt, cgroups, sh, wait_until};
 
 cases![
     remaining_falls_and_comes_back,
@@ -18,6 +18,8 @@ cases![
     lease_counts_until_it_is_closed(System, Socket),
     pidfd_is_confined_until_it_exits(System, Socket),
     acquire_names_its_errors,
+    reservation_is_claimed_or_expires,
+    grants_are_listed_by_the_object_manager,
 ];
 
 fn remaining_falls_and_comes_back() {
@@ -99,4 +101,39 @@ fn acquire_names_its_errors() {
         let error = bus.acquire(&[need], &[("wait", false.into())]).unwrap_err();
         assert_contains(&error.to_string(), name);
     }
+}
+
+fn reservation_is_claimed_or_expires() {
+    agent::offer(USUAL_OFFER);
+    let reserve = |milliseconds: u32| {
+        attempt(&format!(
+            "busctl call {GOVERNOR} {ROOT} {GOVERNOR} Reserve 'asua{{sv}}' 1 mem:512M {milliseconds} 0"
+        ))
+    };
+    let reply = reserve(60_000).succeeded().stdout;
+    reserve(60_000).failed().said("no capacity now");
+    let earlier = Run.waiting("earlier", "mem:256M");
+    let bus = Bus::connect(System);
+    let claimed = bus
+        .acquire(&["mem:512M"], &[("reservation", reply.split('"').nth(1).unwrap().into())])
+        .unwrap();
+    assert_eq!(bus.state(&claimed), "granted");
+    drop(claimed);
+    earlier.finish();
+
+    reserve(500).succeeded();
+    agent::wait_for("it expires", Status::is_idle);
+}
+
+fn grants_are_listed_by_the_object_manager() {
+    agent::offer(USUAL_OFFER);
+    let build = Nix.running("listed", "mem:64M");
+    let path = format!("{ROOT}/grants/{}", agent::status().grant("listed").id);
+    let objects = sh(&format!(
+        "busctl call {GOVERNOR} {ROOT} org.freedesktop.DBus.ObjectManager GetManagedObjects"
+    ));
+    assert_contains(&objects, &format!("\"{path}\""));
+    assert_contains(&objects, "\"Name\" s \"listed\"");
+    assert_contains(&sh(&format!("busctl tree {GOVERNOR}")), &path);
+    build.finish();
 }

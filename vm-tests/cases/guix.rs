@@ -36,6 +36,11 @@ fn builds_are_governed(kind: Kind) {
     let _store = connect(kind, agent::USUAL_OFFER, &(drm::config(1) + rule));
     check_one_ledger_with_nix_and_run();
     check_caps_and_refusals();
+    // The daemon's /dev/full dies with the gate, and the next builds need the agent to replace it.
+    sh(
+        "gate=$(pgrep --full '^buildgovernor gate'); kill -KILL $gate; while [ -e /proc/$gate ]; do sleep 0.1; done",
+    );
+    agent::status();
     check_devices();
 }
 

@@ -6,10 +6,11 @@ use crate::harness::cases;
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::nix::Derivation;
-use crate::kit::{Build, MIB, wait_until};
+use crate::kit::{Build, MIB, TOOLS, sh, wait_until};
 
 cases![
     build_past_its_memory_dies_alone(Nix, Run),
+    files_left_in_a_tmpfs_cost_the_next_build_nothing,
     one_cpu_is_seen_and_enforced,
     builds_get_different_cores,
     grant_file_says_what_is_held(Nix, Run),
@@ -74,4 +75,12 @@ fn waiting_never_trips_max_silent_time() {
     quiet.assert_waiting();
     holder.finish();
     quiet.finish();
+}
+
+fn files_left_in_a_tmpfs_cost_the_next_build_nothing() {
+    agent::offer(USUAL_OFFER);
+    sh("buildgovernor run --need mem:512M -- fallocate --length 300M /dev/shm/left-behind");
+    sh(&format!(
+        "buildgovernor run --need mem:512M -- {TOOLS}/probe allocate 300; rm /dev/shm/left-behind"
+    ));
 }

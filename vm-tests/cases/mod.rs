@@ -1,5 +1,6 @@
 //! Every case, by topic.
 
+mod absence;
 mod access;
 mod arrival;
 mod broken_nodes;
@@ -20,6 +21,7 @@ mod nixos;
 mod nixos_guix_sources;
 mod pool;
 mod proxy;
+mod pure_v1;
 mod queue;
 mod refusal;
 mod release;
@@ -36,6 +38,7 @@ pub fn all() -> Vec<Case> {
     let topics = [
         setup::cases(),
         standalone::cases(),
+        pure_v1::cases(),
         config::cases(),
         run::cases(),
         refusal::cases(),
@@ -47,6 +50,7 @@ pub fn all() -> Vec<Case> {
         dbus::cases(),
         access::cases(),
         restart::cases(),
+        absence::cases(),
         steering::cases(),
         jobserver::cases(),
         build_control::cases(),

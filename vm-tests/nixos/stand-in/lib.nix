@@ -26,6 +26,7 @@ let
     importTOML = file: fromTOML (readFile file);
     escapeShellArgs =
       words: toString (map (word: "'${builtins.replaceStrings [ "'" ] [ "'\\''" ] word}'") words);
+    optional = condition: item: if condition then [ item ] else [ ];
     getExe = package: "${package}/bin/${package.meta.mainProgram}";
   };
 in
