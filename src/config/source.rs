@@ -45,7 +45,22 @@ impl Source<'_> {
     pub fn syntax_error(&self, error: &toml::de::Error) -> ConfigError {
         let span = error.span().unwrap_or_default();
         let line = self.text.lines().nth(self.line(&span) - 1).unwrap_or_default();
-        self.error(span, format_args!("{}, in: {}", error.message().trim(), label(line.trim())))
+        let is_lookalike = |c: &char| {
+            !c.is_ascii() && (c.is_whitespace() || ('\u{2018}'..='\u{201f}').contains(c))
+        };
+        let hint = line
+            .chars()
+            .find(is_lookalike)
+            .map(|c| format!("; replace its U+{:04X} with a plain space or quote", u32::from(c)));
+        self.error(
+            span,
+            format_args!(
+                "{}, in: {}{}",
+                error.message().trim(),
+                label(line.trim()),
+                hint.unwrap_or_default()
+            ),
+        )
     }
 }
 

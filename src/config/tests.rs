@@ -53,6 +53,7 @@ fn a_mistake_gets_its_line_and_its_fix() {
         ("[devices.gpu]\nshared = ['dev/a']", 2, "start it with /"),
         ("[devices.gpu]\ndiscover = ['3dfx']", 2, "use \"nvidia\""),
         ("features = 'gpu:3'\n[devices.gpu]\nunits = [['/dev/a']]", 2, "take it out of `features`"),
+        ("groups =\u{a0}'a'", 1, "replace its U+00A0"),
         ("groups = ['a.b']", 1, "cannot name a group"),
         ("memory_reserve = 'half'", 1, "is not a size"),
     ] {
