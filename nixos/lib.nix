@@ -71,6 +71,8 @@ let
   useJobserver = ''
     if [ -p /dev/buildgovernor/jobserver ]; then
       export CARGO_MAKEFLAGS=--jobserver-auth=fifo:/dev/buildgovernor/jobserver
+      # On one core, a parallel build would pass the -j1 of a serial one, and could never grow.
+      [ "''${NIX_BUILD_CORES-}" != 1 ] || NIX_BUILD_CORES=2
       withBuildgovernorJobs() {
         local word words=() flags=''${MAKEFLAGS-}
         for word in "$@"; do

@@ -10,7 +10,8 @@
 (define %wrapper
   ;; The build systems pass -j, which turns a jobserver's client off.  A call
   ;; with no count, or with 1, is meant to be serial and stays so.
-  "previous=
+  "[ -p \"${jobserver#*:}\" ] || exec \"$program\" \"$@\"
+previous=
 for word; do
   shift
   case $previous$word in
@@ -27,8 +28,9 @@ exec \"$program\" \"$@\" $previous
   #~(lambda _
       (define fifo "/dev/buildgovernor/jobserver")
       (define jobserver (string-append "--jobserver-auth=fifo:" fifo))
+      (define directory "/tmp/buildgovernor-jobserver")
 
-      (define (wrap directory name)
+      (define (wrap name)
         (let ((program (which name))
               (wrapper (string-append directory "/" name)))
           (when program
@@ -38,22 +40,27 @@ exec \"$program\" \"$@\" $previous
                         (which "sh") program jobserver #$%wrapper)))
             (chmod wrapper #o755))))
 
-      ;; On a host without the agent the package builds as it always did.
+      ;; The wrappers are there with or without the agent, so that an output
+      ;; that records where make was is the same on every host.
+      (mkdir-p directory)
+      (for-each wrap '("make" "ninja"))
+      (setenv "PATH" (string-append directory ":" (getenv "PATH")))
+
       (when (file-exists? fifo)
-        (let ((directory (mkdtemp (string-append (or (getenv "TMPDIR") "/tmp")
-                                                 "/jobserver-XXXXXX"))))
-          (wrap directory "make")
-          (wrap directory "ninja")
-          (setenv "PATH" (string-append directory ":" (getenv "PATH")))
-          (setenv "CARGO_MAKEFLAGS" jobserver)))))
+        (setenv "CARGO_MAKEFLAGS" jobserver)
+        ;; On one core, a parallel build would pass the -j 1 of a serial one,
+        ;; and could never grow.
+        (when (= 1 (parallel-job-count))
+          (setenv "NIX_BUILD_CORES" "2")))))
 
 (define (package-with-jobserver original)
   "Return a variant of ORIGINAL whose make, ninja and cargo follow the agent's
-jobserver from its 'build' phase on.  This changes its store file name."
+jobserver.  This changes its store file name."
   (package
     (inherit original)
     (arguments
      (substitute-keyword-arguments (package-arguments original)
        ((#:phases phases #~%standard-phases)
         #~(modify-phases #$phases
-            (add-before 'build 'use-jobserver #$use-jobserver-phase)))))))
+            ;; Before 'configure', where CMake notes which make to run.
+            (add-after 'set-paths 'use-jobserver #$use-jobserver-phase)))))))

@@ -51,11 +51,9 @@ impl Agent {
     pub(super) fn observe(&mut self) {
         let elastic = self.scheduler.grants().filter(|(_, grant)| grant.cap(MEM).is_none());
         let in_use = |(id, _): (Id, _)| {
-            Some((id, self.builds.get(&id)?.cgroup(&self.site.tree)?.unreclaimable_memory()?))
+            Some((id, self.builds.get(&id)?.cgroup(&self.site.tree)?.memory_needed()?))
         };
-        // An eighth more, for the program text and files that it cannot work without.
-        let uses: Vec<(Id, u64)> =
-            elastic.filter_map(in_use).map(|(id, bytes)| (id, bytes + bytes / 8)).collect();
+        let uses: Vec<(Id, u64)> = elastic.filter_map(in_use).collect();
         if !uses.is_empty() {
             self.feed(Event::Observed(uses));
         }

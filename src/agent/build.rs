@@ -60,7 +60,7 @@ pub(super) struct Record {
     pub cgroup_owner: Option<(u32, u32)>,
     pub log: Option<LogIdentity>,
     pub mounts: Vec<Bind>,
-    /// The offer of memory when it was admitted. A smaller one later takes nothing from it.
+    /// The largest offer of memory since it was admitted. A smaller one later takes nothing from it.
     pub memory_offered: Option<u64>,
     /// The secret that claims a reservation, or joins a build's control.
     pub token: Option<String>,
@@ -68,6 +68,7 @@ pub(super) struct Record {
     /// Its needs before any override was added to them.
     pub asked: Option<Needs>,
     pub overrides: Overrides,
+    pub set_by: Option<u32>,
     pub paused_by: Option<u32>,
 }
 

@@ -77,7 +77,7 @@ impl From<std::io::Error> for Denial {
 impl Agent {
     pub fn fits(&mut self, words: &[String]) -> Result<Verdict, Denial> {
         let needs = self.settings.config.apply_rules("", &self.parse(words)?);
-        let request = Request::sized(needs, &self.scheduler.offered().offer);
+        let request = self.scheduler.size(needs);
         Ok(self.judge(&request))
     }
 
@@ -100,11 +100,8 @@ impl Agent {
         {
             return self.draw_on(parent, &needs);
         }
-        let request = if process.is_some() {
-            Request::sized(needs, &self.scheduler.offered().offer)
-        } else {
-            Request::exact(needs)
-        };
+        let request =
+            if process.is_some() { self.scheduler.size(needs) } else { Request::exact(needs) };
         let reservation = wish.reservation.as_ref().and_then(|token| {
             self.builds
                 .values()
@@ -145,10 +142,8 @@ impl Agent {
         }
         let name = label(name.unwrap_or("reservation"));
         let needs = self.settings.config.apply_rules(&name, &self.parse(words)?);
-        let request = Request {
-            expires: Some(host::now() + lifetime),
-            ..Request::sized(needs, &self.scheduler.offered().offer)
-        };
+        let request =
+            Request { expires: Some(host::now() + lifetime), ..self.scheduler.size(needs) };
         self.insist(&request, true)?;
         let token = host::random_token()?;
         let mut record = self.new_record(name, Source::Reservation, caller.uid);

@@ -150,7 +150,16 @@ impl Agent {
         let cores = match own {
             Some(count) => grant.holding.cores.iter().copied().take(count as usize).collect(),
             None if offered.len() < self.resources.cores.len() || build.access.is_some() => {
-                offered.to_vec()
+                // From a different core for each, so that limited builds do not all crowd the first.
+                let in_turn = offered
+                    .iter()
+                    .cycle()
+                    .skip(build.record.id as usize % offered.len().max(1))
+                    .take(offered.len());
+                in_turn
+                    .take(build.core_limit().map_or(usize::MAX, |limit| limit as usize))
+                    .copied()
+                    .collect()
             }
             None => Vec::new(),
         };

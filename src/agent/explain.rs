@@ -19,6 +19,12 @@ impl Agent {
         self.say_with(id, line, "");
     }
 
+    pub(super) fn say_once(&mut self, id: Id, line: String) {
+        if self.builds.get(&id).is_some_and(|build| !build.said.contains(&line)) {
+            self.say(id, line);
+        }
+    }
+
     /// `postscript` goes to a sandbox's log alone, and does not make an old line new.
     fn say_with(&mut self, id: Id, line: String, postscript: &str) {
         let Some(build) = self.builds.get_mut(&id) else { return };

@@ -112,7 +112,8 @@ impl Agent {
         }
     }
 
-    /// What the build uses that it holds only through `group`.
+    /// What the build uses that it holds only through `group`. If nothing, its memory limit is
+    /// lowered already.
     fn still_used(&self, id: Id, group: &str) -> Option<String> {
         let (build, grant) = (self.builds.get(&id)?, self.scheduler.grant(id)?);
         let cgroup = build.cgroup(&self.site.tree)?;
@@ -141,7 +142,7 @@ impl Agent {
         }
         let cap_outside =
             grant.cap(MEM)?.saturating_sub(grant.request.needs.groups.get(group)?.amount(MEM)?);
-        (cgroup.unreclaimable_memory()? > cap_outside)
+        (!cgroup.try_lowering_memory(cap_outside))
             .then(|| format!("it uses more than mem:{}", spell_amount(MEM, cap_outside)))
     }
 

@@ -36,14 +36,25 @@ pub(super) struct JobControl {
 }
 
 impl Build {
-    /// The cores that it is held to: what it declares, or what it has been set to.
+    /// The cores that are its own: what it declares, or what that has been set to.
     pub fn cores(&self, grant: &Grant) -> Option<u64> {
-        self.record.overrides.in_force().stated(CPU).or(grant.cap(CPU))
+        grant.cap(CPU).map(|declared| self.core_limit().unwrap_or(declared))
+    }
+
+    pub fn core_limit(&self) -> Option<u64> {
+        self.record.overrides.in_force().stated(CPU)
     }
 
     fn appetite(&mut self) -> Option<Appetite> {
+        let limit = self.core_limit();
         let jobs = self.jobs.as_mut()?;
-        Some(if jobs.followers.count() > 0 { Appetite::Hungry } else { jobs.tokens.appetite() })
+        let appetite =
+            if jobs.followers.count() > 0 { Appetite::Hungry } else { jobs.tokens.appetite() };
+        Some(
+            limit
+                .filter(|limit| appetite == Appetite::Hungry && jobs.slots >= *limit)
+                .map_or(appetite, Appetite::Uses),
+        )
     }
 }
 
@@ -99,6 +110,7 @@ impl Agent {
     /// Returns its tokens if some are still to come back.
     fn give_slots(&mut self, id: Id, slots: u64) -> Option<std::sync::Weak<Tokens>> {
         let build = self.builds.get_mut(&id)?;
+        let slots = slots.min(build.core_limit().unwrap_or(slots));
         let jobs = build.jobs.as_mut()?;
         jobs.tokens.set_slots(slots);
         jobs.followers.divide(slots);

@@ -94,6 +94,7 @@ impl Agent {
         self.advertise_to_nix(&self.resources.offer(&self.settings.config, &self.inventory));
         self.observe();
         self.feed(Event::Offered(capacity));
+        self.promise_memory_offer();
         if devices_changed || earlier_cores != self.scheduler.offered_cores().len() {
             let running: Vec<Id> = self.scheduler.grants().map(|(id, _)| id).collect();
             running.into_iter().for_each(|id| self.enforce_or_kill(id));

@@ -68,6 +68,19 @@ impl Agent {
         }
     }
 
+    /// Running builds may grow into a larger offer, which must then last as long as they do.
+    pub(super) fn promise_memory_offer(&mut self) {
+        let offered = self.scheduler.capacity().stated(MEM);
+        for build in self
+            .builds
+            .values_mut()
+            .filter(|build| build.is_granted() && build.record.memory_offered < offered)
+        {
+            build.record.memory_offered = offered;
+            self.store.save(&build.record);
+        }
+    }
+
     pub(super) fn pool_memory(&self) -> Option<u64> {
         self.pool_limits.memory.value.flatten()
     }

@@ -11,7 +11,7 @@ use crate::config::WhenStopped;
 use crate::feature::Needs;
 use crate::host::{self, Process};
 use crate::sandbox::{self, Daemon, Declaration, Log, MoveFirst};
-use crate::scheduler::{Id, Request};
+use crate::scheduler::Id;
 
 /// The part of a `uid-range` build's cgroup that is its own. The limits are on the level above.
 const DELEGATED: &str = "delegated";
@@ -114,8 +114,7 @@ impl Agent {
             .features()
             .filter(|feature| feature.amount.is_some() || offer.names(&feature.name))
             .collect();
-        let request =
-            self.obstacle_to(&needs).map_or_else(|| Ok(Request::sized(needs, offer)), Err);
+        let request = self.obstacle_to(&needs).map_or_else(|| Ok(self.scheduler.size(needs)), Err);
         let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
         build.record.source =
             if declaration.daemon == Daemon::Guix { Source::Guix } else { Source::Nix };

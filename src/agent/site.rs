@@ -175,7 +175,8 @@ async fn private_tree(settings: &Settings, command_pid: u32) -> Result<Tree> {
         cgroup.must_be_vacated()
             && cgroup.members().iter().any(|pid| ![agent.pid(), command_pid].contains(pid))
     };
-    if host::runs_systemd() && (!given.is_usable() || is_shared(&given)) {
+    let is_systemds = given.must_be_vacated() && !given.is_delegated();
+    if host::runs_systemd() && (!given.is_usable() || is_systemds || is_shared(&given)) {
         match (Scope { name: &format!("{name}.scope"), slice: around.slice() }).start(&both).await {
             Ok(scope) => given = scope.writable(),
             Err(error) => warn!("no delegated scope: {error:#}"),

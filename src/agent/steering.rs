@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tracing::info;
 
+use super::build::Record;
 use super::{Agent, Caller, Denial};
 use crate::feature::{Amounts, CPU, Feature, MEM, Needs, spell_amount};
 use crate::host;
@@ -79,11 +80,25 @@ impl Agent {
             |name| [CPU, MEM].contains(&name),
             "only the cpu and mem of a build can be set",
         )?;
-        let mut overrides =
-            self.builds.get(&id).map(|build| build.record.overrides.clone()).unwrap_or_default();
+        let held = self.scheduler.grant(id).map(|grant| grant.held.clone()).unwrap_or_default();
+        // Growing takes what is free with no place in line.
+        if !amounts.fits_in(&held)
+            && (self.scheduler.is_anyone_waiting() || self.store.host().drained)
+        {
+            caller.may_steer(None).map_err(|_| {
+                Denial::Busy(
+                    "only root may enlarge a build while others wait, or the host is drained"
+                        .to_owned(),
+                )
+            })?;
+        }
+        let mut overrides = self.overrides_of(id);
         overrides.set(&amounts, deadline(lifetime));
         self.observe();
-        self.apply_overrides(id, overrides, &format!("set by user {}", caller.uid))
+        self.apply_overrides(id, overrides, &format!("set by user {}", caller.uid))?;
+        self.builds.entry(id).and_modify(|build| build.record.set_by = Some(caller.uid));
+        self.save(id);
+        Ok(())
     }
 
     pub fn pause(&mut self, caller: &Caller, id: Id, paused: bool) -> Result<(), Denial> {
@@ -117,20 +132,27 @@ impl Agent {
 
     pub(super) fn expire_overrides(&mut self) {
         let now = host::now();
-        if let Some(left) = self.store.host().overrides.after_expiry(now) {
-            self.store.update_host(|host| host.overrides = left);
+        for name in self.store.host().overrides.expired(now) {
+            self.store.update_host(|host| host.overrides.end_passing(&name));
             self.refresh_offer();
             info!("the time is up; offering {}", join(self.scheduler.capacity().words(), ","));
         }
-        let expired = |(id, _): (Id, _)| {
-            Some((id, self.builds.get(&id)?.record.overrides.after_expiry(now)?))
-        };
-        for (id, left) in
-            self.scheduler.grants().filter_map(expired).collect::<Vec<(Id, Overrides)>>()
-        {
-            // Memory that is still in use is not taken back, so this may have to be tried again.
-            let _ = self.apply_overrides(id, left, "the time is up");
+        let running = self.scheduler.grants().filter_map(|(id, _)| self.builds.get(&id));
+        let expired = running.flat_map(|build| {
+            build.record.overrides.expired(now).into_iter().map(|name| (build.record.id, name))
+        });
+        for (id, name) in expired.collect::<Vec<(Id, String)>>() {
+            let mut overrides = self.overrides_of(id);
+            overrides.end_passing(&name);
+            // It is tried again at each tick.
+            if let Err(why) = self.apply_overrides(id, overrides, "the time is up") {
+                self.say_once(id, format!("the time is up, but it keeps its {name}: {why}"));
+            }
         }
+    }
+
+    fn overrides_of(&self, id: Id) -> Overrides {
+        self.builds.get(&id).map(|build| build.record.overrides.clone()).unwrap_or_default()
     }
 
     /// Why the offer as it has been set can never serve `needs`.
@@ -141,7 +163,7 @@ impl Agent {
             .iter()
             .map(|(name, amount)| (name, amount.max(overrides.in_force().get(name))))
             .collect();
-        let wanted = needs.base.counted();
+        let wanted = needs.peak();
         let name = wanted.exceeding(&most).next()?;
         let (wanted, most) =
             (spell_amount(name, wanted.get(name)), spell_amount(name, most.get(name)));
@@ -150,7 +172,8 @@ impl Agent {
         ))
     }
 
-    /// The ledger keeps at least what the build asked for, so going back never has to wait.
+    /// The ledger keeps at least what the build asked for, so going back never has to wait. For a
+    /// build that declares no `cpu`, setting it is a limit and no guarantee.
     fn apply_overrides(&mut self, id: Id, overrides: Overrides, why: &str) -> Result<(), Denial> {
         let (Some(build), Some(grant)) = (self.builds.get(&id), self.scheduler.grant(id)) else {
             return Err(Denial::NoSuchGrant(id));
@@ -167,17 +190,17 @@ impl Agent {
         }
         let mut request = grant.request.clone();
         request.needs = asked.clone();
-        in_force.iter().for_each(|(name, amount)| {
+        for (name, amount) in in_force.iter().filter(|(name, _)| asked.base.amount(name).is_some())
+        {
             request.needs.insert(Feature {
                 group: None,
                 name: name.to_owned(),
                 amount: Some(amount),
-            })
-        });
+            });
+        }
         let cgroup = build.cgroup(&self.site.tree).unwrap_or_default();
         let taken_back = grant.request.base().get(MEM).saturating_sub(request.base().get(MEM));
-        if taken_back > 0 && cgroup.unreclaimable_memory() > Some(grant.held.get(MEM) - taken_back)
-        {
+        if taken_back > 0 && !cgroup.try_lowering_memory(grant.held.get(MEM) - taken_back) {
             return Err(Denial::Busy("it uses more memory than that now".to_owned()));
         }
         self.scheduler.resize(id, request.clone()).map_err(|why| {
@@ -207,7 +230,13 @@ impl Agent {
 
     fn may_steer_running(&self, caller: &Caller, id: Id) -> Result<(), Denial> {
         let build = self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?;
-        caller.may_steer(Some(build.record.uid))?;
+        let Record { uid, paused_by, set_by, overrides, .. } = &build.record;
+        // What root has done to a build is not for its owner to undo.
+        let set_by = set_by.filter(|_| *overrides != Overrides::default());
+        [Some(*uid), *paused_by, set_by]
+            .into_iter()
+            .flatten()
+            .try_for_each(|owner| caller.may_steer(Some(owner)))?;
         if !build.is_granted() || build.record.process.is_none() {
             return Err(Denial::Invalid(format!(
                 "{} ({id}) has no running processes to steer",

@@ -108,16 +108,25 @@ impl Cgroup {
         branch.controller(CpuController::new).set_shares(shares).map_err(io::Error::other)
     }
 
-    /// What the kernel could not take back without swap: tmpfs counts, and the page cache does not.
-    pub fn unreclaimable_memory(&self) -> Option<u64> {
+    /// What the kernel could not take back without swap, and an eighth more for the program text
+    /// and files that it cannot work without. A tmpfs counts, and the page cache does not.
+    pub fn memory_needed(&self) -> Option<u64> {
         let branch = self.branch("memory")?;
         let stat = branch.read("memory.stat").ok()?;
-        let keys: &[&str] = if branch.unified {
-            &["anon", "shmem", "slab_unreclaimable", "kernel_stack", "pagetables"]
+        let sum = |keys: &[&str]| keys.iter().filter_map(|key| keyed(&stat, key)).sum::<u64>();
+        let bytes = if branch.unified {
+            sum(&["anon", "shmem"]) + sum(&["kernel"]).saturating_sub(sum(&["slab_reclaimable"]))
         } else {
-            &["total_rss", "total_shmem"]
+            sum(&["total_rss", "total_shmem"])
         };
-        Some(keys.iter().filter_map(|key| keyed(&stat, key)).sum())
+        Some(bytes + bytes / 8)
+    }
+
+    /// Lowers one build's limit, unless that could kill it. True if it did.
+    pub fn try_lowering_memory(&self, bytes: u64) -> bool {
+        self.branch("memory").is_none_or(|branch| {
+            self.memory_needed() <= Some(bytes) && limit_memory_and_swap(branch, bytes).is_ok()
+        })
     }
 
     /// Whether the kernel has killed one of its processes for want of memory.

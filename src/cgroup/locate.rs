@@ -102,6 +102,17 @@ impl Cgroup {
         Path::new(&membership.pathname).strip_prefix(&tracker.name).ok().map(Path::to_owned)
     }
 
+    /// Whether systemd has left it to its processes. In any other unit's cgroup, systemd would
+    /// answer one build's kill by stopping the whole unit.
+    pub fn is_delegated(&self) -> bool {
+        let is_marked = |branch: &Branch, mark: &str| {
+            rustix::fs::getxattr(&branch.directory, mark, &mut [0u8; 8][..]).is_ok()
+        };
+        self.unified().is_some_and(|branch| {
+            is_marked(branch, "user.delegate") || is_marked(branch, "trusted.delegate")
+        })
+    }
+
     /// The slice of the system unit that it belongs to.
     pub fn slice(&self) -> Option<String> {
         let systemd = self.unified().or(self.branch("name=systemd"))?;

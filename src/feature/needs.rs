@@ -94,6 +94,20 @@ impl Needs {
         Some(folded)
     }
 
+    /// The base, with the most that any one group adds.
+    pub fn peak(&self) -> Amounts {
+        let mut peak = self.base.counted();
+        for extra in self.groups.values().map(Demand::counted) {
+            for (name, amount) in extra.iter() {
+                peak.set(
+                    name,
+                    peak.get(name).max(amount.saturating_add(self.base.amount(name).unwrap_or(0))),
+                );
+            }
+        }
+        peak
+    }
+
     pub fn has(&self, group: Option<&str>, name: &str) -> bool {
         group
             .map_or(Some(&self.base), |group| self.groups.get(group))

@@ -24,7 +24,7 @@ pub enum Misfit {
     )]
     NotOffered { wanted: Feature, offer: Offer },
     #[error("it needs {wanted}{}, and this host offers {offered}; ask for less, or raise `features`", .group.as_ref().map_or(String::new(), |group| format!(" inside its group `{group}`")))]
-    TooMuch { wanted: Feature, group: Option<String>, offered: Feature },
+    TooMuch { wanted: String, group: Option<String>, offered: String },
 }
 
 impl Offer {
@@ -63,10 +63,9 @@ impl Offer {
                 total = total.saturating_add(needs.base.amount(&wanted.name).unwrap_or(0));
             }
             if total > offered {
-                let of = |amount: u64| Feature {
-                    group: None,
-                    name: wanted.name.clone(),
-                    amount: Some(amount),
+                let of = |amount: u64| {
+                    Feature { group: None, name: wanted.name.clone(), amount: Some(amount) }
+                        .to_string()
                 };
                 return Err(Misfit::TooMuch {
                     wanted: of(total),

@@ -4,7 +4,7 @@
 //! stands for a job, and a job is at least a thread of a process that has the FIFO open, or of one
 //! beneath it. What is out beyond that number has been lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 
 use procfs::FromRead;
@@ -38,8 +38,19 @@ pub fn most_tokens_held(fifo: &File, members: Option<Vec<u32>>, first: u32) -> u
             Member { parent: stat.ppid.unsigned_abs(), threads: stat.num_threads.unsigned_abs() },
         ))
     };
-    let members: BTreeMap<u32, Member> =
-        members.unwrap_or_else(all).into_iter().filter_map(read).collect();
+    // A job that has ended holds its token until it is reaped, and a cgroup does not list it.
+    let with_children = |pid: u32| {
+        let children =
+            fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+        children
+            .split_whitespace()
+            .filter_map(|child| child.parse().ok())
+            .chain([pid])
+            .collect::<Vec<u32>>()
+    };
+    let pids: BTreeSet<u32> =
+        members.map_or_else(all, |listed| listed.into_iter().flat_map(with_children).collect());
+    let members: BTreeMap<u32, Member> = pids.into_iter().filter_map(read).collect();
     let is_top = |pid: &u32, member: &Member| {
         if is_confined { !members.contains_key(&member.parent) } else { *pid == first }
     };

@@ -85,7 +85,8 @@ fn run_first_on(core: u32) {
     let _ = sched_setaffinity(None, &only);
     // SAFETY: the structure is plain integers, and the call only reads it.
     unsafe {
-        let lowest_real_time = libc::sched_param { sched_priority: 1, ..std::mem::zeroed() };
+        let mut lowest_real_time: libc::sched_param = std::mem::zeroed();
+        lowest_real_time.sched_priority = 1;
         libc::pthread_setschedparam(
             libc::pthread_self(),
             libc::SCHED_FIFO,

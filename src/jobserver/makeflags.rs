@@ -2,7 +2,7 @@
 //!
 //! ninja takes only `--jobserver-auth=fifo:PATH`, which is fatal to a make before 4.4. For such a
 //! make, inherited descriptors follow under an abbreviation of the same option: make expands it
-//! and keeps the last value, while ninja and cargo do not recognise it.
+//! and keeps the last value, while ninja does not recognise it.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const VARIABLE: &str = "MAKEFLAGS";
+/// Takes precedence with cargo, so one from some outer build must not stay.
+const CARGO_VARIABLE: &str = "CARGO_MAKEFLAGS";
 /// Shell scripts take the lower ones for their own.
 const LEAST_DESCRIPTOR: i32 = 20;
 
@@ -21,6 +23,7 @@ pub fn export_jobserver(command: &mut Command, fifo: &Path) -> io::Result<Vec<Ow
         fifo.display().to_string().replace('\\', "\\\\").replace(' ', "\\ ")
     );
     let mut inherited: Vec<OwnedFd> = Vec::new();
+    command.env_remove(CARGO_VARIABLE);
     if make_for(command).is_some_and(|make| is_before_4_4(&make)) {
         let inheritable = || -> io::Result<OwnedFd> {
             let descriptor = rustix::io::fcntl_dupfd_cloexec(
@@ -31,13 +34,13 @@ pub fn export_jobserver(command: &mut Command, fifo: &Path) -> io::Result<Vec<Ow
             Ok(descriptor)
         };
         let (read, write) = (inheritable()?, inheritable()?);
-        options += &format!(" --jobserver-aut={},{}", read.as_raw_fd(), write.as_raw_fd());
+        let descriptors = format!("{},{}", read.as_raw_fd(), write.as_raw_fd());
+        options += &format!(" --jobserver-aut={descriptors}");
+        // Build scripts hand cargo's form of the jobserver to make.
+        command.env(CARGO_VARIABLE, format!("-j --jobserver-auth={descriptors}"));
         inherited.extend([read, write]);
     }
-    // cargo's name for the same takes precedence, and would be some outer build's.
-    command
-        .env(VARIABLE, merge(&std::env::var(VARIABLE).unwrap_or_default(), &options))
-        .env_remove("CARGO_MAKEFLAGS");
+    command.env(VARIABLE, merge(&std::env::var(VARIABLE).unwrap_or_default(), &options));
     Ok(inherited)
 }
 

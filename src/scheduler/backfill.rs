@@ -56,9 +56,11 @@ impl<'a> Backfill<'a> {
         })
     }
 
-    pub fn hold_room_for(&mut self, id: Id, wanted: &Amounts) {
+    pub fn hold_room_for(&mut self, id: Id, request: &Request) {
         self.pass_entries_before(id);
-        self.hold(id, wanted);
+        if self.scheduler.is_under_ceilings(request) {
+            self.hold(id, &request.base());
+        }
     }
 
     fn pass_entries_before(&mut self, id: Id) {

@@ -53,7 +53,7 @@ impl Scheduler {
             move |(index, (_, group))| {
                 let wanted = extra_for(self.ledger.grant(id)?, group);
                 let obstacle =
-                    self.shortages(&wanted, &self.free_for_entries()).unwrap_or(Obstacle::Unsafe);
+                    self.shortages(&wanted, &self.free_for_entry(id)).unwrap_or(Obstacle::Unsafe);
                 Some((
                     group.as_str(),
                     Wait { wanted, estimated: Vec::new(), obstacle, place: index + 1 },
@@ -63,7 +63,8 @@ impl Scheduler {
     }
 
     fn wait_at(&self, id: Id, request: &Request) -> Option<Wait> {
-        let wanted = request.base();
+        let wanted =
+            if self.is_under_ceilings(request) { request.base() } else { request.needs.peak() };
         let obstacle = self
             .offered()
             .drained
@@ -87,7 +88,7 @@ impl Scheduler {
             if index + 1 == BACKFILL_DEPTH {
                 return Some(older);
             }
-            backfill.hold_room_for(older, &waiting.base());
+            backfill.hold_room_for(older, waiting);
         }
         backfill.delayed_by(id, request)
     }

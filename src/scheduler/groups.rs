@@ -67,7 +67,7 @@ impl Scheduler {
         if !after.fits_in(self.ledger.limits()) {
             return Err(Barred::TooLarge);
         }
-        let fits = extra.fits_in(&self.free_for_entries());
+        let fits = extra.fits_in(&self.free_for_entry(id));
         let others =
             self.ledger.grants().filter(|(other, _)| *other != id).map(|(_, other)| account(other));
         if fits && self.is_safe(others.chain([(&after, &grant.claim)])) {
@@ -82,11 +82,16 @@ impl Scheduler {
     }
 
     /// Memory past an estimate counts only while its build can still finish and return it. The
-    /// ceilings do not count, since a group was promised to its build at admission.
-    pub(super) fn free_for_entries(&self) -> Amounts {
-        self.ledger.free_within(self.ledger.in_service(), |id| {
-            self.entering.iter().all(|entry| entry.0 != id)
-        })
+    /// ceilings give way where waiting could not help, since a group is promised at admission.
+    pub(super) fn free_for_entry(&self, id: Id) -> Amounts {
+        let can_finish = |other: Id| self.entering.iter().all(|entry| entry.0 != other);
+        let could_fit = self
+            .ledger
+            .grant(id)
+            .is_some_and(|grant| grant.claim.fits_in(&self.offered().ceilings));
+        let can_wait = could_fit && self.ledger.grants().any(|(other, _)| can_finish(other));
+        let capacity = if can_wait { self.ledger.capacity_now() } else { self.ledger.in_service() };
+        self.ledger.free_within(capacity, can_finish)
     }
 
     /// A build with no groups needs nothing more to finish, so it cannot make things worse.

@@ -25,7 +25,7 @@ pub use overrides::Overrides;
 pub use request::Request;
 pub use slots::{Appetite, share_slots};
 
-use crate::feature::{Amounts, Feature, Misfit};
+use crate::feature::{Amounts, Feature, MEM, Misfit, Needs};
 use backfill::Backfill;
 use ledger::Ledger;
 use queue::Queue;
@@ -211,6 +211,11 @@ impl Scheduler {
         self.ledger.grants()
     }
 
+    /// The request of a build with processes, which use memory whether or not they say so.
+    pub fn size(&self, needs: Needs) -> Request {
+        Request::sized(needs, self.capacity().stated(MEM))
+    }
+
     /// Whether `reservation` holds all that `request` would take.
     pub fn covers(&self, reservation: Id, request: &Request) -> bool {
         self.grant(reservation).is_some_and(|grant| {
@@ -227,7 +232,7 @@ impl Scheduler {
 
     /// An estimate is only a guess, so it shrinks to fit where a declaration would be refused.
     fn vet(&self, request: &mut Request) -> Result<(), Misfit> {
-        request.estimate.clamp_to(self.ledger.limits());
+        request.estimate.clamp_to(&self.ledger.capacity_now());
         self.ledger.offered().offer.check(&request.needs)
     }
 
@@ -273,7 +278,13 @@ impl Scheduler {
     }
 
     fn has_space_for(&self, request: &Request, free: &Amounts) -> bool {
-        request.base().fits_in(free) && self.stays_safe_admitting(request)
+        request.base().fits_in(free)
+            && self.is_under_ceilings(request)
+            && self.stays_safe_admitting(request)
+    }
+
+    fn is_under_ceilings(&self, request: &Request) -> bool {
+        request.needs.groups.is_empty() || request.needs.peak().fits_in(&self.offered().ceilings)
     }
 
     fn next_admissible(&self) -> Option<Id> {
@@ -286,7 +297,7 @@ impl Scheduler {
             if self.has_space_for(request, &free) && backfill.delayed_by(id, request).is_none() {
                 return Some(id);
             }
-            backfill.hold_room_for(id, &request.base());
+            backfill.hold_room_for(id, request);
         }
         None
     }

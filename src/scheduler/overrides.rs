@@ -36,11 +36,17 @@ impl Overrides {
             .collect()
     }
 
-    /// What is left at `now`, if anything has run out.
-    pub fn after_expiry(&self, now: Duration) -> Option<Self> {
-        let mut left = (self.next_expiry()? <= now).then(|| self.clone())?;
-        left.passing.retain(|_, (_, until)| *until > now);
-        Some(left)
+    /// The names whose passing amounts have run out.
+    pub fn expired(&self, now: Duration) -> Vec<String> {
+        self.passing
+            .iter()
+            .filter(|(_, (_, until))| *until <= now)
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
+    pub fn end_passing(&mut self, name: &str) {
+        self.passing.remove(name);
     }
 
     pub fn next_expiry(&self) -> Option<Duration> {
@@ -69,9 +75,10 @@ mod tests {
         let mut overrides = Overrides::default();
         overrides.set(&cpu(4), None);
         overrides.set(&cpu(16), Some(second(60)));
-        assert_eq!((overrides.in_force(), overrides.after_expiry(second(59))), (cpu(16), None));
+        assert_eq!((overrides.in_force(), overrides.expired(second(59))), (cpu(16), vec![]));
         assert_eq!(overrides.describe(second(15)), ["cpu:16 for 45s"]);
-        assert_eq!(overrides.after_expiry(second(60)).unwrap().in_force(), cpu(4));
+        overrides.end_passing(&overrides.expired(second(60))[0]);
+        assert_eq!(overrides.in_force(), cpu(4));
         overrides.set(&Amounts::default(), None);
         assert_eq!(overrides, Overrides::default());
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::feature::{Amounts, MEM, MIB, Needs, Offer};
+use crate::feature::{Amounts, MEM, MIB, Needs};
 
 const DEFAULT_MEMORY_ESTIMATE: u64 = 256 * MIB;
 /// On a small host the estimate shrinks, so that it alone never holds back this many builds.
@@ -21,11 +21,10 @@ pub struct Request {
 }
 
 impl Request {
-    /// For a build with processes, which use memory whether or not they say so. CPU time gets no
-    /// estimate: the kernel shares it, so running short only slows a build down.
-    pub fn sized(needs: Needs, offer: &Offer) -> Self {
+    /// CPU time gets no estimate: the kernel shares it, so running short only slows a build down.
+    pub(super) fn sized(needs: Needs, offered_memory: Option<u64>) -> Self {
         let mut estimate = Amounts::default();
-        if let (None, Some(offered)) = (needs.base.amount(MEM), offer.amount(MEM)) {
+        if let (None, Some(offered)) = (needs.base.amount(MEM), offered_memory) {
             estimate
                 .set(MEM, DEFAULT_MEMORY_ESTIMATE.min(offered / UNDECLARED_BUILDS_THAT_ALWAYS_FIT));
         }

@@ -33,7 +33,7 @@ pub fn share_slots(cores: u64, appetites: &[Appetite]) -> Vec<u64> {
     let mut odd = left.checked_rem(sharers).unwrap_or(0);
     let share = |appetite: &Appetite| match *appetite {
         // One more than it uses, which is how it can show that it has grown hungry.
-        Appetite::Uses(used) if used <= level => fair.max(level.min(used.saturating_add(1))),
+        Appetite::Uses(used) if used <= level => fair.max(used + 1),
         _ if odd > 0 => {
             odd -= 1;
             level + 1

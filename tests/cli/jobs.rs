@@ -4,6 +4,8 @@ use super::*;
 const JOB: &str = "mkdir running/$$; ls running | wc -l >>counts
 until grep -qx 3 counts; do sleep 0.02; done; sleep 0.2; rmdir running/$$";
 
+const MAKEFILE: &str = "all: a b c d e f\na b c d e f:\n\tsh job\n";
+
 fn most_at_once(files: &[(&str, &str)], script: &str) -> String {
     let own = [("c.toml", "features = 'cpu:8 mem:64'"), ("job", JOB), ("script", script)];
     let run = "mkdir running; buildgovernor daemon --config c.toml -- buildgovernor run --need cpu:3 -- sh -e script";
@@ -14,10 +16,7 @@ fn most_at_once(files: &[(&str, &str)], script: &str) -> String {
 
 #[test]
 fn make_runs_the_granted_jobs() {
-    assert_eq!(
-        most_at_once(&[("Makefile", "all: a b c d e f\na b c d e f:\n\tsh job\n")], "make"),
-        "3\n"
-    );
+    assert_eq!(most_at_once(&[("Makefile", MAKEFILE)], "make"), "3\n");
 }
 
 #[test]
@@ -34,6 +33,21 @@ fn cargo_runs_the_granted_jobs() {
         env!("CARGO")
     );
     assert_eq!(most_at_once(&[], &script), "3\n");
+}
+
+#[test]
+fn a_build_script_can_hand_cargos_jobserver_to_make() {
+    let build = r#"fn main() {
+        let flags = std::env::var("CARGO_MAKEFLAGS").unwrap();
+        assert!(std::process::Command::new("make").env("MAKEFLAGS", flags).status().unwrap().success());
+    }"#;
+    let manifest = "[workspace]\n[package]\nname = 'sys'\nedition = '2021'\n[lib]\npath = 'lib.rs'";
+    let files =
+        [("Makefile", MAKEFILE), ("Cargo.toml", manifest), ("build.rs", build), ("lib.rs", "")];
+    assert_eq!(
+        most_at_once(&files, &format!("'{}' check --offline --target-dir target", env!("CARGO"))),
+        "3\n"
+    );
 }
 
 #[test]

@@ -15,6 +15,7 @@ cases![
     make_follows_the_offer_up_and_down,
     ninja_follows_its_grant_up_and_down.only(Current),
     killed_clients_lose_no_token,
+    stalled_client_gets_no_extra_token,
     tokens_survive_a_restart,
     nix_hook_follows_the_jobserver.only(Current),
     guix_hook_follows_the_jobserver.only(Current),
@@ -126,6 +127,19 @@ fn killed_clients_lose_no_token() {
     build.sh("printf 0123456789 >$gate/jobserver");
     wait_until("the surplus is dropped", || build.sh("probe unread $gate/jobserver") == "5");
     build.finish();
+}
+
+/// Its jobs have ended and are not reaped, so no running process stands for their tokens.
+fn stalled_client_gets_no_extra_token() {
+    agent::offer(OFFER);
+    let (mut build, mut project) = building("stalled", "cpu:4", "make");
+    project.assert_runs(4);
+    build.sh("kill -STOP $!");
+    project.forget_jobs();
+    // Long enough for three audits.
+    build.sh("sleep 4; kill -CONT $!");
+    project.assert_runs(4);
+    cancel(build);
 }
 
 fn tokens_survive_a_restart() {

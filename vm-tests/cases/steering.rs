@@ -10,6 +10,7 @@ cases![
     drained_host_finishes_what_runs_and_admits_nothing,
     cancelled_builds_are_told_why(Nix, Run),
     lowering_the_offer_kills_nothing,
+    end_of_a_raise_kills_nothing,
     memory_of_a_grant_can_be_raised,
     only_root_steers_what_is_not_its_own,
     builds_yield_to_other_work,
@@ -100,7 +101,11 @@ fn only_root_steers_what_is_not_its_own() {
     for command in ["pause", "resume", "set --grant own cpu:1"] {
         sh(&as_user("member", &format!("buildgovernor {command}")));
     }
-    assert_eq!(own.sh("nproc"), "1");
+    assert_eq!(own.sh("nproc; cat $gate/jobs"), "1\n1");
+    assert_eq!(agent::status().remaining["cpu"], 2, "a limit is no guarantee");
+    sh("buildgovernor pause own");
+    attempt(&as_user("member", "buildgovernor resume own")).failed().said("only root");
+    sh("buildgovernor resume own");
     own.finish();
     roots.finish();
 }
@@ -127,4 +132,25 @@ fn declared_core_is_kept_on_a_smaller_offer() {
     rival.sh(&format!("kill {spinner}"));
     declared.finish();
     rival.finish();
+}
+
+fn end_of_a_raise_kills_nothing() {
+    agent::offer(USUAL_OFFER);
+    let (mut declared, mut elastic) =
+        (Run.running("declared", "mem:64M cpu:1"), Run.running("elastic", ""));
+    sh(
+        "buildgovernor set mem:1 --for 1h; buildgovernor set --grant declared mem:256M cpu:2 --for 1h",
+    );
+    let holders = [declared.sh("probe hold 100"), elastic.sh("probe hold 500")];
+    sh(
+        "buildgovernor set --grant declared mem:256M cpu:2 --for 1ms; buildgovernor set mem:1 --for 1ms",
+    );
+    declared.client.wait_for_log("it keeps its mem");
+    agent::wait_for("the rest goes back", |status| {
+        status.remaining["cpu"] == 1 && status.capacity["mem"] == 512 * MIB
+    });
+    for (mut build, holder) in [declared, elastic].into_iter().zip(holders) {
+        build.sh(&format!("kill {holder}"));
+        build.finish();
+    }
 }

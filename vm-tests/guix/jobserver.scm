@@ -10,6 +10,8 @@
 
 (for-each write
           `((use-modules (guix build utils))
-            (define %standard-phases `((build . ,(lambda _ (apply invoke (cdr (command-line)))))))
+            (define %standard-phases
+              `((set-paths . ,(const #t))
+                (build . ,(lambda _ (apply invoke (cdr (command-line)))))))
             (for-each (lambda (phase) ((cdr phase)))
                       ,(gexp->approximate-sexp phases))))

@@ -81,7 +81,7 @@ impl Shared {
             }
             Command::Withdraw { id } => drop(state.grants.remove(&id)),
             Command::Jobs { id, count } => {
-                drop(state.grants.entry(id).and_modify(|grant| grant.listing.jobs = count))
+                state.grants.entry(id).and_modify(|grant| grant.listing.jobs = count);
             }
             Command::Answer { ring, proceed } => state.doorbell.answer(ring, proceed),
             Command::Entrance { id, group, visit, entrance } => {

@@ -19,5 +19,5 @@ fn capacity(offer: &str) -> Capacity {
 }
 
 fn request(scheduler: &Scheduler, needs: &str) -> Request {
-    Request::sized(Needs::of(needs), &scheduler.offered().offer)
+    scheduler.size(Needs::of(needs))
 }

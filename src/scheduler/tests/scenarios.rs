@@ -184,3 +184,16 @@ fn a_running_build_grows_only_into_what_is_free() {
     assert_eq!(host.0.grant(1).unwrap().holding.cores, [0, 2, 3]);
     assert_eq!(host.0.remaining().get("cpu"), 0);
 }
+
+#[test]
+fn groups_are_no_way_round_a_ceiling() {
+    let mut host = Host::new("cpu:4 mem:4");
+    let ceilings = Amounts::from_iter([("cpu", 1), ("mem", 64 * MIB)]);
+    host.send(Event::Offered(Capacity { ceilings, ..capacity("cpu:4 mem:4") }));
+    assert_eq!(host.submit(1, "test.cpu:3"), []);
+    assert_eq!(
+        [host.submit(2, "test.cpu:1"), host.submit(3, "test.cpu:1")],
+        [[Admit(2)], [Admit(3)]]
+    );
+    assert_eq!([host.enter(2, "test"), host.enter(3, "test")], [vec![entered(2)], vec![]]);
+}
