@@ -5,7 +5,7 @@ use std::fs;
 use crate::harness::cases;
 use crate::kit::Via::Run;
 use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{MIB, Process, SHARED_DIRECTORY, attempt, sh};
+use crate::kit::{MIB, SHARED_DIRECTORY, attempt, sh, wait_until};
 
 cases![
     mistakes_are_refused_with_their_line,
@@ -36,13 +36,11 @@ fn mistakes_are_refused_with_their_line() {
 fn bad_reload_keeps_the_old_file_in_force() {
     agent::offer(USUAL_OFFER);
     let (pid, features) = (agent::pid(), agent::status().features);
-    let journal = format!(
-        "journalctl --follow --lines all --output cat _PID={pid} --since @{} >&2",
-        sh("date +%s")
-    );
-    let mut journal = Process::spawn("journal", &journal);
     agent::write_config("cpu:2 mem:lots", "");
-    journal.wait_for_log("config.toml:1");
+    wait_until("the agent names the line", || {
+        sh(&format!("journalctl --quiet --output cat --lines 1 _PID={pid}"))
+            .contains("config.toml:1")
+    });
 
     let status = agent::status();
     assert_eq!(status.capacity["mem"], 512 * MIB);
