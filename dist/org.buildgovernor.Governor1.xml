@@ -37,6 +37,15 @@
       <arg name="name" type="s" direction="in"/>
       <arg name="builds" type="a(tssas)" direction="out"/>
     </method>
+    <method name="History">
+      <arg name="before" type="t" direction="in"/>
+      <arg name="count" type="u" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="NextTry">
+      <arg name="grant" type="o" direction="in"/>
+      <arg name="mem" type="t" direction="out"/>
+    </method>
     <method name="SetOffer">
       <arg name="amounts" type="as" direction="in"/>
       <arg name="lifetime_ms" type="t" direction="in"/>

@@ -14,6 +14,9 @@
     <property name="Handles" type="a{su}" access="read">
       <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="false"/>
     </property>
+    <property name="Place" type="u" access="read">
+      <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="false"/>
+    </property>
     <property name="Jobs" type="t" access="read"/>
     <property name="Paused" type="b" access="read"/>
     <property name="Reason" type="s" access="read"/>

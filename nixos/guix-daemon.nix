@@ -8,6 +8,8 @@ in
   config = lib.mkIf (cfg.enable && cfg.governGuix) {
     # A waiting build keeps its build user, and guix-daemon fails a build when none is free.
     services.guix.nrBuildUsers = lib.mkDefault 64;
+    # It keeps its job slot too, of which the daemon has one. A later --max-jobs wins.
+    services.guix.extraArgs = lib.mkBefore [ "--max-jobs=16" ];
 
     systemd.services.guix-daemon = {
       wants = [ "buildgovernor.service" ];

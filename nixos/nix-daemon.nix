@@ -7,13 +7,22 @@ let
 
   # The agent writes this, because the amounts to advertise are known only on the running host.
   agentSettings = "/run/buildgovernor/nix.conf";
+  jobs = config.nix.settings.max-jobs;
+  # A build keeps its job slot while it waits, so "auto" becomes more slots than there are cores.
+  includes = lib.optional (jobs == "auto") "/run/buildgovernor/nix-jobs.conf" ++ [ agentSettings ];
+  buildUsers = if jobs == "auto" then 128 else 32 + jobs;
   lastSeen = "/run/buildgovernor-nix-settings.seen";
 in
 {
   config = lib.mkIf (cfg.enable && cfg.governNix) {
     # Last, since a later `system-features =` would discard the `extra-` lines of the file.
     # `!include` passes over a missing file.
-    nix.extraOptions = lib.mkAfter "!include ${agentSettings}";
+    nix.extraOptions = lib.mkAfter (lib.concatStringsSep "\n" (map (file: "!include ${file}") includes));
+
+    # It keeps its build user too. NixOS sets this with `mkDefault`.
+    nix.nrBuildUsers = lib.mkIf (!(config.nix.settings.auto-allocate-uids or false)) (
+      lib.mkOverride 900 buildUsers
+    );
 
     # nix-daemon reads its settings once. A restart trigger would race with the agent's reload, and
     # would miss an agent that starts late, so follow the file itself.

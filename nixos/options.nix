@@ -84,9 +84,17 @@ let
     };
 
     needs = mkOption {
-      type = types.nonEmptyListOf feature;
+      type = types.listOf feature;
+      default = [ ];
       example = [ "mem:24" ];
       description = "What a matching build is guaranteed, and capped at.";
+    };
+
+    priority = mkOption {
+      type = types.nullOr types.int;
+      default = null;
+      example = 5;
+      description = "From -100 to 100. Each point counts as ten minutes in line.";
     };
   };
 in

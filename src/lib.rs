@@ -11,6 +11,7 @@ mod dbus;
 mod device;
 mod feature;
 mod gate;
+mod history;
 mod host;
 mod jobserver;
 mod sandbox;

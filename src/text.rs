@@ -32,6 +32,33 @@ pub fn whole_seconds(duration: Duration) -> humantime::FormattedDuration {
     humantime::format_duration(Duration::from_secs(duration.as_secs()))
 }
 
+/// For a guess, which should not change with every second.
+pub fn roughly(duration: Duration) -> String {
+    match duration.as_secs() {
+        0..50 => "under a minute".to_owned(),
+        seconds @ 50..5400 => format!("about {} min", (seconds + 30) / 60),
+        seconds => format!("about {} h", seconds.saturating_add(1800) / 3600),
+    }
+}
+
+/// In two units at most.
+pub fn briefly(milliseconds: u64) -> String {
+    match milliseconds / 1000 {
+        0..10 => format!("{:.1}s", milliseconds as f64 / 1000.0),
+        seconds @ 10..60 => format!("{seconds}s"),
+        seconds @ 60..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+/// A measured size, always with its unit.
+pub fn size(bytes: u64) -> String {
+    match bytes >> 20 {
+        mebibytes @ 0..1024 => format!("{mebibytes}M"),
+        mebibytes => format!("{:.1}G", mebibytes as f64 / 1024.0),
+    }
+}
+
 pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<String>>().join(separator)
 }

@@ -1,4 +1,4 @@
-//! Benchmarks against a peer, each within one boot of a QEMU guest. See docs/testing.md.
+//! Benchmarks against a peer, each within one boot of a QEMU guest. See docs/performance.md.
 
 // The benchmarks use a part of what the tests do.
 #[allow(dead_code, unused_imports)]
@@ -10,10 +10,12 @@ mod kit;
 
 mod compare;
 mod devices;
+mod sizing;
 mod start_up;
 
 fn main() -> std::process::ExitCode {
     let mut cases = start_up::cases();
     cases.extend(devices::cases());
+    cases.extend(sizing::cases());
     harness::main(cases)
 }

@@ -55,6 +55,7 @@
 (define (stopped-policy? value)
   (memq value '(open closed)))
 
+(define-maybe/no-serialization integer)
 (define-maybe/no-serialization string)
 (define-maybe/no-serialization feature)
 (define-maybe/no-serialization absolute-file)
@@ -91,8 +92,11 @@ wildcards.")
    maybe-feature
    "Matches the builds that require this feature.")
   (needs
-   list-of-features
-   "What a matching build is guaranteed, and capped at."))
+   (list-of-features '())
+   "What a matching build is guaranteed, and capped at.")
+  (priority
+   maybe-integer
+   "From -100 to 100.  Each point counts as ten minutes in line."))
 
 (define list-of-devices? (list-of buildgovernor-device?))
 (define list-of-rules? (list-of buildgovernor-rule?))
@@ -168,7 +172,7 @@ set 'units', 'shared', 'proxy' or 'discover'")
                               discover)))))))
 
 (define (rule->table rule)
-  (match-record rule <buildgovernor-rule> (name feature needs)
+  (match-record rule <buildgovernor-rule> (name feature needs priority)
     (unless (or (maybe-value-set? name) (maybe-value-set? feature))
       (raise (formatted-message
               (G_ "the buildgovernor rule that needs ~s \
@@ -176,7 +180,8 @@ has no 'name' or 'feature' to match")
               needs)))
     (drop-unset `((name . ,name)
                   (feature . ,feature)
-                  (needs . ,(list->vector needs))))))
+                  (needs . ,(list->vector needs))
+                  (priority . ,priority)))))
 
 (define (buildgovernor-configuration->toml config)
   "Return the text of the agent's configuration file for CONFIG."

@@ -85,12 +85,13 @@ announce its builds to @command{buildgovernor}.")))
       "root"
       "guix-daemon"))
 
-(define* (govern-guix-daemon services #:key (build-accounts 64))
+(define* (govern-guix-daemon services #:key (build-accounts 64) (max-jobs 16))
   "Return SERVICES with their guix-daemon connected to buildgovernor, which is
 added with its default configuration if the system lacks it.
 
-The daemon gets at least BUILD-ACCOUNTS build users.  A build keeps its user
-while it waits, and the daemon fails a build for which none is free."
+The daemon gets at least BUILD-ACCOUNTS build users, and MAX-JOBS job slots
+unless its own options say otherwise.  A build keeps its user and its slot while
+it waits, and the daemon fails a build for which no user is free."
   (define config
     (or (any (lambda (service)
                (and (eq? (service-kind service) guix-service-type)
@@ -116,4 +117,7 @@ chroot is set up, but the daemon's chroot is disabled"))))
                         (inherit config)
                         (guix (guix-with-launcher
                                (guix-configuration-guix config)))
+                        (extra-options
+                         (cons (format #f "--max-jobs=~a" max-jobs)
+                               (guix-configuration-extra-options config)))
                         (build-accounts accounts)))))))

@@ -3,9 +3,9 @@
 use tracing::{debug, info};
 
 use super::Agent;
-use crate::cgroup::{Alert, Cgroup, Place};
+use crate::cgroup::{Alert, Cgroup, OutOfMemory, Place};
 use crate::feature::MEM;
-use crate::host;
+use crate::host::{self, ProcessIdentity};
 use crate::scheduler::{Action, Event, Id};
 
 const STORIES_KEPT: usize = 256;
@@ -47,26 +47,12 @@ impl Agent {
         }
     }
 
-    /// Tells the scheduler what undeclared builds really use, so that it promises nobody that.
-    pub(super) fn observe(&mut self) {
-        let elastic = self.scheduler.grants().filter(|(_, grant)| grant.cap(MEM).is_none());
-        let in_use = |(id, _): (Id, _)| {
-            Some((id, self.builds.get(&id)?.cgroup(&self.site.tree)?.memory_needed()?))
-        };
-        let uses: Vec<(Id, u64)> = elastic.filter_map(in_use).collect();
-        if !uses.is_empty() {
-            self.feed(Event::Observed(uses));
-        }
-    }
-
     pub(super) fn heed(&mut self, id: Id, alert: Alert) {
-        let running = self
-            .builds
-            .get(&id)
-            .filter(|build| build.is_granted() && build.record.paused_by.is_none());
-        let _ = match (alert, running.and_then(|build| build.cgroup(&self.site.tree))) {
-            (Alert::Shortage, Some(cgroup)) => cgroup.freeze(),
-            (Alert::ShortageOver, Some(cgroup)) => cgroup.thaw(),
+        let _ = match (alert, self.builds.get(&id).filter(|build| build.is_granted())) {
+            (Alert::Shortage, Some(build)) => {
+                build.cgroup(&self.site.tree).unwrap_or_default().freeze()
+            }
+            (Alert::ShortageOver, Some(build)) => build.settle_freezer(&self.site.tree),
             _ => Ok(()),
         };
         self.check(id);
@@ -84,18 +70,38 @@ impl Agent {
 
     /// Looks at a build whose processes may have ended or run out of memory.
     pub(super) fn check(&mut self, id: Id) {
-        let Some(build) = self.builds.get(&id) else { return };
+        let Some(build) = self.builds.get_mut(&id) else { return };
         let has_ended = build.has_ended(&self.site.tree);
+        if build.exit.is_none() && build.process.as_ref().is_some_and(|process| !process.is_alive())
+        {
+            build.exit = build.record.process.and_then(ProcessIdentity::exit_status);
+        }
         let cgroup = build.cgroup(&self.site.tree).filter(|_| build.fate.is_none());
         if let Some((cause, cgroup)) =
             cgroup.and_then(|cgroup| Some((cgroup.out_of_memory()?, cgroup)))
         {
-            let explanation = self.explain_out_of_memory(id, &cgroup, cause);
-            self.condemn(id, explanation);
+            let victim = cgroup.memory_name().and_then(|name| self.kernel_log.victim_in(name));
+            let victim = victim.unwrap_or("a process").to_owned();
+            self.condemn_for_memory(id, cause, &victim);
         }
         if has_ended {
             self.end(id);
         }
+    }
+
+    pub(super) fn condemn_for_memory(&mut self, id: Id, cause: OutOfMemory, victim: &str) {
+        let (Some(build), Some(grant)) = (self.builds.get_mut(&id), self.scheduler.grant(id))
+        else {
+            return self.condemn(
+                id,
+                format!("out of memory: {victim} was killed, because the host itself ran out"),
+            );
+        };
+        let marked =
+            build.cgroup(&self.site.tree).and_then(|cgroup| build.meter.marked_peak(&cgroup));
+        let had = grant.cap(MEM).unwrap_or(build.meter.sample.peak_bytes.max(marked.unwrap_or(0)));
+        build.starvation = Some((grant.request.needs.clone(), had));
+        self.condemn(id, self.explain_out_of_memory(id, cause, victim, had));
     }
 
     /// Says why, and ends the build. What it holds stays taken until its processes are gone.
@@ -117,7 +123,8 @@ impl Agent {
 
     pub(super) fn end(&mut self, id: Id) {
         self.announce_end(id);
-        let Some(build) = self.builds.remove(&id) else { return };
+        let Some(mut build) = self.builds.remove(&id) else { return };
+        self.remember(&mut build);
         debug!("{} ({id}) ended", build.record.name);
         if build.access.is_some() {
             self.site.gate.withdraw(id);
@@ -134,8 +141,8 @@ impl Agent {
             self.ended.push_back(build.story(super::State::Ended));
             self.ended.drain(..self.ended.len().saturating_sub(STORIES_KEPT));
         }
-        if self.scheduler.is_anyone_waiting() {
-            self.observe();
+        if self.scheduler.is_anyone_waiting() || !self.scheduler.plan().held.is_empty() {
+            self.look();
         }
         self.feed(Event::Ended(id));
     }
@@ -152,7 +159,12 @@ impl Agent {
         build.record.holding = Some(grant.holding.clone());
         build.record.memory_offered = self.scheduler.capacity().stated(MEM);
         debug!("{} ({id}) admitted with {}", build.record.name, grant.request.needs);
+        let job_limit = grant.request.job_limit();
+        if grant.request.is_elastic() {
+            self.lookout.expect_growth();
+        }
         self.explain_end_of_wait(id, "admitted");
+        job_limit.into_iter().for_each(|jobs| self.explain_job_limit(id, jobs));
         self.confine_or_kill(id);
         self.subscribers.touch(id);
     }

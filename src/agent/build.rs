@@ -1,6 +1,7 @@
 //! One request, from its arrival to its end.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
 use super::Agent;
+use super::meter::Meter;
+use super::relief::Relief;
 use crate::cgroup::{Cgroup, Place, Tree, Watch};
 use crate::device::Access;
 use crate::feature::Needs;
@@ -47,6 +50,8 @@ impl Source {
 pub(super) struct Record {
     pub id: Id,
     pub name: String,
+    /// Its name in history, if it is sized from that.
+    pub package: Option<String>,
     pub source: Source,
     pub uid: u32,
     pub arrived: Duration,
@@ -105,6 +110,12 @@ pub(super) struct Build {
     pub waiting: Option<(Duration, Duration)>,
     /// Why we killed or refused it.
     pub fate: Option<String>,
+    /// If that was for want of memory: its needs, and how much it had.
+    pub starvation: Option<(Needs, u64)>,
+    /// Of its first process.
+    pub exit: Option<ExitStatus>,
+    pub meter: Meter,
+    pub relief: Relief,
 }
 
 impl Build {
@@ -114,6 +125,10 @@ impl Build {
 
     pub fn is_granted(&self) -> bool {
         self.record.holding.is_some()
+    }
+
+    pub fn is_only_observed(&self) -> bool {
+        self.record.request.as_ref().is_some_and(|request| request.waived.is_some())
     }
 
     /// A grant that only counts has no processes to lose.

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use nix::unistd::Group;
 
+use super::build::Build;
+use super::learning::Petition;
 use super::{Agent, Source};
 use crate::feature::{CPU, MEM, Needs};
+use crate::history::{Key, package_of};
 use crate::host::{self, Process};
 use crate::scheduler::{Id, Request};
 use crate::text::label;
@@ -45,6 +48,8 @@ pub struct Acquisition {
     pub group: Option<String>,
     pub reservation: Option<String>,
     pub must_not_wait: bool,
+    /// Whether its name is no guide to its size.
+    pub must_not_learn: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -76,15 +81,17 @@ impl From<std::io::Error> for Denial {
 
 impl Agent {
     pub fn fits(&mut self, words: &[String]) -> Result<Verdict, Denial> {
-        let needs = self.settings.config.apply_rules("", &self.parse(words)?);
-        let request = self.scheduler.size(needs);
+        let petition = Petition { needs: self.parse(words)?, ..Petition::default() };
+        let request =
+            self.request_for(&petition, self.settings.config.apply_rules("", &petition.needs));
         Ok(self.judge(&request))
     }
 
     pub fn acquire(&mut self, caller: &Caller, wish: Acquisition) -> Result<(Id, OwnedFd), Denial> {
         self.may_acquire(caller)?;
         let name = label(wish.name.as_deref().unwrap_or("unnamed"));
-        let mut needs = self.settings.config.apply_rules(&name, &self.parse(&wish.needs)?);
+        let declared = self.parse(&wish.needs)?;
+        let mut needs = self.settings.config.apply_rules(&name, &declared);
         if let Some(group) = &wish.group {
             let undeclared = || {
                 Denial::Invalid(format!(
@@ -100,8 +107,17 @@ impl Agent {
         {
             return self.draw_on(parent, &needs);
         }
-        let request =
-            if process.is_some() { self.scheduler.size(needs) } else { Request::exact(needs) };
+        let package = (wish.name.is_some() && !wish.must_not_learn).then(|| package_of(&name));
+        let petition = Petition {
+            name: name.clone(),
+            needs: declared,
+            user: caller.uid,
+            key: package
+                .as_ref()
+                .map(|package| Key::new(Source::Client.name(), caller.uid, package)),
+            only_counts: process.is_none(),
+        };
+        let request = self.request_for(&petition, needs);
         let reservation = wish.reservation.as_ref().and_then(|token| {
             self.builds
                 .values()
@@ -116,7 +132,7 @@ impl Agent {
 
         let mut record = self.new_record(name, Source::Client, caller.uid);
         let id = record.id;
-        record.request = Some(request);
+        (record.request, record.package) = (Some(request), package);
         record.process = process.as_ref().map(Process::identity).transpose()?;
         self.track(record, process);
         let lease = self.issue_lease(id).inspect_err(|_| self.end(id))?;
@@ -141,9 +157,15 @@ impl Agent {
             )));
         }
         let name = label(name.unwrap_or("reservation"));
-        let needs = self.settings.config.apply_rules(&name, &self.parse(words)?);
+        let petition = Petition {
+            name: name.clone(),
+            needs: self.parse(words)?,
+            user: caller.uid,
+            ..Petition::default()
+        };
+        let needs = self.settings.config.apply_rules(&name, &petition.needs);
         let request =
-            Request { expires: Some(host::now() + lifetime), ..self.scheduler.size(needs) };
+            Request { expires: Some(host::now() + lifetime), ..self.request_for(&petition, needs) };
         self.insist(&request, true)?;
         let token = host::random_token()?;
         let mut record = self.new_record(name, Source::Reservation, caller.uid);
@@ -187,7 +209,8 @@ impl Agent {
 
     /// What keeps a new request out, though the configuration offers it.
     pub(super) fn obstacle_to(&self, needs: &Needs) -> Option<String> {
-        self.inventory.obstacle_to(needs).or_else(|| self.beyond_set_offer(needs))
+        let obstacle = self.inventory.obstacle_to(needs).or_else(|| self.beyond_set_offer(needs));
+        obstacle.filter(|_| !self.settings.config.observe_only)
     }
 
     fn judge(&mut self, request: &Request) -> Verdict {
@@ -215,6 +238,10 @@ impl Agent {
     /// A process that is part of a build stays in it. A grant of its own would let it out of its
     /// limits, and could leave it waiting for what its own build holds.
     fn draw_on(&mut self, parent: Id, needs: &Needs) -> Result<(Id, OwnedFd), Denial> {
+        let shared = || Ok((parent, std::fs::File::open("/dev/null")?.into()));
+        if self.builds.get(&parent).is_some_and(Build::is_only_observed) {
+            return shared();
+        }
         self.scheduler
             .offered()
             .offer
@@ -244,7 +271,7 @@ impl Agent {
         if needs.features().any(|feature| feature.amount.is_some()) {
             self.say(parent, format!("a command inside this build asked for {needs}; it shares this grant, and has no limits of its own"));
         }
-        Ok((parent, std::fs::File::open("/dev/null")?.into()))
+        shared()
     }
 }
 

@@ -50,7 +50,12 @@ impl Agent {
         let is_elastic = grant.cap(MEM).is_none();
         let offered_cores = Some(self.scheduler.offered_cores().len())
             .filter(|offered| *offered < self.resources.cores.len());
-        let cores = grant.cap(CPU).or(offered_cores.map(|offered| offered as u64));
+        let is_limited = !build.is_only_observed();
+        let cores = grant
+            .cap(CPU)
+            .or(grant.request.job_limit())
+            .or(offered_cores.map(|offered| offered as u64))
+            .filter(|_| is_limited);
         let place = if is_elastic && build.record.cgroup_owner.is_none() {
             Place::Pool
         } else {
@@ -78,7 +83,7 @@ impl Agent {
                     warn!("cannot lower NIX_BUILD_CORES of build {id}: {error:#}")
                 });
             }
-            if is_elastic && cgroup.has("memory") {
+            if is_elastic && is_limited && cgroup.has("memory") {
                 let _ = std::fs::write(process.proc_path("oom_score_adj"), ELASTIC_OOM_SCORE);
             }
             if !source.is_sandbox() && !cgroup.holds(process.pid()) {
@@ -146,10 +151,18 @@ impl Agent {
     /// An offer of fewer cores than the host has is kept by a CPU set. One quota around all builds
     /// would not do: whoever runs first uses it up, whatever the weights.
     fn limits(&self, build: &Build, grant: &Grant) -> Limits {
-        let (own, offered) = (build.cores(grant), self.scheduler.offered_cores());
+        let own = build.cores(grant);
+        let offered = if build.is_only_observed() {
+            &self.resources.cores
+        } else {
+            self.scheduler.offered_cores()
+        };
         let cores = match own {
             Some(count) => grant.holding.cores.iter().copied().take(count as usize).collect(),
-            None if offered.len() < self.resources.cores.len() || build.access.is_some() => {
+            None if offered.len() < self.resources.cores.len()
+                || build.core_limit().is_some()
+                || build.access.is_some() =>
+            {
                 // From a different core for each, so that limited builds do not all crowd the first.
                 let in_turn = offered
                     .iter()
@@ -168,13 +181,19 @@ impl Agent {
 
     /// What `grant` may use outside the groups in `except`.
     pub(super) fn access(&self, grant: &Grant, except: &BTreeSet<String>) -> Access {
+        let groups = &grant.holding.groups - except;
+        if let Some(asked) = &grant.request.waived {
+            let units = self.inventory.devices.values().flat_map(|device| device.units());
+            let keys: Vec<&str> = units.map(|unit| unit.key.as_str()).collect();
+            return Access { denied: Vec::new(), ..self.inventory.access(asked, &groups, &keys) };
+        }
         let units = grant
             .holding
             .units
             .iter()
             .filter(|unit| unit.group.as_ref().is_none_or(|group| !except.contains(group)));
         let keys: Vec<&str> = units.map(|unit| unit.key.as_str()).collect();
-        self.inventory.access(&grant.request.needs, &(&grant.holding.groups - except), &keys)
+        self.inventory.access(&grant.request.needs, &groups, &keys)
     }
 
     fn binds(&self, build: &Build, access: &Access) -> Vec<Bind> {

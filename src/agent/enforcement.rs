@@ -7,6 +7,7 @@ use procfs::{Current, Meminfo};
 use super::Agent;
 use super::site::Site;
 use crate::cgroup::Cgroup;
+use crate::feature::DISK;
 use crate::host;
 
 impl Site {
@@ -28,7 +29,9 @@ impl Site {
 
 impl Agent {
     pub(super) fn unenforced(&self) -> Vec<String> {
-        self.site.unenforced().into_iter().chain(self.offer_problems()).collect()
+        let mut sentences = self.site.unenforced();
+        sentences.extend(self.offer_problems().into_iter().chain(self.history.problem()));
+        sentences
     }
 
     /// The part that can change with the configuration or the hardware.
@@ -39,7 +42,20 @@ impl Agent {
         {
             sentences.push(format!("devices are counted, but not denied to other builds: {why}"));
         }
-        sentences.extend(self.settings.config.hopeless_rules(&self.scheduler.offered().offer));
+        let config = &self.settings.config;
+        if config.observe_only {
+            sentences.push(
+                "builds are recorded, and nothing is limited: `observe_only` is set".to_owned(),
+            );
+        }
+        let directory = config.build_directory();
+        if let Some(Err(error)) = config.features.names(DISK).then(|| host::disk_space(directory)) {
+            sentences.push(format!(
+                "no disk can be granted: {}: {error}; correct `build_directory`",
+                directory.display()
+            ));
+        }
+        sentences.extend(config.hopeless_rules(&self.scheduler.offered().offer));
         sentences
     }
 }

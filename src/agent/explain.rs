@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::Agent;
-use crate::cgroup::{Cgroup, OutOfMemory};
-use crate::feature::{MEM, spell_amount, spell_rounded};
+use crate::cgroup::OutOfMemory;
+use crate::feature::{DISK, MEM, spell_amount, spell_rounded};
 use crate::host;
-use crate::scheduler::{Id, Obstacle, Shortage, Wait};
-use crate::text::{join, ordinal, whole_seconds};
+use crate::scheduler::{Hold, Id, Obstacle, Restraint, Shortage, Wait};
+use crate::text::{join, ordinal, roughly, whole_seconds};
 
 /// Well inside any `max-silent-time` that is in real use.
 const REMINDER: Duration = Duration::from_secs(10);
@@ -79,8 +79,12 @@ impl Agent {
     }
 
     pub(super) fn reason_for_waiting(&self, id: Id) -> Option<String> {
-        if let Some(uid) = self.builds.get(&id)?.record.paused_by {
+        let build = self.builds.get(&id)?;
+        if let Some(uid) = build.record.paused_by {
             return Some(format!("paused by user {uid}; `buildgovernor resume {id}` continues it"));
+        }
+        if let Some((hold, _)) = build.relief.hold {
+            return Some(self.describe_hold(hold, build.meter.sample.peak_bytes));
         }
         match self.scheduler.waits_for_groups(id).next() {
             Some((group, wait)) => Some(self.describe_wait(&wait, Some(group))),
@@ -111,8 +115,49 @@ impl Agent {
             }
             Obstacle::Drained => "`buildgovernor undrain` (the host is drained)".to_owned(),
             Obstacle::Unsafe => format!("{everything} (kept for the groups of running builds)"),
+            Obstacle::Restrained(Restraint::Cores { foreign: 0 }) => {
+                "a core (each has a build)".to_owned()
+            }
+            Obstacle::Restrained(Restraint::Cores { foreign }) => {
+                format!("a core (other programs use {foreign}, and builds the rest)")
+            }
+            Obstacle::Restrained(Restraint::Pressure) => {
+                format!("{everything} (running builds are short of memory)")
+            }
+            Obstacle::Restrained(Restraint::ForeignMemory(room)) => {
+                format!("{everything} (other programs leave only {})", spell_rounded(MEM, *room))
+            }
+            Obstacle::Restrained(Restraint::Unknowns) => {
+                format!("{everything} (it has no history, and other such builds may still grow)")
+            }
         };
-        format!("waiting for {obstacle}; {} in line", ordinal(wait.place))
+        let expected =
+            wait.expected.map(|time| format!(", for {}", roughly(time))).unwrap_or_default();
+        format!("waiting for {obstacle}; {} in line{expected}", ordinal(wait.place))
+    }
+
+    fn describe_hold(&self, hold: Hold, size: u64) -> String {
+        let plan = self.scheduler.plan();
+        let pool = spell_rounded(MEM, self.pool_memory().unwrap_or(plan.pool_bytes));
+        let why = match hold {
+            Hold::Behind(leader) => format!(
+                "so that {} has room to finish in a pool of mem:{pool}",
+                self.name_of(leader)
+            ),
+            Hold::NoRoom if plan.is_squeezed => {
+                "while other programs have the host's memory".to_owned()
+            }
+            Hold::NoRoom => format!("while other builds have the rest of a pool of mem:{pool}"),
+        };
+        format!(
+            "waiting for mem (frozen at {}, {why}); a declared mem is never frozen",
+            spell_rounded(MEM, size)
+        )
+    }
+
+    pub(super) fn explain_job_limit(&mut self, id: Id, jobs: u64) {
+        let cores = self.scheduler.offered_cores().len();
+        self.say(id, format!("it gets {jobs} of {cores} cores, since by its history more would not fit in memory; declare cpu to choose"));
     }
 
     fn describe_shortage(&self, Shortage { name, free, capacity, holders }: &Shortage) -> String {
@@ -123,13 +168,25 @@ impl Agent {
         if out_of_service > 0 {
             let cause = if self.scheduler.offered().units.contains_key(name) {
                 "drained or missing"
+            } else if name == DISK
+                && self.scheduler.offered().ceilings.stated(DISK) != Some(*capacity)
+            {
+                "taken by files"
             } else {
                 "held back by `buildgovernor set`"
             };
             text += &format!(", {} {cause}", spell_rounded(name, out_of_service));
         }
         let named = holders.iter().take(HOLDERS_NAMED).map(|(id, amount)| {
-            format!("{} holds {}", self.name_of(*id), spell_rounded(name, *amount))
+            let left = self.scheduler.grant(*id).and_then(|grant| grant.time_left(host::now()));
+            let left =
+                left.filter(|left| !left.is_zero()).map(|left| format!(", {} left", roughly(left)));
+            format!(
+                "{} holds {}{}",
+                self.name_of(*id),
+                spell_rounded(name, *amount),
+                left.unwrap_or_default()
+            )
         });
         let others = (holders.len() > HOLDERS_NAMED)
             .then(|| format!("and {} more", holders.len() - HOLDERS_NAMED));
@@ -144,36 +201,30 @@ impl Agent {
     }
 
     pub(super) fn explain_out_of_memory(
-        &mut self,
+        &self,
         id: Id,
-        cgroup: &Cgroup,
         cause: OutOfMemory,
+        victim: &str,
+        had: u64,
     ) -> String {
-        let victim = cgroup
-            .memory_name()
-            .and_then(|name| self.kernel_log.victim_in(name))
-            .unwrap_or("a process")
-            .to_owned();
-        let circumstances = match (self.scheduler.grant(id).and_then(|grant| grant.cap(MEM)), cause)
-        {
-            (Some(cap), OutOfMemory::AtOwnLimit) => format!(
-                "at the declared mem:{}; raise it, or add a [[rule]]",
-                spell_amount(MEM, cap)
+        let is_declared = self.scheduler.grant(id).is_some_and(|grant| grant.cap(MEM).is_some());
+        let had = if is_declared { spell_amount(MEM, had) } else { spell_rounded(MEM, had) };
+        let circumstances = match (is_declared, cause, self.pool_memory()) {
+            (true, OutOfMemory::AtOwnLimit, _) => {
+                format!("at the declared mem:{had}; raise it, or add a [[rule]]")
+            }
+            (true, OutOfMemory::Above, _) => {
+                format!(
+                    "within its declared mem:{had}, because the host itself ran out; offer less mem in `features`"
+                )
+            }
+            (false, _, Some(pool)) if !self.scheduler.plan().is_squeezed => format!(
+                "at mem:{had}, when the builds that declare no mem had used up their pool of mem:{}; try again, or declare mem, or add a [[rule]]",
+                spell_rounded(MEM, pool)
             ),
-            (Some(cap), OutOfMemory::Above) => {
-                format!(
-                    "within its declared mem:{}, because the host itself ran out; offer less mem in `features`",
-                    spell_amount(MEM, cap)
-                )
-            }
-            (None, _) => {
-                let pool = self.pool_memory().map_or("the host's memory".to_owned(), |bytes| {
-                    format!("their pool of mem:{}", spell_rounded(MEM, bytes))
-                });
-                format!(
-                    "when the builds that declare no mem had used up {pool}; declare mem, or add a [[rule]]"
-                )
-            }
+            (false, ..) => format!(
+                "at mem:{had}, because the host itself ran out; stop other programs, or declare mem"
+            ),
         };
         format!("out of memory: {victim} was killed {circumstances}")
     }

@@ -41,8 +41,10 @@ impl Build {
         grant.cap(CPU).map(|declared| self.core_limit().unwrap_or(declared))
     }
 
+    /// What it has been set to, or else what its memory allows.
     pub fn core_limit(&self) -> Option<u64> {
-        self.record.overrides.in_force().stated(CPU)
+        let for_memory = || self.record.request.as_ref()?.job_limit();
+        self.record.overrides.in_force().stated(CPU).or_else(for_memory)
     }
 
     fn appetite(&mut self) -> Option<Appetite> {
@@ -87,9 +89,7 @@ impl Agent {
         let mut slots: Vec<(Id, u64)> = Vec::new();
         let mut elastic: Vec<(Id, Appetite)> = Vec::new();
         for (id, grant) in self.scheduler.grants() {
-            let Some(build) =
-                self.builds.get_mut(&id).filter(|build| build.record.paused_by.is_none())
-            else {
+            let Some(build) = self.builds.get_mut(&id).filter(|build| !build.is_frozen()) else {
                 continue;
             };
             match build.cores(grant) {
@@ -97,9 +97,11 @@ impl Agent {
                     cores = cores.saturating_sub(declared);
                     slots.push((id, declared));
                 }
+                None if build.is_only_observed() => slots.push((id, self.resources.cpu)),
                 None => elastic.extend(build.appetite().map(|appetite| (id, appetite))),
             }
         }
+        cores -= (cores as f64 * self.scheduler.plan().withheld).round().min(cores as f64) as u64;
         let appetites: Vec<Appetite> = elastic.iter().map(|(_, appetite)| *appetite).collect();
         slots.extend(elastic.iter().map(|(id, _)| *id).zip(share_slots(cores, &appetites)));
         let owing =
@@ -175,9 +177,10 @@ impl Agent {
 
     fn join_build_control(&mut self, token: &str) -> Option<watch::Receiver<u64>> {
         let build = self.builds.values_mut().find(|build| build.record.has_token(token))?;
+        let is_frozen = build.is_frozen();
         let jobs = build.jobs.as_mut()?;
         let counts = jobs.followers.add()?;
-        if build.record.paused_by.is_some() {
+        if is_frozen {
             jobs.followers.divide(jobs.slots);
         }
         self.steer_jobs();

@@ -13,11 +13,16 @@ mod explain;
 mod groups;
 mod handle;
 mod jobs;
+mod learning;
 mod lease;
+mod lookout;
+mod meter;
+mod nix_settings;
 mod offer;
 mod paths;
 mod pool;
 mod recovery;
+mod relief;
 mod sandboxes;
 mod site;
 mod steering;
@@ -38,6 +43,7 @@ pub use build::Source;
 pub use clients::{Acquisition, Caller, Denial, Verdict};
 pub use enforcement::unenforced_without_agent;
 pub use handle::Handle;
+pub use nix_settings::job_slots;
 pub use offer::Resources;
 pub use paths::{Paths, SOCKET_VARIABLE};
 pub use site::{Mode, PrivateGate, retire};
@@ -47,6 +53,7 @@ pub use view::{GrantFile, GrantView, HostView, State, Status, Story};
 use crate::cgroup::{Cgroup, Watcher};
 use crate::config::Config;
 use crate::device::Inventory;
+use crate::history::History;
 use crate::host::{self, KernelLog};
 use crate::scheduler::{Capacity, Event, Id, Scheduler};
 use build::Build;
@@ -87,6 +94,8 @@ pub struct Agent {
     ended: VecDeque<Story>,
     site: Site,
     store: Store,
+    history: History,
+    lookout: lookout::Lookout,
     pool_limits: pool::Written,
     /// Cgroups that were still busy when their builds ended.
     leftovers: Vec<Cgroup>,
@@ -111,6 +120,8 @@ impl Agent {
         let notified = handle.clone();
         let mut agent = Self {
             load: host::load(resources.cores.len()),
+            history: learning::open_history(&settings),
+            lookout: lookout::Lookout::default(),
             settings,
             resources,
             inventory: Inventory::default(),
@@ -163,9 +174,14 @@ impl Agent {
                 self.tick();
                 continue;
             }
+            let next_glance = self.lookout.next_glance.unwrap_or(next_tick);
+            if host::now() >= next_glance {
+                self.glance();
+                continue;
+            }
             tokio::select! {
                 Some(job) = self.jobs.recv() => job(self),
-                () = tokio::time::sleep(next_tick.saturating_sub(host::now())) => {}
+                () = tokio::time::sleep(next_tick.min(next_glance).saturating_sub(host::now())) => {}
                 outcome = &mut stop => return Ok(outcome),
             }
             if std::mem::take(&mut self.gate_lost) {
@@ -179,6 +195,7 @@ impl Agent {
         let tree = self.site.tree.clone();
         if self.settings.mode == Mode::Standing {
             self.freeze_arrivals();
+            self.offer_job_slots(false);
             return Ok(());
         }
         self.builds.values().for_each(|build| build.kill(&tree));
@@ -208,9 +225,7 @@ impl Agent {
         self.return_left_groups();
         self.expire_overrides();
         self.audit_jobservers();
-        if self.scheduler.is_anyone_waiting() {
-            self.observe();
-        }
+        self.observe();
         self.feed(Event::TimePassed);
         self.remind_waiters();
         if self.settings.mode == Mode::Standing {

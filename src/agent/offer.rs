@@ -8,10 +8,9 @@ use tracing::{error, info, warn};
 
 use super::Agent;
 use crate::cgroup::Cgroup;
-use crate::config::{self, Config, WhenStopped};
+use crate::config::{self, Config};
 use crate::device::{Discovery, Inventory};
-use crate::feature::Offer;
-use crate::gate::{DOORBELL, SANDBOX_PATH};
+use crate::feature::{DISK, GIB, Offer};
 use crate::host::{self, PathWatch};
 use crate::scheduler::{Capacity, Event, Id};
 
@@ -38,6 +37,10 @@ impl Resources {
     /// The totals, with the units that are out of service.
     pub fn offer(&self, config: &Config, inventory: &Inventory) -> Offer {
         let mut offer = config.offer(self.cpu, self.memory_bytes);
+        if offer.names(DISK) && offer.amount(DISK).is_none() {
+            let size = host::disk_space(config.build_directory()).map_or(0, |(size, _)| size);
+            offer.set(DISK, Some(if size > GIB { size - size % GIB } else { size }));
+        }
         for (name, device) in &inventory.devices {
             device.units.as_ref().inspect(|units| offer.set(name, Some(units.len() as u64)));
         }
@@ -54,10 +57,12 @@ impl Agent {
                 if config.cgroup != self.settings.config.cgroup {
                     warn!("a new `cgroup` takes effect at the next boot");
                 }
-                let listen =
-                    std::mem::replace(&mut self.settings.config, config).build_control_listen;
-                if listen != self.settings.config.build_control_listen {
+                let earlier = std::mem::replace(&mut self.settings.config, config);
+                if earlier.build_control_listen != self.settings.config.build_control_listen {
                     self.listen_for_build_control_on_tcp();
+                }
+                if earlier.history != self.settings.config.history {
+                    self.history = super::learning::open_history(&self.settings);
                 }
                 self.site.gate.configure(&self.site.tree, self.settings.config.when_stopped);
                 self.refresh_offer();
@@ -94,6 +99,7 @@ impl Agent {
         self.advertise_to_nix(&self.resources.offer(&self.settings.config, &self.inventory));
         self.observe();
         self.feed(Event::Offered(capacity));
+        self.look();
         self.promise_memory_offer();
         if devices_changed || earlier_cores != self.scheduler.offered_cores().len() {
             let running: Vec<Id> = self.scheduler.grants().map(|(id, _)| id).collect();
@@ -175,27 +181,6 @@ impl Agent {
             };
             let Err(error): io::Result<std::convert::Infallible> = relay.await;
             warn!("cannot watch for changes, so they need a SIGHUP: {error}");
-        }
-    }
-
-    /// Written here and included by nix.conf, because the amounts are only known on the host.
-    fn advertise_to_nix(&self, offer: &Offer) {
-        if !self.site.wants_gate {
-            return;
-        }
-        let Config { groups, when_stopped, .. } = &self.settings.config;
-        let settings = format!(
-            "# Written by buildgovernor, for nix.conf to include.\nextra-system-features = {}\nextra-sandbox-paths = {SANDBOX_PATH}={}{}\n",
-            offer.advertised(groups).join(" "),
-            self.settings.paths.gate().join(DOORBELL).display(),
-            if *when_stopped == WhenStopped::Open { "?" } else { "" },
-        );
-        let path = self.settings.paths.nix_settings();
-        // Left alone when it is the same, so that its age tells `doctor` whether Nix has read it.
-        if std::fs::read(&path).ok().as_deref() != Some(settings.as_bytes()) {
-            if let Err(error) = host::replace_file(&path, settings.as_bytes(), 0o644) {
-                warn!("cannot write {}, so Nix will not know the offer: {error}", path.display());
-            }
         }
     }
 }

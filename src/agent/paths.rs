@@ -1,4 +1,4 @@
-//! Where an agent keeps its things while the host is up.
+//! Where an agent keeps its things.
 
 use std::path::{Path, PathBuf};
 
@@ -39,6 +39,11 @@ impl Paths {
         self.directory.join("nix.conf")
     }
 
+    /// For a host that leaves `max-jobs` to the agent.
+    pub fn nix_job_slots(&self) -> PathBuf {
+        self.directory.join("nix-jobs.conf")
+    }
+
     /// Alone in its directory, which is what sandboxes get, so that it can be replaced under them.
     pub fn build_control(&self) -> PathBuf {
         self.directory.join("control/socket")
@@ -52,4 +57,16 @@ impl Paths {
     pub(super) fn gate_socket(&self) -> PathBuf {
         self.state().join("gate.socket")
     }
+}
+
+/// That of a standing agent, which outlives the boot.
+pub(super) fn history() -> Option<PathBuf> {
+    let named = |variable: &str| {
+        std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+    };
+    let state = match host::is_root() {
+        true => PathBuf::from("/var/lib"),
+        false => named("XDG_STATE_HOME").or_else(|| Some(named("HOME")?.join(".local/state")))?,
+    };
+    Some(state.join("buildgovernor/history.sqlite"))
 }

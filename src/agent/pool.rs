@@ -13,6 +13,8 @@ use crate::feature::MEM;
 pub(super) struct Written {
     memory: Setting,
     weight: Setting,
+    /// Whether or not the kernel has taken it.
+    wanted_memory: Option<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -43,7 +45,9 @@ impl Agent {
         let mut outside_pool: Vec<Cgroup> = Vec::new();
         for (id, grant) in self.scheduler.grants() {
             let Some(build) = self.builds.get(&id) else { continue };
-            offered = offered.map(|bytes| bytes.max(build.record.memory_offered.unwrap_or(0)));
+            offered = offered
+                .filter(|_| !build.is_only_observed())
+                .map(|bytes| bytes.max(build.record.memory_offered.unwrap_or(0)));
             if let Some(cap) = grant.cap(MEM) {
                 guaranteed = guaranteed.saturating_add(cap);
             } else if build.record.process.is_some() {
@@ -57,6 +61,7 @@ impl Agent {
         // An empty pool keeps its old limit, which spares a declared build the wait for reclaim.
         if weight > 0 {
             let memory = offered.map(|bytes| bytes.saturating_sub(guaranteed).max(estimated));
+            self.pool_limits.wanted_memory = memory;
             self.pool_limits
                 .memory
                 .set("memory limit", memory, || tree.pool().limit_memory(memory));
@@ -82,6 +87,6 @@ impl Agent {
     }
 
     pub(super) fn pool_memory(&self) -> Option<u64> {
-        self.pool_limits.memory.value.flatten()
+        self.pool_limits.wanted_memory
     }
 }

@@ -61,6 +61,7 @@ impl Agent {
                 .and_then(|(process, identity)| Log::find(process, identity));
             self.track(record, process).log = log;
         }
+        self.site.tree.lift_relief();
         self.remove_strays();
         if !self.builds.is_empty() {
             info!("taking over {} builds from the last agent", self.builds.len());

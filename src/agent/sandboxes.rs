@@ -5,10 +5,12 @@ use std::io;
 use anyhow::{Context, Result};
 use tracing::warn;
 
+use super::learning::Petition;
 use super::{Agent, Source};
 use crate::cgroup::Place;
 use crate::config::WhenStopped;
 use crate::feature::Needs;
+use crate::history::{Key, package_of};
 use crate::host::{self, Process};
 use crate::sandbox::{self, Daemon, Declaration, Log, MoveFirst};
 use crate::scheduler::Id;
@@ -114,10 +116,15 @@ impl Agent {
             .features()
             .filter(|feature| feature.amount.is_some() || offer.names(&feature.name))
             .collect();
-        let request = self.obstacle_to(&needs).map_or_else(|| Ok(self.scheduler.size(needs)), Err);
+        let source = if declaration.daemon == Daemon::Guix { Source::Guix } else { Source::Nix };
+        let (name, package) = (build.record.name.clone(), package_of(&build.record.name));
+        let user = sandbox::requester(process).unwrap_or(build.record.uid);
+        let key = Some(Key::new(source.name(), user, &package));
+        let petition = Petition { name, needs: declared, user, key, only_counts: false };
+        let request =
+            self.obstacle_to(&needs).map_or_else(|| Ok(self.request_for(&petition, needs)), Err);
         let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
-        build.record.source =
-            if declaration.daemon == Daemon::Guix { Source::Guix } else { Source::Nix };
+        (build.record.source, build.record.package) = (source, Some(package));
         build.record.request = Some(request.map_err(anyhow::Error::msg)?);
         Ok(())
     }

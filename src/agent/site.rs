@@ -92,7 +92,7 @@ pub async fn retire(paths: &Paths) -> Result<bool> {
     let _ = rustix::mount::unmount(paths.gate(), UnmountFlags::DETACH);
     let tree = store.host().tree.clone().unwrap_or_default();
     if tree.build_cgroups().iter().any(|(_, build)| build.is_populated()) {
-        tree.build_cgroups().iter().for_each(|(_, build)| drop(build.thaw()));
+        tree.release_builds();
         let _ = std::fs::remove_file(paths.socket());
         return Ok(false);
     }

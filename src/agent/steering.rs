@@ -108,17 +108,16 @@ impl Agent {
         else {
             return Ok(());
         };
-        let cgroup = build
-            .cgroup(&self.site.tree)
-            .ok_or_else(|| Denial::Failed(format!("grant {id} has no cgroup to freeze")))?;
+        if build.cgroup(&self.site.tree).is_none() {
+            return Err(Denial::Failed(format!("grant {id} has no cgroup to freeze")));
+        }
         build.record.paused_by = paused.then_some(caller.uid);
-        self.save(id);
+        self.store.save(&build.record);
+        build.settle_freezer(&self.site.tree)?;
         if paused {
-            cgroup.freeze()?;
-            self.explain_wait(id);
+            self.explain_wait(id)
         } else {
-            cgroup.thaw()?;
-            self.explain_end_of_wait(id, "resumed");
+            self.explain_end_of_wait(id, "resumed")
         }
         self.steer_jobs();
         Ok(())

@@ -10,7 +10,7 @@ use super::build::Build;
 use super::confine::SANDBOX_CONTROL_DIRECTORY;
 use super::{Agent, Source};
 use crate::device::{Access, Unit};
-use crate::feature::Amounts;
+use crate::feature::{Amounts, Needs};
 use crate::host;
 use crate::scheduler::{Grant, Id};
 
@@ -69,6 +69,24 @@ pub struct GrantView {
     pub overrides: Vec<String>,
     pub reason: String,
     pub environment: BTreeMap<String, String>,
+    /// 1 for the first in line; 0 once it is admitted.
+    #[serde(default)]
+    pub place: u32,
+    /// Absent unless it has running processes.
+    #[serde(default)]
+    pub usage: Option<UsageView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UsageView {
+    pub memory_bytes: u64,
+    pub peak_bytes: u64,
+    pub cores: f64,
+    pub running_seconds: u64,
+    /// By its history.
+    pub seconds_left: Option<u64>,
+    /// For want of memory.
+    pub frozen: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,6 +129,7 @@ pub struct Story {
     pub name: String,
     pub state: State,
     pub lines: Vec<String>,
+    pub(super) starvation: Option<(Needs, u64)>,
 }
 
 impl Build {
@@ -120,6 +139,7 @@ impl Build {
             name: self.record.name.clone(),
             state,
             lines: self.said.iter().cloned().collect(),
+            starvation: self.starvation.clone(),
         }
     }
 
@@ -178,9 +198,23 @@ impl Agent {
         self.builds.keys().filter_map(|id| self.inspect(*id)).collect()
     }
 
-    /// `grant_view` with the handles, which take a look at each of its processes.
+    /// `grant_view` with what is costly to find, or changes too often to announce.
     pub fn inspect(&self, id: Id) -> Option<GrantView> {
-        Some(GrantView { handles: self.handles_of(self.builds.get(&id)?), ..self.grant_view(id)? })
+        let (build, now) = (self.builds.get(&id)?, host::now());
+        let usage =
+            self.scheduler.grant(id).filter(|_| build.has_confined_processes()).map(|grant| {
+                UsageView {
+                    memory_bytes: build.meter.resident,
+                    peak_bytes: build.meter.sample.peak_bytes,
+                    cores: (build.meter.cores * 100.0).round() / 100.0,
+                    running_seconds: now.saturating_sub(grant.holding.since).as_secs(),
+                    seconds_left: grant.time_left(now).map(|left| left.as_secs()),
+                    frozen: build.relief.hold.is_some(),
+                }
+            });
+        let place =
+            self.scheduler.place_of(id).map_or(0, |place| u32::try_from(place).unwrap_or(u32::MAX));
+        Some(GrantView { handles: self.handles_of(build), place, usage, ..self.grant_view(id)? })
     }
 
     /// Builds with this id, or whose name matches it as a pattern or has it in it. Oldest first.
@@ -236,7 +270,7 @@ impl Agent {
             uid: record.uid,
             state: build.state(),
             age_seconds: host::now().saturating_sub(record.arrived).as_secs(),
-            needs: request.needs.words(),
+            needs: request.waived.as_ref().unwrap_or(&request.needs).words(),
             held: grant
                 .iter()
                 .flat_map(|grant| grant.held.iter().map(|(name, _)| (name, grant.charged(name))))
@@ -250,6 +284,8 @@ impl Agent {
             overrides: record.overrides.describe(host::now()),
             reason: build.fate.clone().or_else(|| self.reason_for_waiting(id)).unwrap_or_default(),
             environment,
+            place: 0,
+            usage: None,
         })
     }
 
@@ -271,7 +307,7 @@ impl Agent {
             version: FORMAT,
             id: build.record.id,
             name: build.record.name.clone(),
-            needs: grant.request.needs.words(),
+            needs: grant.request.waived.as_ref().unwrap_or(&grant.request.needs).words(),
             held: grant.held.clone(),
             groups: grant.holding.groups.difference(&build.leaving).cloned().collect(),
             devices,

@@ -108,24 +108,12 @@ impl Cgroup {
         branch.controller(CpuController::new).set_shares(shares).map_err(io::Error::other)
     }
 
-    /// What the kernel could not take back without swap, and an eighth more for the program text
-    /// and files that it cannot work without. A tmpfs counts, and the page cache does not.
-    pub fn memory_needed(&self) -> Option<u64> {
-        let branch = self.branch("memory")?;
-        let stat = branch.read("memory.stat").ok()?;
-        let sum = |keys: &[&str]| keys.iter().filter_map(|key| keyed(&stat, key)).sum::<u64>();
-        let bytes = if branch.unified {
-            sum(&["anon", "shmem"]) + sum(&["kernel"]).saturating_sub(sum(&["slab_reclaimable"]))
-        } else {
-            sum(&["total_rss", "total_shmem"])
-        };
-        Some(bytes + bytes / 8)
-    }
-
     /// Lowers one build's limit, unless that could kill it. True if it did.
     pub fn try_lowering_memory(&self, bytes: u64) -> bool {
         self.branch("memory").is_none_or(|branch| {
-            self.memory_needed() <= Some(bytes) && limit_memory_and_swap(branch, bytes).is_ok()
+            // With room for the program text and files that it cannot work without.
+            let needed = self.memory().map(|memory| memory.resident + memory.resident / 8);
+            needed <= Some(bytes) && limit_memory_and_swap(branch, bytes).is_ok()
         })
     }
 
@@ -135,12 +123,10 @@ impl Cgroup {
         let events = branch
             .read(if branch.unified { "memory.events.local" } else { "memory.oom_control" })
             .ok()?;
-        let number =
-            |file: &str| branch.read(file).ok().and_then(|text| text.trim().parse::<u64>().ok());
         // v1 does not count whose limit it was, but a build that never came near its own is innocent.
         let came_near = || {
-            number("memory.max_usage_in_bytes")
-                >= number("memory.limit_in_bytes").map(|limit| limit - limit / 16)
+            self.most_memory_charged()
+                >= branch.number("memory.limit_in_bytes").map(|limit| limit - limit / 16)
         };
         let was_own = keyed(&events, "oom").map_or_else(came_near, |own| own > 0);
         let cause = if was_own { OutOfMemory::AtOwnLimit } else { OutOfMemory::Above };

@@ -78,7 +78,7 @@ impl Cgroup {
         }
     }
 
-    fn attach_pid(&self, pid: u32) -> io::Result<()> {
+    pub(super) fn attach_pid(&self, pid: u32) -> io::Result<()> {
         self.branches.iter().try_for_each(|branch| branch.write("cgroup.procs", &pid.to_string()))
     }
 

@@ -8,8 +8,10 @@ mod device_filter;
 mod limits;
 mod locate;
 mod members;
+mod relief;
 mod scope;
 mod tree;
+mod usage;
 mod watch;
 
 use std::fs;

@@ -7,6 +7,7 @@
 //!   ID/                 a build that declares mem
 //!   elastic/            limited to what those leave of the offer
 //!     ID/               a build that does not
+//!       benched/        those of its processes that are frozen for want of memory
 //! ```
 //!
 //! The lobby is outside the limits because a full host has no memory to give a sandbox that only
@@ -109,6 +110,20 @@ impl Tree {
             .into_iter()
             .flat_map(|parent| parent.children());
         children.filter_map(|(name, cgroup)| Some((name.parse().ok()?, cgroup))).collect()
+    }
+
+    /// Takes down every fence, and lets every benched process go on.
+    pub fn lift_relief(&self) {
+        for (_, build) in self.pool().children() {
+            let _ = build.limit_memory(None);
+            build.unbench_all();
+        }
+    }
+
+    /// For when no agent is left to thaw anything.
+    pub fn release_builds(&self) {
+        self.lift_relief();
+        self.build_cgroups().iter().for_each(|(_, build)| drop(build.thaw()));
     }
 
     /// The build that a process, or thread, belongs to.

@@ -42,6 +42,14 @@ pub enum Command {
         /// A grant's id, a part of its name, or a pattern with * and ?
         name: String,
     },
+    /// Watch the builds and what they use, live
+    ///
+    /// The arrow keys scroll, and q quits.
+    Top,
+    /// Show what finished builds used, and suggest rules for the large ones
+    History(History),
+    /// Draw finished builds against capacity, as one HTML file
+    Report(Report),
     /// Change the offer, or one build's cpu or mem, while builds run
     ///
     /// Lowering the offer kills nothing and takes back no guarantee. Builds that use the jobserver
@@ -134,7 +142,8 @@ pub struct Run {
     /// What the command needs, such as mem:4,cpu:2; may be repeated
     #[arg(long = "need", value_name = "LIST")]
     pub needs: Vec<String>,
-    /// The name that rules match and `status` shows [default: the command's]
+    /// The name that rules match, `status` shows and history sizes it by [default: the command's,
+    /// which is not sized from history]
     #[arg(long)]
     pub name: Option<String>,
     /// Run inside this group: one of --need, or else one of the build that this is part of
@@ -146,12 +155,40 @@ pub struct Run {
     /// Exit with 75 after waiting this long, such as 90s or 5m
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
+    /// If it is killed for want of memory, start it again with twice as much, up to the offer
+    #[arg(long)]
+    pub retry: bool,
     /// Say nothing unless it fails
     #[arg(long)]
     pub quiet: bool,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub struct History {
+    /// List each build whose name has this in it, or matches it as a pattern with * and ?
+    pub name: Option<String>,
+    /// Only builds that ended within this time, such as 12h or 7d
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub since: Option<Duration>,
+    /// Print only the suggested rules, ready for the configuration
+    #[arg(long, conflicts_with = "json")]
+    pub rules: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Report {
+    /// Where to write it [default: standard output, or buildgovernor-report.html if that is a terminal]
+    #[arg(long, short, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub output: Option<PathBuf>,
+    /// How far back it goes
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_duration)]
+    pub since: Duration,
 }
 
 #[derive(Debug, Args)]

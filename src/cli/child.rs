@@ -34,6 +34,8 @@ pub struct Child {
     pub process: Process,
     go: Option<std::fs::File>,
     signals: SignalFd,
+    /// The signals that were blocked before.
+    mask: SigSet,
 }
 
 /// Runs in the child, with the path given to `start`. Returns descriptors for it to inherit.
@@ -64,6 +66,7 @@ impl Child {
                 process: Process::open(child.as_raw().unsigned_abs())?,
                 go: Some(go.into()),
                 signals,
+                mask,
             }),
             ForkResult::Child => {
                 drop(go);
@@ -79,18 +82,26 @@ impl Child {
         }
     }
 
+    /// Leaves the child to be collected when this is dropped, so that the agent can read its status.
     pub async fn wait(&self) -> io::Result<Ending> {
         tokio::select! {
             exited = self.process.exited() => exited?,
             Err(error) = self.forward_signals() => return Err(error),
         }
-        let status =
-            rustix::process::waitid(WaitId::PidFd(self.process.as_fd()), WaitIdOptions::EXITED)?;
+        let status = rustix::process::waitid(
+            WaitId::PidFd(self.process.as_fd()),
+            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        )?;
         let killed =
             status.as_ref().and_then(|status| status.terminating_signal()).map(Ending::Killed);
         Ok(killed.unwrap_or(Ending::Exited(
             status.and_then(|status| status.exit_status()).map_or(RUN_FAILED, |code| code as u8),
         )))
+    }
+
+    /// For a caller that is about to become another program.
+    pub fn restore_signals(self) {
+        let _ = self.mask.thread_set_mask();
     }
 
     async fn forward_signals(&self) -> io::Result<std::convert::Infallible> {
@@ -109,6 +120,15 @@ impl Child {
                     .inspect(|signal| self.process.signal(*signal));
             }
         }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = rustix::process::waitid(
+            WaitId::PidFd(self.process.as_fd()),
+            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
+        );
     }
 }
 

@@ -115,6 +115,6 @@ pub fn serve_privately(
         agent.stop().await?;
         ending?
     })?;
-    drop(directory);
+    drop((directory, child));
     Ok(ending.imitate())
 }

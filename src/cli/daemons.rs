@@ -5,6 +5,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use nix::unistd::Group;
+
 use crate::agent::Paths;
 use crate::gate::{DOORBELL, FILE_SYSTEM_TYPE};
 use crate::host::{self, Process};
@@ -63,6 +65,19 @@ impl NixSettings {
         let is_connected = self.has("sandbox-paths", |path| path.contains(&doorbell))
             && self.has("system-features", |feature| feature == "mem");
         (!is_connected).then(|| format!("Nix is not connected; make `!include {}` the last line of {NIX_CONF}, as `buildgovernor setup` does", paths.nix_settings().display()))
+    }
+
+    pub fn job_slots(&self) -> Option<u64> {
+        self.0.get("max-jobs")?.parse().ok()
+    }
+
+    /// Nothing, where Nix makes up its own ids or has no build users.
+    pub fn build_users_group(&self) -> Option<Group> {
+        let name = self
+            .0
+            .get("build-users-group")
+            .filter(|_| !self.has("auto-allocate-uids", |value| value == "true"))?;
+        Group::from_name(name).ok().flatten()
     }
 
     fn has(&self, setting: &str, wanted: impl Fn(&str) -> bool) -> bool {

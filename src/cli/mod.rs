@@ -14,12 +14,17 @@ mod daemons;
 mod distcc;
 mod doctor;
 mod generate;
+mod history;
 mod locate;
 mod logging;
+mod place_line;
+mod report;
 mod run;
+mod session;
 mod setup;
 mod status;
 mod steer;
+mod top;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -63,6 +68,9 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Run(arguments) => run::run(arguments),
         Command::Status { json } => block_on(status::status(json)).map(succeed),
         Command::Why { name } => block_on(status::why(&name)).map(succeed),
+        Command::Top => block_on(top::top()).map(succeed),
+        Command::History(arguments) => block_on(history::history(&arguments)).map(succeed),
+        Command::Report(arguments) => block_on(report::report(&arguments)).map(succeed),
         Command::Set(arguments) => block_on(steer::set(arguments)).map(succeed),
         Command::Pause(builds) => block_on(steer::pause(builds.name.as_deref(), true)).map(succeed),
         Command::Resume(builds) => {

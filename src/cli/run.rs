@@ -1,41 +1,30 @@
 //! `run`: one command under a grant.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use tokio::time::{Instant, sleep};
-use zbus::zvariant::OwnedObjectPath;
+use tokio::time::{sleep, timeout};
 
 use super::arguments::Run;
 use super::child::{Child, Ending};
-use super::{NO_CAPACITY, RUN_FAILED, block_on, complain, daemon, locate};
+use super::session::{Admission, Session};
+use super::{NO_CAPACITY, block_on, complain, daemon, locate};
 use crate::agent::{Acquisition, ExtraUsers, GrantFile};
 use crate::config::Config;
-use crate::dbus::{Client, GrantEvent, GrantEvents, Refusal};
-use crate::feature::{Needs, is_valid_name, split_list};
+use crate::feature::{MEM, Needs, is_valid_name, spell_amount, split_list};
 use crate::gate::{DIRECTORY_VARIABLE, GRANT_FILE, GROUPS, JOBSERVER, SANDBOX_PATH};
 use crate::host::AtPath;
 use crate::jobserver::export_jobserver;
 
-const RESTART_PATIENCE: Duration = Duration::from_secs(60);
-const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 /// How long the command's status may be held back for the agent's account of it.
 const LAST_WORD_PATIENCE: Duration = Duration::from_secs(5);
-
-/// What came of waiting.
-enum Admission {
-    /// With the grant's gate directory.
-    Granted(PathBuf),
-    /// Whatever there was to say has been said.
-    Exit(u8),
-}
 
 pub fn run(mut arguments: Run) -> Result<ExitCode> {
     arguments.no_wait |= arguments.timeout.take_if(|timeout| timeout.is_zero()).is_some();
@@ -76,23 +65,48 @@ pub fn run(mut arguments: Run) -> Result<ExitCode> {
         group: arguments.group.clone(),
         reservation: None,
         must_not_wait: arguments.no_wait,
+        must_not_learn: arguments.name.is_none(),
     };
-    let mut session =
-        Session { socket, connection: None, grant: None, told: BTreeSet::new(), quiet };
-    let ending = block_on(async {
+    let mut session = Session::new(socket, quiet);
+    let (ending, next_try) = block_on(async {
         if let Some(ending) =
             start_when(session.admission(&wish), &mut child, arguments.timeout).await?
         {
-            return Ok(ending);
+            return Ok((ending, None));
         }
         let ending = tokio::select! {
             ending = child.wait() => ending?,
             never = session.relay_notices() => match never {},
         };
-        let _ = tokio::time::timeout(LAST_WORD_PATIENCE, session.hear_last_word(ending)).await;
-        Ok(ending)
+        let last_word = async {
+            session
+                .hear_last_word(ending)
+                .await
+                .filter(|()| arguments.retry && ending != Ending::Exited(0))?;
+            session.next_try().await
+        };
+        Ok((ending, timeout(LAST_WORD_PATIENCE, last_word).await.ok().flatten()))
     })?;
+    if let Some(bytes) = next_try {
+        child.restore_signals();
+        return Err(try_again_with(bytes));
+    }
+    drop(child);
     Ok(ending.imitate())
+}
+
+/// Becomes this same command line with a larger need, which wins over the smaller.
+fn try_again_with(bytes: u64) -> anyhow::Error {
+    let need = format!("{MEM}:{}", spell_amount(MEM, bytes));
+    complain(format_args!("trying again with {need}"));
+    let mut words = std::env::args_os();
+    let mut again = Command::new("/proc/self/exe");
+    again
+        .arg0(words.next().unwrap_or_default())
+        .args(words.next())
+        .args(["--need", &need])
+        .args(words);
+    anyhow!(again.exec()).context("cannot start again")
 }
 
 fn read_grant(directory: &Path) -> Result<GrantFile> {
@@ -110,14 +124,14 @@ fn export_grant(command: &mut Command, directory: &Path) -> Result<()> {
 async fn start_when(
     admission: impl Future<Output = Result<Admission>>,
     child: &mut Child,
-    timeout: Option<Duration>,
+    patience: Option<Duration>,
 ) -> Result<Option<Ending>> {
     let admission = tokio::select! {
         biased;
         admission = admission => admission?,
         ending = child.wait() => return Ok(Some(ending?)),
-        () = sleep(timeout.unwrap_or(Duration::MAX)) => {
-            complain(format_args!("no capacity within {}", humantime::format_duration(timeout.unwrap_or_default())));
+        () = sleep(patience.unwrap_or(Duration::MAX)) => {
+            complain(format_args!("no capacity within {}", humantime::format_duration(patience.unwrap_or_default())));
             Admission::Exit(NO_CAPACITY)
         }
     };
@@ -128,116 +142,6 @@ async fn start_when(
         }
         Admission::Exit(code) => Some(Ending::Exited(code)),
     })
-}
-
-/// Our connection to the agent, made again whenever the agent restarts.
-struct Session {
-    socket: PathBuf,
-    connection: Option<(Client, GrantEvents)>,
-    grant: Option<(OwnedObjectPath, OwnedFd)>,
-    /// The agent repeats itself to whoever follows a grant anew.
-    told: BTreeSet<String>,
-    quiet: bool,
-}
-
-impl Session {
-    async fn admission(&mut self, wish: &Acquisition) -> Result<Admission> {
-        loop {
-            match self.ask_and_wait(wish).await? {
-                Ok(admission) => return Ok(admission),
-                Err(Refusal::Lost(_)) => sleep(RECONNECT_PAUSE).await,
-                Err(Refusal::Denied(why)) => bail!(why),
-                Err(Refusal::Busy(why)) => {
-                    complain(why);
-                    return Ok(Admission::Exit(NO_CAPACITY));
-                }
-            }
-        }
-    }
-
-    async fn ask_and_wait(&mut self, wish: &Acquisition) -> Result<Result<Admission, Refusal>> {
-        let Some(client) = self.connect_patiently(!wish.must_not_wait).await? else {
-            return Ok(Err(Refusal::Busy("no capacity now: the agent is not running".to_owned())));
-        };
-        let events = client.events();
-        let asked = match &self.grant {
-            Some((grant, _)) => client.follow(grant).await,
-            None => {
-                client.acquire_and_follow(wish).await.map(|acquired| self.grant = Some(acquired))
-            }
-        };
-        if let Err(refusal) = asked {
-            return Ok(Err(refusal));
-        }
-        self.connection = Some((client, events));
-        loop {
-            match self.next_event().await {
-                Some(GrantEvent::Granted(directory)) => {
-                    return Ok(Ok(Admission::Granted(directory.into())));
-                }
-                Some(GrantEvent::Ended) if self.quiet => {
-                    bail!("the request was withdrawn; `buildgovernor why` has the reason")
-                }
-                Some(GrantEvent::Ended) => return Ok(Ok(Admission::Exit(RUN_FAILED))),
-                Some(_) => {}
-                None => return Ok(Err(Refusal::Lost(zbus::Error::InvalidReply))),
-            }
-        }
-    }
-
-    async fn connect_patiently(&mut self, may_wait: bool) -> Result<Option<Client>> {
-        let deadline = Instant::now() + RESTART_PATIENCE;
-        loop {
-            match Client::connect(&self.socket).await {
-                Ok(client) => return Ok(Some(client)),
-                Err(error) if Instant::now() > deadline || !self.socket.exists() => {
-                    bail!(
-                        "the agent at {} does not answer; start its service: {error}",
-                        self.socket.display()
-                    )
-                }
-                Err(_) if !may_wait => return Ok(None),
-                Err(_) => self.tell("waiting for the agent to restart".to_owned()),
-            }
-            sleep(RECONNECT_PAUSE).await;
-        }
-    }
-
-    async fn next_event(&mut self) -> Option<GrantEvent> {
-        let event = self.connection.as_mut()?.1.next(&self.grant.as_ref()?.0).await;
-        match &event {
-            Some(GrantEvent::Notice(line)) => self.tell(line.clone()),
-            Some(_) => {}
-            None => self.connection = None,
-        }
-        event
-    }
-
-    async fn relay_notices(&mut self) -> std::convert::Infallible {
-        while self.next_event().await.is_some() {}
-        std::future::pending().await
-    }
-
-    /// Makes the agent look at the grant now. It then explains a kill before we exit, and whatever
-    /// runs after us finds the capacity returned.
-    async fn hear_last_word(&mut self, ending: Ending) -> Option<()> {
-        let client = match self.connection.take() {
-            Some((client, _)) => client,
-            None => self.connect_patiently(ending != Ending::Exited(0)).await.ok()??,
-        };
-        let events = client.events();
-        self.quiet &= !matches!(ending, Ending::Killed(_));
-        client.follow(&self.grant.as_ref()?.0).await.ok()?;
-        self.connection = Some((client, events));
-        while !matches!(self.next_event().await?, GrantEvent::Replied) {}
-        Some(())
-    }
-
-    fn tell(&mut self, line: String) {
-        if !self.quiet && self.told.insert(line.clone()) {
-            complain(line);
-        }
-    }
 }
 
 /// The gate directory of the build that we are part of.
@@ -284,7 +188,7 @@ fn run_in_group(arguments: &Run, directory: &Path, group: &str) -> Result<ExitCo
             None => Ok(child.wait().await?),
         }
     })?;
-    drop(inside);
+    drop((inside, child));
     Ok(ending.imitate())
 }
 

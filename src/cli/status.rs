@@ -52,15 +52,8 @@ fn render(status: &Status) -> String {
             join(unit.nodes.iter().map(|node| node.display()), " "),
         ]
     });
-    let running = status.grants.iter().filter(|grant| grant.state == State::Granted).count();
-    let mut summary = format!("{running} running, {} waiting; load {:.2}", host.waiting, host.load);
-    summary.extend(
-        [(host.overloaded, "; overloaded"), (host.drained, "; drained")]
-            .map(|(holds, remark)| if holds { remark } else { "" }),
-    );
-    summary.extend(status.overrides.iter().map(|set| format!("; set to {set}")));
     let sections: [String; 5] = [
-        summary,
+        summary(status),
         table(["FEATURE", "OFFERED", "LEFT"], counted.chain(uncounted).collect()),
         table(["UNIT", "STATE", "HOLDER", "NODES"], units.collect()),
         table(
@@ -70,6 +63,18 @@ fn render(status: &Status) -> String {
         join(status.unenforced.iter().map(|sentence| format!("warning: {sentence}")), "\n"),
     ];
     join(sections.iter().filter(|section| !section.is_empty()), "\n\n")
+}
+
+pub fn summary(status: &Status) -> String {
+    let host = &status.host;
+    let running = status.grants.iter().filter(|grant| grant.state == State::Granted).count();
+    let mut summary = format!("{running} running, {} waiting; load {:.2}", host.waiting, host.load);
+    summary.extend(
+        [(host.overloaded, "; overloaded"), (host.drained, "; drained")]
+            .map(|(holds, remark)| if holds { remark } else { "" }),
+    );
+    summary.extend(status.overrides.iter().map(|set| format!("; set to {set}")));
+    summary
 }
 
 fn grant_row(grant: &GrantView) -> [String; 8] {
@@ -102,7 +107,7 @@ fn grant_row(grant: &GrantView) -> [String; 8] {
 }
 
 /// Empty if there are no rows.
-fn table<const N: usize>(heading: [&str; N], rows: Vec<[String; N]>) -> String {
+pub fn table<const N: usize>(heading: [&str; N], rows: Vec<[String; N]>) -> String {
     if rows.is_empty() {
         return String::new();
     }

@@ -16,6 +16,8 @@ use crate::feature::{
     CPU, DISK, Feature, KVM, MEM, Offer, is_valid_name, parse_amount, split_list,
 };
 
+const MAX_PRIORITY: u32 = 100;
+
 type Result<T> = std::result::Result<T, ConfigError>;
 
 #[derive(Deserialize)]
@@ -29,6 +31,10 @@ struct File {
     build_control_listen: Option<Spanned<String>>,
     daemon_users: Option<Spanned<List>>,
     cgroup: Option<Spanned<PathBuf>>,
+    history: Option<Spanned<PathBuf>>,
+    build_directory: Option<Spanned<PathBuf>>,
+    #[serde(default)]
+    observe_only: bool,
     #[serde(default)]
     when_stopped: WhenStopped,
     #[serde(default)]
@@ -62,7 +68,8 @@ enum Discover {
 struct RuleTable {
     name: Option<String>,
     feature: Option<Spanned<String>>,
-    needs: Spanned<List>,
+    needs: Option<Spanned<List>>,
+    priority: Option<Spanned<i64>>,
 }
 
 /// Words, written as one string or as an array of them.
@@ -106,7 +113,11 @@ fn words(list: &Spanned<List>) -> Vec<(&str, Range<usize>)> {
 
 pub(super) fn parse(source: &Source<'_>) -> Result<Config> {
     let file: File = toml::from_str(source.text).map_err(|error| source.syntax_error(&error))?;
-    let mut config = Config { when_stopped: file.when_stopped, ..Config::default() };
+    let mut config = Config {
+        when_stopped: file.when_stopped,
+        observe_only: file.observe_only,
+        ..Config::default()
+    };
     if let Some(groups) = &file.groups {
         config.groups = read_groups(source, groups)?;
     }
@@ -137,7 +148,12 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Config> {
         };
         config.build_control_listen = Some(address.get_ref().trim().parse().map_err(wrong)?);
     }
-    config.cgroup = file.cgroup.as_ref().map(|path| read_path(source, path)).transpose()?;
+    let path = |written: &Option<Spanned<PathBuf>>| {
+        written.as_ref().map(|path| read_path(source, path)).transpose()
+    };
+    config.cgroup = path(&file.cgroup)?;
+    config.history = path(&file.history)?;
+    config.build_directory = path(&file.build_directory)?;
     read_devices(source, &file.devices, &mut config)?;
     config.rules = file
         .rule
@@ -187,13 +203,29 @@ fn read_offer(source: &Source<'_>, list: &Spanned<List>, groups: &[String]) -> R
 }
 
 fn read_rule(source: &Source<'_>, table: &Spanned<RuleTable>, groups: &[String]) -> Result<Rule> {
-    let RuleTable { name, feature, needs } = table.get_ref();
+    let RuleTable { name, feature, needs, priority } = table.get_ref();
     let parse = |word: &str, span: Range<usize>| {
         Feature::parse(word, groups).map_err(|error| source.error(span, error))
     };
     if name.is_none() && feature.is_none() {
         return Err(source.error(table.span(), "this rule matches nothing; give it `name` or `feature` (name = \"*\" matches every build)"));
     }
+    if needs.is_none() && priority.is_none() {
+        return Err(
+            source.error(table.span(), "this rule changes nothing; give it `needs` or `priority`")
+        );
+    }
+    let in_range = |written: &Spanned<i64>| {
+        let number = i32::try_from(*written.get_ref())
+            .ok()
+            .filter(|number| number.unsigned_abs() <= MAX_PRIORITY);
+        number.ok_or_else(|| {
+            source.error(
+                written.span(),
+                format_args!("write a priority from -{MAX_PRIORITY} to {MAX_PRIORITY}"),
+            )
+        })
+    };
     let feature = match feature {
         Some(word) => match parse(word.get_ref().trim(), word.span())? {
             Feature { amount: Some(_), name, .. } => {
@@ -209,8 +241,10 @@ fn read_rule(source: &Source<'_>, table: &Spanned<RuleTable>, groups: &[String])
     Ok(Rule {
         name: name.as_deref().map(|pattern| WildMatch::new(pattern.trim())),
         feature,
-        needs: words(needs)
-            .into_iter()
+        priority: priority.as_ref().map(in_range).transpose()?,
+        needs: needs
+            .iter()
+            .flat_map(words)
             .map(|(word, span)| parse(word, span))
             .collect::<Result<_>>()?,
         line: source.line(&table.span()),

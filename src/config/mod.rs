@@ -8,7 +8,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,9 @@ pub struct Config {
     pub daemon_users: Vec<String>,
     pub cgroup: Option<PathBuf>,
     pub when_stopped: WhenStopped,
+    pub history: Option<PathBuf>,
+    pub observe_only: bool,
+    pub build_directory: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -88,6 +91,9 @@ impl Default for Config {
             daemon_users: Vec::new(),
             cgroup: None,
             when_stopped: WhenStopped::default(),
+            history: None,
+            observe_only: false,
+            build_directory: None,
         }
     }
 }
@@ -116,6 +122,18 @@ impl Config {
         }
         needs.fill_from(declared);
         needs
+    }
+
+    /// That of the first matching rule that states one.
+    pub fn priority(&self, name: &str, declared: &Needs) -> i32 {
+        let mut matching = self.rules.iter().filter(|rule| rule.matches(name, declared));
+        matching.find_map(|rule| rule.priority).unwrap_or(0)
+    }
+
+    /// Where `disk` is measured. Recent versions of Nix no longer build in /tmp.
+    pub fn build_directory(&self) -> &Path {
+        let of_nix = Some(Path::new("/nix/var/nix/builds")).filter(|directory| directory.is_dir());
+        self.build_directory.as_deref().or(of_nix).unwrap_or(Path::new("/tmp"))
     }
 
     /// One sentence for each rule whose builds `offer` would always refuse.

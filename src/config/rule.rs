@@ -9,6 +9,7 @@ pub struct Rule {
     pub name: Option<WildMatch>,
     pub feature: Option<Feature>,
     pub needs: Needs,
+    pub priority: Option<i32>,
     pub line: usize,
 }
 

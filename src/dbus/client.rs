@@ -16,8 +16,9 @@ use zbus::zvariant::{self, DynamicType, OwnedObjectPath, OwnedValue, Type, Value
 use zbus::{Connection, Message, MessageStream};
 
 use super::objects::grant_path;
-use super::{BUS, BUSY, GRANT_INTERFACE, NAME, PATH};
+use super::{BUS, BUSY, GRANT_INTERFACE, NAME, PATH, PROPERTIES};
 use crate::agent::{Acquisition, State, Status};
+use crate::history::{Entry, MAX_PAGE, Page};
 
 pub struct Client {
     connection: Connection,
@@ -81,6 +82,42 @@ impl Client {
         Ok(serde_json::from_str(&self.call::<String>("Status", &()).await?)?)
     }
 
+    /// The builds that ended since then, oldest first.
+    pub async fn history(&self, since_ms: u64) -> Result<Vec<Entry>> {
+        let mut entries: Vec<Entry> = Vec::new();
+        loop {
+            let before = entries.last().map_or(0, |oldest| oldest.id);
+            let page: Page =
+                serde_json::from_str(&self.call::<String>("History", &(before, MAX_PAGE)).await?)?;
+            let is_last = page
+                .builds
+                .last()
+                .is_none_or(|oldest| oldest.ended_ms < since_ms || oldest.id == 0);
+            entries.extend(page.builds);
+            if is_last {
+                return Ok(entries
+                    .into_iter()
+                    .rev()
+                    .filter(|entry| entry.ended_ms >= since_ms)
+                    .collect());
+            }
+        }
+    }
+
+    pub async fn next_try(&self, grant: &OwnedObjectPath) -> Result<Option<u64>, Refusal> {
+        Ok(Some(self.call("NextTry", &(grant,)).await?).filter(|bytes| *bytes > 0))
+    }
+
+    /// 0 once it is admitted.
+    pub async fn place(&self, grant: &OwnedObjectPath) -> zbus::Result<u32> {
+        let arguments = (GRANT_INTERFACE, "Place");
+        let reply = self
+            .connection
+            .call_method(Some(NAME), grant, Some(PROPERTIES), "Get", &arguments)
+            .await?;
+        Ok(reply.body().deserialize::<OwnedValue>()?.try_into()?)
+    }
+
     /// Each build's id, name, state and lines.
     pub async fn why(
         &self,
@@ -123,8 +160,11 @@ impl Client {
         &self,
         wish: &Acquisition,
     ) -> Result<(OwnedObjectPath, OwnedFd), Refusal> {
-        let mut options: BTreeMap<&str, Value<'_>> =
-            BTreeMap::from([("follow", true.into()), ("wait", (!wish.must_not_wait).into())]);
+        let mut options: BTreeMap<&str, Value<'_>> = BTreeMap::from([
+            ("follow", true.into()),
+            ("wait", (!wish.must_not_wait).into()),
+            ("learn", (!wish.must_not_learn).into()),
+        ]);
         let texts =
             [("name", &wish.name), ("group", &wish.group), ("reservation", &wish.reservation)];
         options.extend(

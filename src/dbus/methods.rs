@@ -18,6 +18,7 @@ use crate::scheduler::Id;
 use crate::text::label;
 
 const MAX_CALL_BYTES: usize = 64 << 10;
+const HISTORY_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub(super) struct Failure {
@@ -146,20 +147,23 @@ impl Call<'_> {
                     .await?,))
             }
             "Follow" => {
-                let Some(Object::Grant(id)) = Object::at(&self.arguments::<OwnedObjectPath>()?)
-                else {
-                    return Err(Failure::standard(
-                        "InvalidArgs",
-                        "that is not the path of a grant",
-                    ));
-                };
-                let subscriber = self.peer.own_subscription()?;
+                let (id, subscriber) = (self.named_grant()?, self.peer.own_subscription()?);
                 self.reply(&self.ask(move |agent| agent.follow(subscriber, id)).await?)
             }
-            "Status" => {
-                let status = self.ask(|agent| Ok(agent.status())).await?;
-                self.reply(&(serde_json::to_string(&status)
-                    .map_err(|error| Failure::standard("Failed", error))?,))
+            "Status" => self.reply_in_json(&self.ask(|agent| Ok(agent.status())).await?),
+            "History" => {
+                let (before, count): (u64, u32) = self.arguments()?;
+                let before = if before == 0 { u64::MAX } else { before };
+                let page = self.ask(move |agent| Ok(agent.history_page(before, count))).await?;
+                let page =
+                    tokio::time::timeout(HISTORY_PATIENCE, page).await.ok().and_then(Result::ok);
+                let page =
+                    page.unwrap_or_else(|| Err("the history store does not answer".to_owned()));
+                self.reply_in_json(&page.map_err(Denial::Failed)?)
+            }
+            "NextTry" => {
+                let id = self.named_grant()?;
+                self.reply(&(self.ask(move |agent| agent.next_try(id)).await?.unwrap_or(0),))
             }
             "Why" => {
                 let name = label(&self.arguments::<String>()?);
@@ -206,6 +210,13 @@ impl Call<'_> {
         self.reply(&self.ask(move |agent| change(agent, &caller)).await?)
     }
 
+    fn named_grant(&self) -> Result<Id, Failure> {
+        match Object::at(&self.arguments::<OwnedObjectPath>()?) {
+            Some(Object::Grant(id)) => Ok(id),
+            _ => Err(Failure::standard("InvalidArgs", "that is not the path of a grant")),
+        }
+    }
+
     /// A lifetime of 0 has no end.
     fn amounts_and_lifetime(&self) -> Result<(Vec<String>, Option<Duration>), Failure> {
         let (amounts, milliseconds): (Vec<String>, u64) = self.arguments()?;
@@ -226,6 +237,7 @@ impl Call<'_> {
             group: options.take("group")?,
             reservation: options.take("reservation")?,
             must_not_wait: options.take("wait")? == Some(false),
+            must_not_learn: options.take("learn")? == Some(false),
         };
         let follower = (options.take("follow")? == Some(true))
             .then(|| self.peer.own_subscription())
@@ -279,6 +291,12 @@ impl Call<'_> {
             )
         };
         self.message.body().deserialize().map_err(wrong)
+    }
+
+    fn reply_in_json(&self, value: &impl Serialize) -> Reply {
+        self.reply(&(
+            serde_json::to_string(value).map_err(|error| Failure::standard("Failed", error))?,
+        ))
     }
 
     fn reply(&self, body: &(impl Serialize + DynamicType)) -> Reply {

@@ -93,6 +93,7 @@ pub(super) fn grant_properties(grant: &GrantView) -> Properties {
         ("Groups", grant.groups.clone().into()),
         ("Units", dictionary(grant.units.clone())),
         ("Handles", dictionary(grant.handles.clone())),
+        ("Place", grant.place.into()),
         ("Jobs", grant.jobs.into()),
         ("Paused", grant.paused.into()),
         ("Reason", grant.reason.clone().into()),
@@ -122,7 +123,7 @@ pub(super) fn signal_for(change: &Change) -> zbus::Result<Message> {
             .build(&(grant_path(grant.id), grant_interfaces(grant))),
         Change::Updated(grant) => {
             let mut changed = grant_properties(grant);
-            changed.remove("Handles");
+            changed.retain(|name, _| !["Handles", "Place"].contains(name));
             properties_changed(&grant_path(grant.id), GRANT_INTERFACE, changed)
         }
         Change::Notice(id, line) => {

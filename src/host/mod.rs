@@ -1,5 +1,6 @@
 //! The machine around the agent: its processes, load, clock and files.
 
+mod headroom;
 mod kernel_log;
 mod path_watch;
 mod process;
@@ -17,13 +18,18 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixListener;
 
+pub use headroom::{Headroom, busy_time, disk_space};
 pub use kernel_log::KernelLog;
 pub use path_watch::PathWatch;
-pub use process::{Process, ProcessIdentity};
+pub use process::{Process, ProcessIdentity, is_busy, private_memory};
 
 /// Time since boot, which means the same to the next agent.
 pub fn now() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
+}
+
+pub fn unix_milliseconds() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64)
 }
 
 pub fn is_root() -> bool {

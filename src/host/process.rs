@@ -3,10 +3,12 @@
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
+use std::process::ExitStatus;
 
 use procfs::FromRead;
-use procfs::process::{Stat, Status};
+use procfs::process::{Stat, StatM, Status};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
@@ -74,9 +76,7 @@ impl Process {
     }
 
     pub fn parse<T: FromRead>(&self, entry: &str) -> io::Result<T> {
-        // The process chooses its own name, which need not be UTF-8.
-        T::from_read(String::from_utf8_lossy(&self.read(entry)?).as_bytes())
-            .map_err(io::Error::other)
+        parse(&self.read(entry)?)
     }
 
     pub fn read(&self, entry: &str) -> io::Result<Vec<u8>> {
@@ -103,6 +103,38 @@ impl Process {
         let pidfd = super::register(self.pidfd.try_clone()?, Interest::READABLE)?;
         pidfd.readable().await.map(drop)
     }
+}
+
+impl ProcessIdentity {
+    /// How it ended, for as long as its parent has not collected that.
+    pub fn exit_status(self) -> Option<ExitStatus> {
+        let stat = stat_of(self.pid)
+            .filter(|stat| stat.starttime == self.start_ticks && stat.state == 'Z');
+        stat?.exit_code.map(ExitStatus::from_raw)
+    }
+}
+
+/// What the process's end would free.
+pub fn private_memory(pid: u32) -> Option<u64> {
+    let pages = StatM::from_file(format!("/proc/{pid}/statm")).ok()?;
+    Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+}
+
+/// Whether one of its threads is at work, and not waiting for another process.
+pub fn is_busy(pid: u32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut states = threads
+        .filter_map(|thread| stat_of(format!("{pid}/task/{}", thread.file_name().to_str()?)));
+    states.any(|stat| matches!(stat.state, 'R' | 'D'))
+}
+
+fn stat_of(task: impl std::fmt::Display) -> Option<Stat> {
+    parse(&fs::read(format!("/proc/{task}/stat")).ok()?).ok()
+}
+
+/// A process chooses its own name, which need not be UTF-8.
+fn parse<T: FromRead>(bytes: &[u8]) -> io::Result<T> {
+    T::from_read(String::from_utf8_lossy(bytes).as_bytes()).map_err(io::Error::other)
 }
 
 impl AsFd for Process {

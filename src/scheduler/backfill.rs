@@ -1,91 +1,147 @@
-//! When a request may pass older ones that are waiting.
+//! When a request may pass those that stand before it.
 //!
-//! Everything younger than a waiter must, taken together, leave room for it. The waiter then
-//! starts at the latest when the builds that are older than it have ended, however many more
-//! arrive. Admitting whatever fits would let small builds starve a large one, and strict order
-//! would idle the host behind one build that waits for a GPU.
+//! Everything behind a waiter must, taken together, leave room for it. The waiter then starts at
+//! the latest when the builds before it have ended, however many more arrive. Admitting whatever
+//! fits would let small builds starve a large one, and strict order would idle the host behind one
+//! build that waits for a GPU.
+//!
+//! A build that history says will be over before the first waiter can start needs to leave no room.
+//! That moment is never put later than the expected end of the builds that the waiter found
+//! running, so wrong durations delay it once, and not for ever.
 
-use std::collections::{BTreeMap, btree_map};
-use std::iter::Peekable;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::Duration;
 
+use super::request::Position;
 use super::{Grant, Id, Request, Scheduler};
 use crate::feature::{Amounts, MEM};
 
-/// One walk down the line, oldest first.
+/// How much longer than last time a build is taken to last, when it wants to slip in.
+const DURATION_MARGIN: f64 = 1.25;
+
+/// One walk down the line, from the front.
 pub(super) struct Backfill<'a> {
     scheduler: &'a Scheduler,
     capacity: Amounts,
-    /// By resource: the least room that a waiter leaves to younger builds, and that waiter.
+    /// By resource: the least room that a waiter leaves to those behind it, and that waiter.
     room: BTreeMap<String, (u64, Id)>,
-    /// The claims of the running builds that are younger than the last waiter passed, and
-    /// those builds.
-    younger: Amounts,
-    running: Peekable<btree_map::Iter<'a, Id, Grant>>,
-    /// Running builds that wait to enter a group, with their claims. Youngest first.
-    entering: Vec<(Id, Amounts)>,
+    /// The claims of the running builds that rank behind the last waiter passed, and those builds,
+    /// last first.
+    behind: Amounts,
+    running: Vec<(Position, &'a Grant)>,
+    /// Running builds that wait to enter a group. Last first.
+    entering: Vec<(Position, &'a Grant)>,
+    /// How long the first waiter cannot start anyway, once that has been looked at.
+    gap: Option<Duration>,
 }
 
 impl<'a> Backfill<'a> {
     pub fn new(scheduler: &'a Scheduler) -> Self {
-        let mut younger = Amounts::default();
-        for (_, grant) in scheduler.ledger.grants() {
-            younger.add(&grant.claim);
-            younger.set(MEM, younger.get(MEM) + grant.excess_memory());
+        let mut running: Vec<(Position, &Grant)> =
+            scheduler.grants().map(|(id, grant)| (grant.request.position(id), grant)).collect();
+        running.sort_unstable_by_key(|(position, _)| Reverse(*position));
+        let mut behind = Amounts::default();
+        for (_, grant) in &running {
+            behind.add(&grant.claim);
+            behind.set(MEM, behind.get(MEM) + grant.excess_memory());
         }
-        let claim =
-            |(id, _): &(Id, String)| Some((*id, scheduler.ledger.grant(*id)?.claim.clone()));
-        let mut entering: Vec<(Id, Amounts)> =
-            scheduler.entering.iter().filter_map(claim).collect();
-        entering.sort_by(|left, right| right.cmp(left));
+        let is_entering = |id: Id| scheduler.entering.iter().any(|entry| entry.0 == id);
         Self {
             scheduler,
-            capacity: scheduler.ledger.capacity_now(),
+            capacity: scheduler.capacity(),
             room: BTreeMap::new(),
-            younger,
-            running: scheduler.ledger.grants.iter().peekable(),
-            entering,
+            behind,
+            entering: running.iter().copied().filter(|((_, id), _)| is_entering(*id)).collect(),
+            running,
+            gap: (!scheduler.entering.is_empty()).then_some(Duration::ZERO),
         }
     }
 
-    /// The older waiter that `request` could keep waiting, if there is one.
+    /// The waiter that `request` could keep waiting, if there is one.
     pub fn delayed_by(&mut self, id: Id, request: &Request) -> Option<Id> {
-        self.pass_entries_before(id);
+        self.pass_entries_before(request.position(id));
+        let lasts = request.duration().map(|duration| duration.mul_f64(DURATION_MARGIN));
+        if lasts.zip(self.gap).is_some_and(|(lasts, gap)| lasts < gap) {
+            return None;
+        }
         let claim = request.claim(self.scheduler.ledger.limits());
         claim.iter().find_map(|(name, amount)| {
             self.room.get(name).filter(|(room, _)| amount > *room).map(|(_, waiter)| *waiter)
         })
     }
 
-    pub fn hold_room_for(&mut self, id: Id, request: &Request) {
-        self.pass_entries_before(id);
-        if self.scheduler.is_under_ceilings(request) {
-            self.hold(id, &request.base());
+    pub fn hold_room_for(&mut self, id: Id, request: &Request, base: &Amounts) {
+        self.pass_entries_before(request.position(id));
+        if self.scheduler.is_under_ceilings(request) && self.hold(request.position(id), base) {
+            self.gap = self.gap.or_else(|| Some(self.gap_before(id, request, base)));
         }
     }
 
-    fn pass_entries_before(&mut self, id: Id) {
-        while self.entering.last().is_some_and(|(entrant, _)| *entrant < id) {
-            if let Some((entrant, wanted)) = self.entering.pop() {
-                self.hold(entrant, &wanted);
-            }
+    fn gap_before(&self, id: Id, waiter: &Request, wanted: &Amounts) -> Duration {
+        let came_first = self.scheduler.grants().filter(|(other, grant)| {
+            grant.request.position(*other) < waiter.position(id)
+                || grant.holding.since <= waiter.turn.arrived
+        });
+        let latest = came_first.filter_map(|(_, grant)| grant.time_left(self.scheduler.now)).max();
+        // A build of unknown length could end at any moment.
+        let expected = self.scheduler.time_until_free(wanted, Some(Duration::ZERO));
+        expected.min(latest).unwrap_or_default()
+    }
+
+    fn pass_entries_before(&mut self, position: Position) {
+        while let Some(&(entrant, grant)) = self.entering.last().filter(|last| last.0 < position) {
+            self.entering.pop();
+            self.hold(entrant, &grant.claim);
         }
     }
 
-    fn hold(&mut self, id: Id, wanted: &Amounts) {
-        while let Some((_, grant)) = self.running.next_if(|(running, _)| **running <= id) {
-            self.younger.subtract(&grant.claim);
-            self.younger.set(MEM, self.younger.get(MEM).saturating_sub(grant.excess_memory()));
+    /// False for a build that waits for a unit to return to service: nothing is kept idle for it.
+    fn hold(&mut self, position: Position, wanted: &Amounts) -> bool {
+        while let Some(&(_, grant)) = self.running.last().filter(|last| last.0 <= position) {
+            self.running.pop();
+            self.behind.subtract(&grant.claim);
+            self.behind.set(MEM, self.behind.get(MEM).saturating_sub(grant.excess_memory()));
         }
-        // Nothing is kept idle for a build that waits for a unit to return to service.
         if !wanted.fits_in(&self.capacity) {
-            return;
+            return false;
         }
         for (name, amount) in wanted.iter() {
             let Some(capacity) = self.capacity.stated(name) else { continue };
-            let room = (capacity - amount).saturating_sub(self.younger.get(name));
+            let room = (capacity - amount).saturating_sub(self.behind.get(name));
             if self.room.get(name).is_none_or(|(least, _)| room < *least) {
-                self.room.insert(name.to_owned(), (room, id));
+                self.room.insert(name.to_owned(), (room, position.1));
             }
         }
+        true
+    }
+}
+
+impl Scheduler {
+    /// When the running builds will have returned enough, as far as history tells. `unknown` is the
+    /// time left to those that it does not know; with none, they never end.
+    pub(super) fn time_until_free(
+        &self,
+        wanted: &Amounts,
+        unknown: Option<Duration>,
+    ) -> Option<Duration> {
+        let free = self.remaining();
+        let until_enough = |name: &str| {
+            let mut ends: Vec<(Duration, u64)> = self
+                .grants()
+                .filter_map(|(_, grant)| {
+                    Some((grant.time_left(self.now).or(unknown)?, grant.charged(name)))
+                })
+                .collect();
+            ends.sort_unstable();
+            let mut returned = free.get(name);
+            ends.into_iter().find_map(|(end, amount)| {
+                returned += amount;
+                (returned >= wanted.get(name)).then_some(end)
+            })
+        };
+        wanted
+            .exceeding(&free)
+            .try_fold(Duration::ZERO, |latest, name| Some(latest.max(until_enough(name)?)))
     }
 }

@@ -1,10 +1,12 @@
 //! Why something is not running yet, in numbers. The agent puts them into words.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
 use super::backfill::Backfill;
 use super::groups::extra_for;
-use super::{BACKFILL_DEPTH, Id, Request, Scheduler};
+use super::queue::Queue;
+use super::{BACKFILL_DEPTH, Id, Request, Restraint, Scheduler};
 use crate::feature::{Amounts, Misfit};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +17,8 @@ pub struct Wait {
     pub obstacle: Obstacle,
     /// 1 for the first in line.
     pub place: usize,
+    /// For the first in line, if history tells when it will have room.
+    pub expected: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +29,7 @@ pub enum Obstacle {
     /// It fits, but running builds may need the room to enter their groups.
     Unsafe,
     Drained,
+    Restrained(Restraint),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -47,6 +52,11 @@ impl Scheduler {
         self.wait_at(id, self.queue.get(id)?)
     }
 
+    /// 1 for the first in line.
+    pub fn place_of(&self, id: Id) -> Option<usize> {
+        Some(self.queue.ahead_of(self.queue.get(id)?.position(id)) + 1)
+    }
+
     /// The groups that `id` waits to enter.
     pub fn waits_for_groups(&self, id: Id) -> impl Iterator<Item = (&str, Wait)> {
         self.entering.iter().enumerate().filter(move |(_, entry)| entry.0 == id).filter_map(
@@ -56,7 +66,13 @@ impl Scheduler {
                     self.shortages(&wanted, &self.free_for_entry(id)).unwrap_or(Obstacle::Unsafe);
                 Some((
                     group.as_str(),
-                    Wait { wanted, estimated: Vec::new(), obstacle, place: index + 1 },
+                    Wait {
+                        wanted,
+                        estimated: Vec::new(),
+                        obstacle,
+                        place: index + 1,
+                        expected: None,
+                    },
                 ))
             },
         )
@@ -70,25 +86,24 @@ impl Scheduler {
             .drained
             .then_some(Obstacle::Drained)
             .or_else(|| self.shortages(&wanted, &self.ledger.free()))
+            .or_else(|| self.restraints().on(request).map(Obstacle::Restrained))
             .or_else(|| self.waiter_in_the_way(id, request).map(Obstacle::Behind))
             .or_else(|| (!self.stays_safe_admitting(request)).then_some(Obstacle::Unsafe))?;
-        Some(Wait {
-            wanted,
-            estimated: request.estimated(),
-            obstacle,
-            place: self.queue.ahead_of(id) + 1,
-        })
+        let place = self.queue.ahead_of(request.position(id)) + 1;
+        let expected = (place == 1).then(|| self.time_until_free(&wanted, None)).flatten();
+        let expected = expected.filter(|time| !time.is_zero());
+        Some(Wait { wanted, estimated: request.estimated(), obstacle, place, expected })
     }
 
     fn waiter_in_the_way(&self, id: Id, request: &Request) -> Option<Id> {
         let mut backfill = Backfill::new(self);
-        for (index, (older, waiting)) in
-            self.queue.heads().take_while(|(older, _)| *older < id).enumerate()
-        {
-            if index + 1 == BACKFILL_DEPTH {
+        let is_ahead =
+            |(other, waiting): &(Id, &Request)| waiting.position(*other) < request.position(id);
+        for (index, (older, waiting)) in self.queue.heads().take_while(is_ahead).enumerate() {
+            if index + 1 == BACKFILL_DEPTH || Queue::share_a_lane(waiting, request) {
                 return Some(older);
             }
-            backfill.hold_room_for(older, waiting);
+            backfill.hold_room_for(older, waiting, &waiting.base());
         }
         backfill.delayed_by(id, request)
     }

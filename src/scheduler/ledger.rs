@@ -1,11 +1,12 @@
 //! The host's one set of books: who holds what, down to device units and cores.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Id, Request};
-use crate::feature::{Amounts, CPU, MEM, Offer};
+use crate::feature::{Amounts, CPU, DISK, MEM, Offer};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Capacity {
@@ -27,6 +28,9 @@ pub struct Holding {
     pub units: Vec<HeldUnit>,
     /// Empty unless the build declares `cpu`.
     pub cores: Vec<u32>,
+    /// When it was admitted.
+    #[serde(default)]
+    pub since: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,6 +62,11 @@ impl Grant {
         self.observed_memory.saturating_sub(self.held.get(MEM))
     }
 
+    /// If it lasts as long as history says. Zero once it is overdue.
+    pub fn time_left(&self, now: Duration) -> Option<Duration> {
+        Some(self.holding.since.saturating_add(self.request.duration()?).saturating_sub(now))
+    }
+
     /// What it keeps from others.
     pub fn charged(&self, name: &str) -> u64 {
         self.held.get(name) + if name == MEM { self.excess_memory() } else { 0 }
@@ -70,6 +79,7 @@ pub(super) struct Ledger {
     limits: Amounts,
     pub grants: BTreeMap<Id, Grant>,
     held: Amounts,
+    pub free_disk: Option<u64>,
 }
 
 impl Ledger {
@@ -79,6 +89,7 @@ impl Ledger {
             capacity,
             grants: BTreeMap::new(),
             held: Amounts::default(),
+            free_disk: None,
         }
     }
 
@@ -109,6 +120,10 @@ impl Ledger {
     pub fn capacity_now(&self) -> Amounts {
         let mut capacity = self.in_service();
         capacity.clamp_to(&self.capacity.ceilings);
+        // What running builds have written of their grants counts twice, since we cannot tell it.
+        if let Some(free) = self.free_disk.filter(|_| self.capacity.offer.names(DISK)) {
+            capacity.set(DISK, free.min(capacity.stated(DISK).unwrap_or(free)));
+        }
         capacity
     }
 
@@ -148,9 +163,9 @@ impl Ledger {
         free
     }
 
-    pub fn admit(&mut self, id: Id, request: Request) {
+    pub fn admit(&mut self, id: Id, request: Request, now: Duration) {
         let units = self.pick_units(&request.base(), None);
-        self.restore(id, request, Holding { units, ..Holding::default() });
+        self.restore(id, request, Holding { units, since: now, ..Holding::default() });
     }
 
     pub fn restore(&mut self, id: Id, request: Request, holding: Holding) {
@@ -191,7 +206,7 @@ impl Ledger {
     }
 
     pub fn observe(&mut self, id: Id, memory_bytes: u64) {
-        if let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.cap(MEM).is_none()) {
+        if let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.request.is_elastic()) {
             grant.observed_memory = memory_bytes;
         }
     }

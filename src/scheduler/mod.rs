@@ -1,16 +1,19 @@
 //! Who may run. Events and the time go in and actions come out; there is no I/O and no clock.
 //!
-//! A grant is all or nothing. Requests are served in order of their ids, and a later one goes
+//! A grant is all or nothing. Requests are served in the order of `queue`, and a later one goes
 //! first only within the rule in `backfill`. `ledger` keeps the books, and `groups` keeps builds
-//! that ask for more in mid-run from deadlocking.
+//! that ask for more in mid-run from deadlocking. `sizing` guesses what a build will use, and
+//! `pressure` steps in when the guess is wrong.
 
 mod backfill;
 mod explain;
 mod groups;
 mod ledger;
 mod overrides;
+mod pressure;
 mod queue;
 mod request;
+mod sizing;
 mod slots;
 #[cfg(test)]
 mod tests;
@@ -22,15 +25,20 @@ pub use explain::{Obstacle, Shortage, Wait};
 pub use groups::Barred;
 pub use ledger::{Capacity, Grant, Holding};
 pub use overrides::Overrides;
-pub use request::Request;
+pub use pressure::{Hold, LATEST_LOOK, Observation, Plan, Restraint, SOONEST_LOOK, Usage, thin};
+pub use request::{Request, Turn};
+pub use sizing::{
+    Applicant, Outcome, Prediction, SAMPLES_USED, Sample, estimate_memory, with_margin,
+};
 pub use slots::{Appetite, share_slots};
 
-use crate::feature::{Amounts, Feature, MEM, Misfit, Needs};
+use crate::feature::{Amounts, CPU, Feature, Misfit};
 use backfill::Backfill;
 use ledger::Ledger;
+use pressure::{Ladder, Restraints};
 use queue::Queue;
 
-/// Names a request. Ids rise with time, so they also give the order of the line.
+/// Names a request. Ids rise with time.
 pub type Id = u64;
 
 /// How many different requests are tried in one pass, which bounds its cost.
@@ -50,8 +58,9 @@ pub enum Event {
     },
     /// The request was withdrawn, or its processes are gone.
     Ended(Id),
-    /// The memory that builds with an estimate are seen to use.
-    Observed(Vec<(Id, u64)>),
+    Observed(Observation),
+    /// The free space where builds work.
+    DiskFree(u64),
     Entering {
         id: Id,
         group: String,
@@ -100,6 +109,9 @@ pub struct Scheduler {
     /// Running builds that wait to enter a group, oldest wish first.
     entering: Vec<(Id, String)>,
     expiries: BTreeMap<Id, Duration>,
+    ladder: Ladder,
+    /// The time of the last event.
+    now: Duration,
 }
 
 impl Scheduler {
@@ -109,6 +121,8 @@ impl Scheduler {
             queue: Queue::default(),
             entering: Vec::new(),
             expiries: BTreeMap::new(),
+            ladder: Ladder::default(),
+            now: Duration::ZERO,
         }
     }
 
@@ -120,6 +134,7 @@ impl Scheduler {
 
     pub fn handle(&mut self, event: Event, now: Duration) -> Vec<Action> {
         let mut actions: Vec<Action> = Vec::new();
+        self.now = now;
         self.expire(now, &mut actions);
         match event {
             Event::Submitted { id, request } => self.submit(id, request, &mut actions),
@@ -127,9 +142,13 @@ impl Scheduler {
                 self.claim(id, request, reservation, &mut actions)
             }
             Event::Ended(id) => self.forget(id),
-            Event::Observed(uses) => {
-                uses.into_iter().for_each(|(id, bytes)| self.ledger.observe(id, bytes))
+            Event::Observed(seen) => {
+                for (id, usage) in &seen.builds {
+                    self.ledger.observe(*id, with_margin(usage.resident + usage.swapped));
+                }
+                self.ladder.look(&seen, &self.ledger.grants, now);
             }
+            Event::DiskFree(bytes) => self.ledger.free_disk = Some(bytes),
             Event::Entering { id, group } => self.begin_entry(id, group, &mut actions),
             Event::Left { id, group } => {
                 self.entering.retain(|entry| (entry.0, &entry.1) != (id, &group));
@@ -211,9 +230,9 @@ impl Scheduler {
         self.ledger.grants()
     }
 
-    /// The request of a build with processes, which use memory whether or not they say so.
-    pub fn size(&self, needs: Needs) -> Request {
-        Request::sized(needs, self.capacity().stated(MEM))
+    /// What the last observation calls for.
+    pub fn plan(&self) -> &Plan {
+        &self.ladder.plan
     }
 
     /// Whether `reservation` holds all that `request` would take.
@@ -243,7 +262,7 @@ impl Scheduler {
             self.forget(reservation);
             if covered
                 && self.vet(&mut request).is_ok()
-                && self.has_space_for(&request, &self.ledger.free())
+                && self.has_space_for(&request, &request.base(), &self.ledger.free())
             {
                 return self.admit(id, request, actions);
             }
@@ -253,7 +272,7 @@ impl Scheduler {
 
     fn admit(&mut self, id: Id, request: Request, actions: &mut Vec<Action>) {
         self.expiries.extend(request.expires.map(|deadline| (id, deadline)));
-        self.ledger.admit(id, request);
+        self.ledger.admit(id, request, self.now);
         actions.push(Action::Admit(id));
     }
 
@@ -277,27 +296,34 @@ impl Scheduler {
         }
     }
 
-    fn has_space_for(&self, request: &Request, free: &Amounts) -> bool {
-        request.base().fits_in(free)
-            && self.is_under_ceilings(request)
-            && self.stays_safe_admitting(request)
+    fn has_space_for(&self, request: &Request, base: &Amounts, free: &Amounts) -> bool {
+        base.fits_in(free) && self.is_under_ceilings(request) && self.stays_safe_admitting(request)
     }
 
     fn is_under_ceilings(&self, request: &Request) -> bool {
         request.needs.groups.is_empty() || request.needs.peak().fits_in(&self.offered().ceilings)
     }
 
+    fn restraints(&self) -> Restraints {
+        let cores = self.offered().ceilings.stated(CPU).or(self.ledger.limits().stated(CPU));
+        self.ladder.restraints(&self.ledger.grants, cores.unwrap_or(u64::MAX))
+    }
+
     fn next_admissible(&self) -> Option<Id> {
         if self.queue.len() == 0 || self.offered().drained {
             return None;
         }
-        let free = self.ledger.free();
+        let (free, restraints) = (self.ledger.free(), self.restraints());
         let mut backfill = Backfill::new(self);
         for (id, request) in self.queue.heads().take(BACKFILL_DEPTH) {
-            if self.has_space_for(request, &free) && backfill.delayed_by(id, request).is_none() {
+            let base = request.base();
+            if restraints.on(request).is_none()
+                && self.has_space_for(request, &base, &free)
+                && backfill.delayed_by(id, request).is_none()
+            {
                 return Some(id);
             }
-            backfill.hold_room_for(id, request);
+            backfill.hold_room_for(id, request, &base);
         }
         None
     }

@@ -1,30 +1,73 @@
-//! The line. Equal requests share a lane, so a thousand of one kind hide no other behind them.
+//! The line. Similar requests share a lane, so a thousand of one kind hide no other behind them.
+//!
+//! A request counts as having arrived a bounded time before it did, and never goes ahead of another
+//! user's first. So only finitely many can ever come to stand before any one.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{Id, Request};
+use super::request::Position;
+use super::{Id, Request, Turn};
+use crate::feature::{MEM, Needs};
+
+const HEAD_START_PER_PRIORITY: Duration = Duration::from_secs(600);
+/// Among builds that come together the long ones go first, or one of them would end last, alone.
+const CPU_SECONDS_PER_SECOND_OF_HEAD_START: u32 = 100;
+const MOST_HEAD_START: Duration = Duration::from_secs(60);
+/// A build with no history could be a long one.
+const UNKNOWN_CPU_TIME: Duration = Duration::from_secs(1000);
+
+/// The needs, and the orders of magnitude of the estimate and of the duration.
+type Lane = (Needs, Option<u32>, Option<u32>);
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
     requests: BTreeMap<Id, Arc<Request>>,
-    lanes: BTreeMap<Arc<Request>, BTreeSet<Id>>,
-    heads: BTreeMap<Id, Arc<Request>>,
+    lanes: BTreeMap<Lane, BTreeSet<Position>>,
+    heads: BTreeMap<Position, Arc<Request>>,
+    /// By priority and user.
+    owners: BTreeMap<(i32, u32), BTreeSet<Position>>,
 }
 
 impl Queue {
+    /// `memory_share` is the part of the host's memory that history gives it. A large build goes
+    /// before small ones, which fill the gaps beside it.
+    pub fn rank(&self, request: &Request, memory_share: f64) -> i64 {
+        let Turn { user, priority, arrived, .. } = request.turn;
+        let cpu_time = request.prediction.and_then(|prediction| prediction.cpu_time);
+        let for_length =
+            cpu_time.unwrap_or(UNKNOWN_CPU_TIME) / CPU_SECONDS_PER_SECOND_OF_HEAD_START;
+        let for_size = MOST_HEAD_START.mul_f64(memory_share.min(1.0).powi(2));
+        let natural = micros(arrived)
+            - micros(MOST_HEAD_START.min(for_length + for_size))
+            - i64::from(priority) * micros(HEAD_START_PER_PRIORITY);
+        // Users take turns: it comes after one more of each other user's than its owner's last does.
+        let own_last = self.owners.get(&(priority, user)).and_then(BTreeSet::last);
+        let others = self.owners.range((priority, 0)..=(priority, u32::MAX));
+        let next_turns = others.filter(|((_, other), _)| *other != user).filter_map(|(_, line)| {
+            line.range((own_last.map_or(Unbounded, Excluded), Unbounded)).next()
+        });
+        next_turns.max().map_or(natural, |(rank, _)| natural.min(*rank))
+    }
+
     pub fn push(&mut self, id: Id, request: Request) {
-        let shared = self
-            .lanes
-            .get_key_value(&request)
-            .map_or_else(|| Arc::new(request.clone()), |(known, _)| known.clone());
-        self.edit_lane(&shared, |lane| lane.insert(id));
-        self.requests.insert(id, shared);
+        let (position, request) = (request.position(id), Arc::new(request));
+        self.requests.insert(id, request.clone());
+        self.owners.entry(owner(&request)).or_default().insert(position);
+        self.edit_lane(&request, |lane| lane.insert(position));
     }
 
     pub fn remove(&mut self, id: Id) -> Option<Request> {
         let request = self.requests.remove(&id)?;
-        self.edit_lane(&request, |lane| lane.remove(&id));
+        let position = request.position(id);
+        let line = self.owners.entry(owner(&request)).or_default();
+        line.remove(&position);
+        if line.is_empty() {
+            self.owners.remove(&owner(&request));
+        }
+        self.edit_lane(&request, |lane| lane.remove(&position));
         Some(Arc::unwrap_or_clone(request))
     }
 
@@ -32,13 +75,17 @@ impl Queue {
         self.requests.get(&id).map(Arc::as_ref)
     }
 
-    /// The first of each lane, oldest first.
+    /// The first of each lane, in order.
     pub fn heads(&self) -> impl Iterator<Item = (Id, &Request)> {
-        self.heads.iter().map(|(id, request)| (*id, request.as_ref()))
+        self.heads.iter().map(|((_, id), request)| (*id, request.as_ref()))
     }
 
-    pub fn ahead_of(&self, id: Id) -> usize {
-        self.requests.range(..id).count()
+    pub fn ahead_of(&self, position: Position) -> usize {
+        self.owners.values().map(|line| line.range(..position).count()).sum()
+    }
+
+    pub fn share_a_lane(one: &Request, other: &Request) -> bool {
+        lane(one) == lane(other)
     }
 
     pub fn len(&self) -> usize {
@@ -49,15 +96,29 @@ impl Queue {
         self.requests.into_iter().map(|(id, request)| (id, Arc::unwrap_or_clone(request)))
     }
 
-    fn edit_lane(&mut self, request: &Arc<Request>, edit: impl FnOnce(&mut BTreeSet<Id>) -> bool) {
-        let lane = self.lanes.entry(request.clone()).or_default();
+    fn edit_lane(&mut self, like: &Request, edit: impl FnOnce(&mut BTreeSet<Position>) -> bool) {
+        let key = lane(like);
+        let lane = self.lanes.entry(key.clone()).or_default();
         if let Some(head) = lane.first() {
             self.heads.remove(head);
         }
         edit(lane);
-        match lane.first() {
-            Some(head) => drop(self.heads.insert(*head, request.clone())),
-            None => drop(self.lanes.remove(request)),
+        match lane.first().and_then(|head| Some((*head, self.requests.get(&head.1)?.clone()))) {
+            Some((head, request)) => drop(self.heads.insert(head, request)),
+            None => drop(self.lanes.remove(&key)),
         }
     }
+}
+
+fn lane(request: &Request) -> Lane {
+    let duration = request.duration().map(|duration| duration.as_secs().max(1).ilog(16));
+    (request.needs.clone(), request.estimate.get(MEM).checked_ilog2(), duration)
+}
+
+fn owner(request: &Request) -> (i32, u32) {
+    (request.turn.priority, request.turn.user)
+}
+
+fn micros(duration: Duration) -> i64 {
+    i64::try_from(duration.as_micros()).unwrap_or(i64::MAX)
 }

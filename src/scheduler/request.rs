@@ -1,16 +1,13 @@
-//! A request as the scheduler sees it, and how one with no declaration is sized.
+//! A request as the scheduler sees it.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::feature::{Amounts, MEM, MIB, Needs};
+use super::{Id, Prediction};
+use crate::feature::{Amounts, MEM, Needs};
 
-const DEFAULT_MEMORY_ESTIMATE: u64 = 256 * MIB;
-/// On a small host the estimate shrinks, so that it alone never holds back this many builds.
-const UNDECLARED_BUILDS_THAT_ALWAYS_FIT: u64 = 16;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     /// Declared or set by a rule: a guarantee and a cap.
     pub needs: Needs,
@@ -18,26 +15,42 @@ pub struct Request {
     pub estimate: Amounts,
     /// Set for a reservation.
     pub expires: Option<Duration>,
+    /// Absent for a package that has no history.
+    #[serde(default)]
+    pub prediction: Option<Prediction>,
+    #[serde(default)]
+    pub turn: Turn,
+    /// What a build that is only observed asked for. Its `needs` then count nothing.
+    #[serde(default)]
+    pub waived: Option<Needs>,
 }
 
+/// Where a request stands in line. It is settled on arrival, and stored, so it outlives a restart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Turn {
+    pub user: u32,
+    pub priority: i32,
+    pub arrived: Duration,
+    /// The moment at which it counts as having arrived, in microseconds.
+    pub rank: i64,
+}
+
+/// The line is in this order.
+pub(super) type Position = (i64, Id);
+
 impl Request {
-    /// CPU time gets no estimate: the kernel shares it, so running short only slows a build down.
-    pub(super) fn sized(needs: Needs, offered_memory: Option<u64>) -> Self {
-        let mut estimate = Amounts::default();
-        if let (None, Some(offered)) = (needs.base.amount(MEM), offered_memory) {
-            estimate
-                .set(MEM, DEFAULT_MEMORY_ESTIMATE.min(offered / UNDECLARED_BUILDS_THAT_ALWAYS_FIT));
-        }
-        Self { needs, estimate, expires: None }
-    }
-
-    /// For a grant that only counts.
-    pub fn exact(needs: Needs) -> Self {
-        Self { needs, ..Self::default() }
-    }
-
     pub fn estimated(&self) -> Vec<String> {
         self.estimate.iter().map(|(name, _)| name.to_owned()).collect()
+    }
+
+    /// Whether it lives in the pool, on an estimate.
+    pub fn is_elastic(&self) -> bool {
+        self.estimate.stated(MEM).is_some()
+    }
+
+    /// The most jobs that it has memory for, if that is fewer than the host has cores.
+    pub fn job_limit(&self) -> Option<u64> {
+        self.prediction?.job_limit
     }
 
     /// What admission takes.
@@ -45,6 +58,22 @@ impl Request {
         let mut base = self.needs.base.counted();
         base.add(&self.estimate);
         base
+    }
+
+    pub(super) fn duration(&self) -> Option<Duration> {
+        self.prediction?.duration
+    }
+
+    /// The cores that it kept busy on average, or 0.
+    pub(super) fn parallelism(&self) -> f64 {
+        let times = self.prediction.and_then(|known| known.cpu_time.zip(known.duration));
+        times.map_or(0.0, |(cpu_time, duration)| {
+            cpu_time.as_secs_f64() / duration.as_secs_f64().max(0.001)
+        })
+    }
+
+    pub(super) fn position(&self, id: Id) -> Position {
+        (self.turn.rank, id)
     }
 
     /// The most that the build can ever hold at once.

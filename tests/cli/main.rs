@@ -2,6 +2,7 @@
 //! relies on its counting alone. What the kernel enforces is tested in the guests.
 
 mod commands;
+mod history;
 mod jobs;
 mod run;
 

@@ -20,6 +20,7 @@ mod limits;
 mod nixos;
 mod nixos_guix_sources;
 mod pool;
+mod pressure;
 mod proxy;
 mod pure_v1;
 mod queue;
@@ -28,6 +29,7 @@ mod release;
 mod restart;
 mod run;
 mod setup;
+mod sizing;
 mod standalone;
 mod steering;
 
@@ -46,6 +48,8 @@ pub fn all() -> Vec<Case> {
         arrival::cases(),
         limits::cases(),
         pool::cases(),
+        sizing::cases(),
+        pressure::cases(),
         release::cases(),
         dbus::cases(),
         access::cases(),

@@ -150,7 +150,7 @@ fn every_option_renders_and_text_stays_text() {
           devices.gpu = { units = [ [ "/dev/a \"b\"" ] ]; shared = [ "/dev/kfd" ]; paths = [ "/run/opengl-driver" ]; };
           devices.dongle.proxy = "/dev/ttyUSB0";
           devices.card.discover = [ "amd" ];
-          rules = [ { name = "it's \"a\" \\ $(näme) *"; needs = [ "mem:24" ]; } { feature = "kvm"; needs = [ "cpu:1" ]; } ];
+          rules = [ { name = "it's \"a\" \\ $(näme) *"; needs = [ "mem:24" ]; } { feature = "kvm"; priority = -2; } ];
           settings.groups = [ "test" "bench" ];
         };"#,
     );
@@ -159,7 +159,7 @@ fn every_option_renders_and_text_stays_text() {
         acquire_group = "domain users"
         acquire_users = ["distcc"]
         groups = ["test", "bench"]
-        rule = [{ name = "it's \"a\" \\ $(näme) *", needs = ["mem:24"] }, { feature = "kvm", needs = ["cpu:1"] }]
+        rule = [{ name = "it's \"a\" \\ $(näme) *", needs = ["mem:24"] }, { feature = "kvm", priority = -2 }]
         [devices]
         gpu = { units = [["/dev/a \"b\""]], shared = ["/dev/kfd"], paths = ["/run/opengl-driver"] }
         dongle = { proxy = "/dev/ttyUSB0" }
@@ -187,6 +187,7 @@ fn the_bare_switch_governs_and_a_later_switch_loses_no_build() {
     system.changing_nix_settings(|_| drop(sh("systemctl start buildgovernor.service")));
     let agent_pid = agent::pid();
     sh("busctl status org.buildgovernor.Governor1");
+    assert_eq!(nix::setting("max-jobs"), "8");
 
     // `big-parallel` is the user's own feature, and the kit's shell comes by the user's own sandbox paths.
     let mut survivor = Nix.running("survivor", "mem:64M big-parallel");

@@ -57,9 +57,11 @@ fn undo_restores_every_byte() {
 
 fn keeps_the_users_nix_settings() {
     agent::uninstall();
-    let own = nix::own_config() + "system-features = homemade\n";
+    let own = nix::own_config().replace("max-jobs = 4\n", "") + "system-features = homemade\n";
     fs::write(nix::CONFIG, &own).unwrap();
     agent::offer(USUAL_OFFER);
+    assert_eq!(nix::setting("max-jobs"), "8");
+    assert_eq!(sh("getent group nixbld").split(',').count(), 16);
 
     let connected = fs::read_to_string(nix::CONFIG).unwrap();
     assert!(connected.starts_with(&own), "{connected}");
@@ -68,6 +70,8 @@ fn keeps_the_users_nix_settings() {
     assert_eq!(cgroups::memory_limit(build.pid()), Some(256 * MIB));
     build.finish();
 
+    sh("systemctl stop buildgovernor.service");
+    assert_eq!(nix::setting("max-jobs"), "1");
     agent::uninstall();
     fs::write(nix::CONFIG, nix::own_config()).unwrap();
 }
@@ -79,6 +83,7 @@ fn is_idempotent() {
     before.assert_unchanged();
     sh("systemctl is-enabled buildgovernor.service");
     sh("buildgovernor doctor");
+    assert_eq!(nix::setting("max-jobs"), "4");
 }
 
 /// The mode and bytes of every file and link where `setup` might write.

@@ -74,6 +74,23 @@ static void allocate(char **arguments) {
         memory[offset] = 1;
 }
 
+/* work MIB MIB_PER_SECOND SECONDS: grows at that rate at most, then uses that much CPU time. */
+static void work(char **arguments) {
+    double start = now();
+    for (int size = 0; size < atoi(arguments[0]); size += 4) {
+        allocate((char *[]){"4"});
+        double ahead = size / atof(arguments[1]) - (now() - start);
+        if (ahead > 0)
+            usleep(ahead * 1e6);
+        /* Time spent frozen is not made up for. */
+        else
+            start -= ahead;
+    }
+    clock_t end = clock() + atof(arguments[2]) * CLOCKS_PER_SEC;
+    while (clock() < end)
+        for (volatile int i = 0; i < 1000000; i++) {}
+}
+
 /* hold MIB: leaves a process behind that has that much memory, and prints its pid. */
 static void hold(char **arguments) {
     int ready[2];
@@ -187,7 +204,7 @@ static const struct {
     void (*run)(char **arguments);
 } commands[] = {
     {"ask", 2, ask},
-    {"unread", 1, unread},
+    {"unread", 1, unread},     {"work", 3, work},
     {"obey", 1, obey},         {"allocate", 1, allocate},
     {"hold", 1, hold},         {"spin", 2, spin},
     {"open", 1, open_only},    {"open-nonblocking", 1, open_nonblocking},

@@ -55,6 +55,10 @@
       64
       (guix-configuration-build-accounts
        (folded-value services guix-service-type)))
+    (test-equal "job slots"
+      "--max-jobs=16"
+      (car (guix-configuration-extra-options
+            (folded-value services guix-service-type))))
     (test-equal "one guix and the agent in the profile"
       '("buildgovernor" "guix")
       (sort (filter (lambda (name) (member name '("buildgovernor" "guix")))

@@ -35,15 +35,34 @@ pub fn configure(features: &str, rest: &str) {
 /// Replaces the file, and returns its marker.
 pub fn write_config(features: &str, rest: &str) -> String {
     let mut hasher = DefaultHasher::new();
-    (features, rest).hash(&mut hasher);
+    let history = history_file();
+    (features, rest, &history).hash(&mut hasher);
     let marker = format!("{MARKER}{:x}", hasher.finish());
-    let text = format!("features = \"{features} {marker}\"\n{rest}\n");
+    let text = format!("features = \"{features} {marker}\"\nhistory = {history:?}\n{rest}\n");
     print!("--- {CONFIG}\n{text}");
     let draft = Path::new(CONFIG).with_extension("draft");
     fs::create_dir_all(draft.parent().unwrap()).unwrap();
     fs::write(&draft, text).unwrap();
     fs::rename(draft, CONFIG).unwrap();
     marker
+}
+
+/// Each case has its own, so that none is sized by the builds of another.
+pub fn history_file() -> String {
+    format!("/run/vm-tests.history/{}/history.sqlite", std::process::id())
+}
+
+/// Oldest first, once there are at least `count`.
+#[track_caller]
+pub fn history(count: usize) -> Vec<serde_json::Value> {
+    let mut builds = Vec::new();
+    wait_until(&format!("history has {count} builds"), || {
+        let output = Command::new("buildgovernor").args(["history", "--json"]).output().unwrap();
+        let page: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        builds = page["builds"].as_array().cloned().unwrap_or_default();
+        builds.len() >= count
+    });
+    builds
 }
 
 pub fn is_installed() -> bool {

@@ -1,6 +1,7 @@
 //! The kernel's own account of cgroups, to hold against the agent's.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rustix::process::Pid;
@@ -27,6 +28,26 @@ pub fn of_builds() -> Vec<PathBuf> {
     };
     let scopes = hierarchies.iter().map(|root| root.join(BUILDS_SCOPE));
     scopes.flat_map(|scope| descendants(&scope)).filter(is_numbered).collect()
+}
+
+/// The most memory that all builds together have had since this was made, page cache included.
+pub struct Peak(fs::File);
+
+impl Peak {
+    pub fn from_now() -> Peak {
+        let (hierarchy, file) = match Guest::here() {
+            Guest::Current => ("", "memory.peak"),
+            Guest::Old => ("/memory", "memory.max_usage_in_bytes"),
+        };
+        let path = format!("{ROOT}{hierarchy}/{BUILDS_SCOPE}/buildgovernor/builds/{file}");
+        let file = fs::File::options().read(true).write(true).open(path).unwrap();
+        file.write_at(b"0", 0).unwrap();
+        Peak(file)
+    }
+
+    pub fn bytes(self) -> u64 {
+        std::io::read_to_string(self.0).unwrap().trim().parse().unwrap()
+    }
 }
 
 /// The tightest memory limit around a process, in bytes.

@@ -7,6 +7,7 @@ pub mod cgroups;
 pub mod drm;
 pub mod fixture;
 mod jobs;
+pub mod mix;
 pub mod nix;
 mod process;
 mod shell;

@@ -8,6 +8,9 @@ use crate::harness::Guest;
 pub const CONFIG: &str = "/etc/nix/nix.conf";
 /// The root of a second store, which nix-daemon knows nothing of.
 pub const OTHER_STORE: &str = "/var/lib/other-store";
+/// Gives a sandbox the guest's own dynamic programs.
+pub const WITH_GUEST_PROGRAMS: &str =
+    "--option extra-sandbox-paths '/usr /lib64=/usr/lib64 /lib=/usr/lib'";
 const AGENT_CONFIG: &str = "/run/buildgovernor/nix.conf";
 /// The settings that nix-daemon was last started with.
 const DAEMON_SETTINGS: &str = "/run/vm-tests.nix-settings";
@@ -76,6 +79,13 @@ pub fn own_config() -> String {
          extra-sandbox-paths = {TOOLS} {SHARED_DIRECTORY}\n\
          {experiments}"
     )
+}
+
+/// As a client has it now.
+pub fn setting(name: &str) -> String {
+    sh(&format!(
+        "nix --extra-experimental-features nix-command show-config | sed -n 's/^{name} = //p'"
+    ))
 }
 
 /// Records that nix-daemon is to be trusted to have the present settings.

@@ -29,6 +29,13 @@ pub struct Grant {
     pub held: BTreeMap<String, u64>,
     pub groups: Vec<String>,
     pub handles: BTreeMap<String, u64>,
+    pub reason: String,
+    pub usage: Option<Usage>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Usage {
+    pub memory_bytes: u64,
 }
 
 impl Status {

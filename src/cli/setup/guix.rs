@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use nix::unistd::{Group, User};
+use nix::unistd::Group;
 
 use super::installer::{Installer, unit_property};
 use crate::agent::Paths;
@@ -19,6 +19,7 @@ pub struct Daemon {
     /// Set if it is rootless.
     pub user: Option<String>,
     build_users_group: Option<Group>,
+    has_job_slots: bool,
 }
 
 impl Daemon {
@@ -30,6 +31,9 @@ impl Daemon {
         let group =
             command.split_whitespace().skip_while(|word| *word != "--build-users-group").nth(1);
         Some(Self {
+            has_job_slots: command
+                .split_whitespace()
+                .any(|word| word == "--max-jobs" || word.starts_with("-M")),
             user: Some(unit_property(SERVICE, "User"))
                 .filter(|user| !["", "root", "0"].contains(&user.as_str())),
             build_users_group: group.and_then(|name| Group::from_name(name).ok().flatten()),
@@ -37,15 +41,14 @@ impl Daemon {
     }
 
     /// True if its unit has changed.
-    pub fn prepare(&self, installer: &mut Installer) -> Result<bool> {
+    pub fn prepare(&self, installer: &mut Installer, slots: u64) -> Result<bool> {
         if let Some(group) = self.build_users_group.as_ref().filter(|_| self.user.is_none()) {
-            let unused = (1..)
-                .map(|number: usize| format!("guixbuilder-extra{number}"))
-                .filter(|name| !matches!(User::from_name(name), Ok(Some(_))));
-            installer.add_build_users(
-                &unused.take(BUILD_USERS.saturating_sub(group.mem.len())).collect::<Vec<String>>(),
-                group,
-            )?;
+            installer.add_build_users(group, "guixbuilder", BUILD_USERS)?;
+        }
+        if !self.has_job_slots {
+            print_line!(
+                "guix-daemon runs one build at a time for each client; add --max-jobs={slots} to {SERVICE} to use the whole host"
+            );
         }
         let drop_in = format!(
             "# Written by `buildgovernor setup`. Each sandbox looks at /dev/full, and so announces itself.\n\

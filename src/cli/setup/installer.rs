@@ -164,8 +164,13 @@ impl Installer {
         self.run("groupadd", &["--system", "--", name])
     }
 
-    /// Accounts with no login.
-    pub fn add_build_users(&mut self, names: &[String], group: &Group) -> Result<()> {
+    /// Accounts with no login, until the group has `total`.
+    pub fn add_build_users(&mut self, group: &Group, prefix: &str, total: usize) -> Result<()> {
+        let unused = (1..)
+            .map(|number: usize| format!("{prefix}-extra{number}"))
+            .filter(|name| !matches!(User::from_name(name), Ok(Some(_))));
+        let names: &[String] =
+            &unused.take(total.saturating_sub(group.mem.len())).collect::<Vec<String>>();
         if names.is_empty()
             || !self.announce(format_args!(
                 "add {} build users to the group {}",
@@ -180,7 +185,7 @@ impl Installer {
         command.arg("--inline");
         for name in names {
             command.args([
-                format!("u {name} -:{} \"Guix build user\" /var/empty", group.name),
+                format!("u {name} -:{} \"Build user\" /var/empty", group.name),
                 format!("m {name} {}", group.name),
             ]);
         }

@@ -16,6 +16,7 @@ use super::{complain, generate};
 use crate::agent::{self, Paths};
 use crate::config::Config;
 use crate::dbus::{self, Client};
+use crate::feature::CPU;
 use crate::host::{self, AtPath};
 use installer::{Installer, unit_property};
 
@@ -55,6 +56,8 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     if let Some(problem) = nix.as_ref().and_then(NixSettings::sandbox_problem) {
         bail!("{problem}, and run setup again; nothing was changed");
     }
+    let slots =
+        agent::job_slots(config.features.amount(CPU).unwrap_or(host::cores()?.len() as u64));
     let guix = guix::Daemon::find();
     let distcc =
         (with_distcc || distcc::is_connected(installer)).then(distcc::Daemon::find).transpose()?;
@@ -76,7 +79,7 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
         reload_bus(installer);
     }
     let guix_changed =
-        guix.as_ref().map(|daemon| daemon.prepare(installer)).transpose()? == Some(true);
+        guix.as_ref().map(|daemon| daemon.prepare(installer, slots)).transpose()? == Some(true);
     let distcc_changed =
         distcc.as_ref().map(|daemon| daemon.prepare(installer, &program)).transpose()?
             == Some(true);
@@ -91,8 +94,8 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
             .systemctl(&["restart", SERVICE])
             .context("the agent did not start; see `journalctl -u buildgovernor`")?;
     }
-    if nix.is_some() {
-        nix::connect(installer)?;
+    if let Some(settings) = &nix {
+        nix::connect(installer, settings, slots)?;
     }
     if guix.is_some() {
         guix::connect(installer, guix_changed)?;

@@ -93,6 +93,6 @@ pub(super) fn agent_left(shared: &Arc<Shared>) {
 pub(super) fn release_waiting_builds(shared: &Shared) {
     let state = shared.lock();
     if state.when_stopped == WhenStopped::Open {
-        state.tree.build_cgroups().iter().for_each(|(_, build)| drop(build.thaw()));
+        state.tree.release_builds();
     }
 }

@@ -37,9 +37,23 @@ impl World {
         }
     }
 
+    fn now(&self) -> Duration {
+        Duration::from_secs(10 * self.next_id)
+    }
+
     fn submit(&mut self, list: &str, nested_groups: bool) -> Id {
         self.next_id += 1;
-        let (id, request) = (self.next_id, request(&self.scheduler, list));
+        self.send(Event::TimePassed);
+        let id = self.next_id;
+        // Three users, two priorities, and a history for every other build.
+        let history = [sample(id * 397 % 9000, id * 131 % 5000)];
+        let applicant = Applicant {
+            user: (id % 3) as u32,
+            priority: i32::from(id % 7 == 0),
+            arrived: self.now(),
+            history: &history[..id as usize % 2],
+        };
+        let request = self.scheduler.size(Needs::of(list), applicant);
         let mut script: Vec<_> = request
             .needs
             .groups
@@ -93,7 +107,7 @@ impl World {
     }
 
     fn send(&mut self, event: Event) {
-        for action in self.scheduler.handle(event, Duration::ZERO) {
+        for action in self.scheduler.handle(event, self.now()) {
             let id = match action {
                 Action::Refuse { id, .. } => {
                     assert!(
@@ -193,9 +207,7 @@ fn play(steps: Vec<Step>) -> World {
             Step::Submit(needs, nested) => drop(world.submit(&needs, nested)),
             Step::Advance(index) => drop(world.step(index)),
             Step::Kill(index) => pick(index).into_iter().for_each(|id| world.end(id)),
-            Step::Grow(index, bytes) => {
-                world.send(Event::Observed(pick(index).map(|id| (id, bytes)).into_iter().collect()))
-            }
+            Step::Grow(index, bytes) => world.send(using(pick(index).map(|id| (id, bytes)))),
             Step::Shrink(count, cpu) => {
                 let mut capacity = capacity(OFFER);
                 capacity.units.get_mut("gpu").unwrap().truncate(count);

@@ -1,5 +1,7 @@
 mod histories;
+mod pressure;
 mod scenarios;
+mod sizing;
 
 use super::*;
 use crate::feature::{Needs, Offer};
@@ -19,5 +21,24 @@ fn capacity(offer: &str) -> Capacity {
 }
 
 fn request(scheduler: &Scheduler, needs: &str) -> Request {
-    scheduler.size(Needs::of(needs))
+    scheduler.size(Needs::of(needs), Applicant::default())
+}
+
+/// In a pool so large that only the ledger minds.
+fn using(builds: impl IntoIterator<Item = (Id, u64)>) -> Event {
+    let usage = |(id, resident)| (id, Usage { resident, ..Usage::default() });
+    let builds = builds.into_iter().map(usage).collect();
+    Event::Observed(Observation { builds, pool_bytes: 1 << 50, ..Observation::default() })
+}
+
+/// A build that ran on one core of four.
+fn sample(mebibytes: u64, seconds: u64) -> Sample {
+    Sample {
+        peak_bytes: mebibytes << 20,
+        cores: 4,
+        cpu_ms: seconds * 1000,
+        duration_ms: seconds * 1000,
+        outcome: Outcome::Succeeded,
+        ..Sample::default()
+    }
 }

@@ -77,9 +77,9 @@ fn a_declared_build_waits_for_memory_that_an_undeclared_one_really_uses() {
     host.submit(1, "");
     assert_eq!(host.0.remaining().get("mem"), 4 * GIB - 256 * MIB);
     assert_eq!(host.0.grant(1).unwrap().cap("mem"), None);
-    host.send(Event::Observed(vec![(1, 3 * GIB)]));
+    host.send(using([(1, 3 * GIB)]));
     assert_eq!(host.submit(2, "mem:2"), []);
-    assert_eq!(host.send(Event::Observed(vec![(1, GIB)])), [Admit(2)]);
+    assert_eq!(host.send(using([(1, GIB)])), [Admit(2)]);
 }
 
 #[test]
@@ -192,7 +192,7 @@ fn groups_are_no_way_round_a_ceiling() {
     host.send(Event::Offered(Capacity { ceilings, ..capacity("cpu:4 mem:4") }));
     assert_eq!(host.submit(1, "test.cpu:3"), []);
     assert_eq!(
-        [host.submit(2, "test.cpu:1"), host.submit(3, "test.cpu:1")],
+        [host.submit(2, "mem:1M test.cpu:1"), host.submit(3, "mem:1M test.cpu:1")],
         [[Admit(2)], [Admit(3)]]
     );
     assert_eq!([host.enter(2, "test"), host.enter(3, "test")], [vec![entered(2)], vec![]]);

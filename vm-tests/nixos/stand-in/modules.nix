@@ -10,7 +10,12 @@ rec {
     _type = "ranked";
     inherit rank content;
   };
-  mkDefault = ranked 1;
+  mkOverride = ranked;
+  mkDefault = ranked 1000;
+  mkBefore = content: {
+    _type = "before";
+    inherit content;
+  };
   mkAfter = content: {
     _type = "after";
     inherit content;
@@ -34,10 +39,11 @@ rec {
     let
       holding = value: if is "if" value then if value.condition then holding value.content else [ ] else [ value ];
       all = map (value: if is "ranked" value then value else ranked 0 value) (concatMap holding definitions);
-      best = foldl' (rank: value: if value.rank < rank then value.rank else rank) 9 all;
-      order = partition (is "after") (catAttrs "content" (filter (value: value.rank == best) all));
+      best = foldl' (rank: value: if value.rank < rank then value.rank else rank) 9999 all;
+      values = catAttrs "content" (filter (value: value.rank == best) all);
+      marked = marker: catAttrs "content" (filter (is marker) values);
     in
-    order.wrong ++ catAttrs "content" order.right;
+    marked "before" ++ filter (value: !is "before" value && !is "after" value) values ++ marked "after";
 
   resolve =
     path: type: definitions:
@@ -64,7 +70,7 @@ rec {
       unknown = attrNames (removeAttrs defined (attrNames declared));
     in
     if is "option" option then
-      resolve path option.type (definitions ++ (if option ? default then [ (ranked 2 option.default) ] else [ ]))
+      resolve path option.type (definitions ++ (if option ? default then [ (ranked 1500 option.default) ] else [ ]))
     else if unknown != [ ] then
       throw "The option `${showPath (path ++ [ (head unknown) ])}' does not exist."
     else

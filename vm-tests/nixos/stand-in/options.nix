@@ -37,6 +37,8 @@ in
 
     nix.enable = option bool true;
     nix.extraOptions = option types.lines "";
+    nix.nrBuildUsers = option types.int 32;
+    nix.settings.max-jobs = option (types.either types.int (types.enum [ "auto" ])) "auto";
     nix.settings.sandbox = option (types.either bool (types.enum [ "relaxed" ])) true;
     nix.settings.system-features = option (listOf str) [ "big-parallel" ];
 

@@ -1,0 +1,73 @@
+//! Seeded workloads on a simulated host, under the real scheduler. See docs/performance.md.
+
+// The library exports none of this, so the simulator compiles the same files.
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/feature/mod.rs"]
+mod feature;
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/scheduler/mod.rs"]
+mod scheduler;
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/text.rs"]
+mod text;
+
+mod decisions;
+mod host;
+mod policies;
+mod workload;
+
+use host::{CORES, Host, Totals};
+use policies::{FixedSlots, Governed, LoadThreshold, Policy};
+use workload::Build;
+
+const BUILDS: usize = 10_000;
+/// The policy's constants were chosen on the first five.
+const SEEDS: u64 = 10;
+
+/// `cargo bench` builds with `cfg(test)`, so the library's tests are compiled here, and not run.
+#[cfg(test)]
+#[allow(dead_code)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config::with_cases(cases)
+}
+
+fn main() {
+    let wanted = |part: &str| {
+        let mut filters = std::env::args().skip(1).filter(|word| !word.starts_with('-')).peekable();
+        filters.peek().is_none() || filters.any(|filter| filter == part)
+    };
+    let workloads: Vec<Vec<Build>> =
+        (1..=SEEDS).map(|seed| workload::generate(seed, BUILDS)).collect();
+    if wanted("governed") {
+        report("governed", &workloads, Governed::new);
+    }
+    if wanted("unknown") {
+        let forget = |build: &Build| Build { history: None, ..*build };
+        let unknown: Vec<Vec<Build>> =
+            workloads.iter().map(|builds| builds.iter().map(forget).collect()).collect();
+        report("governed, with no history at all", &unknown, Governed::new);
+    }
+    if wanted("peers") {
+        for slots in [8, 16, 24, 32, 48, CORES] {
+            report(&format!("{slots} fixed slots"), &workloads, || FixedSlots::new(slots));
+        }
+        report("Guix's load threshold of 0.8, with 64 slots", &workloads, LoadThreshold::new);
+    }
+    if wanted("decisions") {
+        decisions::compare();
+    }
+}
+
+fn report<P: Policy>(title: &str, workloads: &[Vec<Build>], policy: impl Fn() -> P) {
+    let runs: Vec<(f64, Totals)> = workloads
+        .iter()
+        .map(|builds| (host::lower_bound(builds), Host::new(builds).run(&mut policy())))
+        .collect();
+    let ratios = runs.iter().map(|(bound, totals)| format!("{:.3}", totals.seconds / bound));
+    let killed = runs.iter().map(|(_, totals)| totals.killed);
+    println!(
+        "=> {title}: {} times the lower bound; {} of {BUILDS} killed",
+        text::join(ratios, ", "),
+        text::join(killed, ", ")
+    );
+}

@@ -1,0 +1,86 @@
+//! Reading what a cgroup's processes use.
+
+use std::time::Duration;
+
+use super::{Branch, Cgroup, keyed};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Memory {
+    /// What the kernel could not take back without swap. A tmpfs counts, and the page cache does not.
+    pub resident: u64,
+    pub tmpfs: u64,
+    pub reclaimable: u64,
+}
+
+impl Branch {
+    pub(super) fn number(&self, file: &str) -> Option<u64> {
+        self.read(file).ok()?.trim().parse().ok()
+    }
+
+    /// One figure of the time in which every task was stalled.
+    fn stall(&self, file: &str, figure: &str) -> Option<f64> {
+        let text = self.read(file).ok()?;
+        let mut figures = text.lines().find_map(|line| line.strip_prefix("full "))?.split(' ');
+        figures.find_map(|word| word.strip_prefix(figure)?.strip_prefix('=')?.parse().ok())
+    }
+}
+
+impl Cgroup {
+    pub fn memory(&self) -> Option<Memory> {
+        let branch = self.branch("memory")?;
+        let stat = branch.read("memory.stat").ok()?;
+        let of = |key: &str| keyed(&stat, key).unwrap_or(0);
+        let (private, tmpfs, files, slabs) = if branch.unified {
+            let slabs = of("slab_reclaimable");
+            (of("anon") + of("kernel").saturating_sub(slabs), of("shmem"), of("file"), slabs)
+        } else {
+            (of("total_rss"), of("total_shmem"), of("total_cache"), 0)
+        };
+        Some(Memory {
+            resident: private + tmpfs,
+            tmpfs,
+            reclaimable: files.saturating_sub(tmpfs) + slabs,
+        })
+    }
+
+    pub fn swapped(&self) -> Option<u64> {
+        match self.branch("memory")? {
+            branch if branch.unified => branch.number("memory.swap.current"),
+            branch => keyed(&branch.read("memory.stat").ok()?, "total_swap"),
+        }
+    }
+
+    /// With the page cache. It is much cheaper to read than `memory`.
+    pub fn memory_charged(&self) -> Option<u64> {
+        let branch = self.branch("memory")?;
+        branch.number(if branch.unified { "memory.current" } else { "memory.usage_in_bytes" })
+    }
+
+    pub fn most_memory_charged(&self) -> Option<u64> {
+        let branch = self.branch("memory")?;
+        branch.number(if branch.unified { "memory.peak" } else { "memory.max_usage_in_bytes" })
+    }
+
+    /// The part of the last ten seconds in which all of its processes waited for memory.
+    pub fn memory_stall(&self) -> Option<f64> {
+        Some(self.unified()?.stall("memory.pressure", "avg10")? / 100.0)
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        match self.unified() {
+            Some(branch) => {
+                keyed(&branch.read("cpu.stat").ok()?, "usage_usec").map(Duration::from_micros)
+            }
+            None => self
+                .branches
+                .iter()
+                .find_map(|branch| branch.number("cpuacct.usage"))
+                .map(Duration::from_nanos),
+        }
+    }
+
+    /// How long it has had work and no core.
+    pub fn cpu_stall(&self) -> Option<Duration> {
+        Some(Duration::from_micros(self.unified()?.stall("cpu.pressure", "total")? as u64))
+    }
+}

@@ -1,0 +1,211 @@
+//! `history`: what finished builds used, and the rules that follow from it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Result;
+use wildmatch::WildMatch;
+
+use super::status::table;
+use super::{arguments, locate};
+use crate::feature::{GIB, MEM, MIB, spell_amount};
+use crate::history::{Entry, Key, Page, pattern_for};
+use crate::host;
+use crate::scheduler::{Outcome, SAMPLES_USED, Sample, estimate_memory};
+use crate::text::{briefly, join, size};
+
+/// A smaller build than this part of the offer is served as well by its estimate.
+const SHARE_WORTH_A_RULE: u64 = 8;
+const OTHERS_NAMED: usize = 3;
+
+/// Its builds, oldest first. There is at least one.
+struct Package<'a> {
+    key: Key,
+    builds: Vec<&'a Entry>,
+    last: &'a Entry,
+}
+
+pub async fn finished_within(time: Option<Duration>) -> Result<Vec<Entry>> {
+    let milliseconds =
+        time.map_or(u64::MAX, |time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX));
+    locate::connect().await?.history(host::unix_milliseconds().saturating_sub(milliseconds)).await
+}
+
+pub fn timestamp(unix_ms: u64) -> String {
+    // The year 9999, past which it cannot be written.
+    let time = UNIX_EPOCH + Duration::from_secs((unix_ms / 1000).min(253_402_300_799));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+pub async fn history(arguments: &arguments::History) -> Result<()> {
+    let all = finished_within(arguments.since).await?;
+    let wanted = arguments.name.as_deref().unwrap_or_default();
+    let pattern = WildMatch::new(wanted);
+    let chosen: Vec<&Entry> = all
+        .iter()
+        .filter(|entry| entry.name.contains(wanted) || pattern.matches(&entry.name))
+        .collect();
+    if arguments.json {
+        print_line!(
+            "{}",
+            serde_json::to_string_pretty(&Page::of(chosen.into_iter().cloned().collect()))?
+        );
+        return Ok(());
+    }
+    let packages = packages(&chosen);
+    let rules = suggest_rules(&packages, &all);
+    let listing = match &arguments.name {
+        _ if arguments.rules => String::new(),
+        _ if chosen.is_empty() => "no such build has finished yet".to_owned(),
+        Some(_) => table(
+            [
+                "ENDED", "NAME", "FROM", "OUTCOME", "PEAK", "GRANTED", "CPU", "CORES", "TOOK",
+                "WAITED",
+            ],
+            chosen.iter().copied().map(build_row).collect(),
+        ),
+        None => table(
+            ["PACKAGE", "FROM", "BUILDS", "KILLED", "PEAK", "CPU", "TOOK", "WAITED", "LAST"],
+            packages.iter().map(Package::row).collect(),
+        ),
+    };
+    print_line!("{}", join([listing, rules].iter().filter(|section| !section.is_empty()), "\n\n"));
+    Ok(())
+}
+
+/// Largest first. A command that was run with no name stands under its program's.
+fn packages<'a>(entries: &[&'a Entry]) -> Vec<Package<'a>> {
+    let mut builds: BTreeMap<Key, Vec<&Entry>> = BTreeMap::new();
+    for entry in entries {
+        let key = entry
+            .key()
+            .unwrap_or_else(|| Key::new(&entry.source, entry.user, &format!("({})", entry.name)));
+        builds.entry(key).or_default().push(entry);
+    }
+    let package =
+        |(key, builds): (Key, Vec<&'a Entry>)| Some(Package { key, last: builds.last()?, builds });
+    let mut packages: Vec<Package<'a>> = builds.into_iter().filter_map(package).collect();
+    packages.sort_by_key(|package| std::cmp::Reverse(package.peak_bytes()));
+    packages
+}
+
+fn build_row(entry: &Entry) -> [String; 10] {
+    let sample = &entry.sample;
+    [
+        timestamp(entry.ended_ms),
+        entry.name.clone(),
+        entry.source.clone(),
+        sample.outcome.name().to_owned(),
+        size(sample.peak_bytes),
+        format!("{}{}", if entry.was_declared { "" } else { "~" }, size(entry.granted_bytes)),
+        briefly(sample.cpu_ms),
+        sample.cores.to_string(),
+        briefly(sample.duration_ms),
+        briefly(entry.wait_ms.saturating_add(sample.frozen_ms)),
+    ]
+}
+
+impl Package<'_> {
+    fn peak_bytes(&self) -> u64 {
+        self.builds.iter().map(|entry| entry.sample.peak_bytes).max().unwrap_or(0)
+    }
+
+    fn row(&self) -> [String; 9] {
+        let killed =
+            self.builds.iter().filter(|entry| entry.sample.outcome == Outcome::OutOfMemory);
+        let [_, _, source, outcome, _, _, cpu, _, took, waited] = build_row(self.last);
+        let (builds, killed) = (self.builds.len().to_string(), killed.count().to_string());
+        [
+            self.key.package.clone(),
+            source,
+            builds,
+            killed,
+            size(self.peak_bytes()),
+            cpu,
+            took,
+            waited,
+            outcome,
+        ]
+    }
+
+    /// A rule is a cap, so it has a quarter more than the estimate.
+    fn suggested_needs(&self) -> Option<Vec<String>> {
+        let telling = self.builds.iter().rev().map(|entry| entry.sample).filter(Sample::is_telling);
+        let samples: Vec<Sample> = telling.take(SAMPLES_USED).collect();
+        let (offered, cores) = (self.last.offered_bytes, samples.first()?.cores);
+        let estimate = estimate_memory(&samples, cores)?;
+        let was_killed = samples.iter().any(|sample| sample.outcome == Outcome::OutOfMemory);
+        let cap = estimate.saturating_add(estimate / 4).min(offered);
+        let cap = cap.next_multiple_of(if cap > 4 * GIB { GIB } else { 64 * MIB }).min(offered);
+        // A rule that declares mem also ends the lowering of its cores.
+        let narrowed = (cores < self.last.offered_cores).then(|| format!("cpu:{cores}"));
+        let needs = [format!("{MEM}:{}", spell_amount(MEM, cap))].into_iter().chain(narrowed);
+        (!self.last.package.is_empty() && (was_killed || estimate >= offered / SHARE_WORTH_A_RULE))
+            .then(|| needs.collect())
+    }
+}
+
+fn suggest_rules(packages: &[Package<'_>], all: &[Entry]) -> String {
+    let names: BTreeMap<&str, &str> =
+        all.iter().map(|entry| (entry.name.as_str(), entry.package.as_str())).collect();
+    let mut rules: Vec<(String, String)> = Vec::new();
+    for package in packages {
+        let Some(needs) = package.suggested_needs() else { continue };
+        let pattern = pattern_for(&package.last.name);
+        if rules.iter().any(|(known, _)| *known == pattern) {
+            continue;
+        }
+        let matcher = WildMatch::new(&pattern);
+        let others = names
+            .iter()
+            .filter(|(name, other)| **other != package.key.package && matcher.matches(name));
+        let others: BTreeSet<&str> = others.map(|(name, _)| *name).take(OTHERS_NAMED).collect();
+        let caution = if others.is_empty() {
+            String::new()
+        } else {
+            format!("; it also matches {}", join(others, ", "))
+        };
+        let text = format!(
+            "[[rule]] # peak {}{caution}\nname = {}\nneeds = {}",
+            size(package.peak_bytes()),
+            toml::Value::from(pattern.as_str()),
+            toml::Value::from(needs)
+        );
+        rules.push((pattern, text));
+    }
+    if rules.is_empty() {
+        return String::new();
+    }
+    // The first rule that matches wins, so the narrower patterns go first.
+    rules.sort_by_key(|(pattern, _)| std::cmp::Reverse(pattern.len()));
+    let heading = "# Suggested rules. Each guarantees its amounts, and caps the build at them.";
+    join([heading].into_iter().chain(rules.iter().map(|(_, text)| text.as_str())), "\n\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::history::package_of;
+
+    #[test]
+    fn large_and_killed_packages_get_rules_that_are_valid_toml() {
+        let entry = |name: &str, peak_bytes, outcome| Entry {
+            name: name.into(),
+            package: package_of(name),
+            offered_bytes: 32 * GIB,
+            offered_cores: 8,
+            sample: Sample { peak_bytes, cores: 8, outcome, ..Sample::default() },
+            ..Entry::default()
+        };
+        let all = [
+            entry("hello-2.12", 100 * MIB, Outcome::Succeeded),
+            entry("llvm-19.1", 10 * GIB, Outcome::Succeeded),
+            entry("llvm-src-19.1", MIB, Outcome::Succeeded),
+            entry("\"'*]-1", 100 * MIB, Outcome::OutOfMemory),
+        ];
+        let text = suggest_rules(&packages(&all.each_ref()), &all);
+        let expected = r#"rule = [{name = "llvm-*", needs = ["mem:15"]}, {name = "\"'?]-*", needs = ["mem:256M"]}]"#;
+        assert_eq!(text.parse::<toml::Table>().unwrap(), expected.parse().unwrap());
+        assert!(text.contains("it also matches llvm-src-19.1"), "{text}");
+    }
+}

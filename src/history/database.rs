@@ -1,0 +1,222 @@
+//! The SQLite file. Its `user_version` is the format, and a change to the schema needs a migration.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rusqlite::{Connection, ErrorCode, Row, params};
+
+use super::entry::CLIENT;
+use super::{Entry, MAX_ENTRIES};
+use crate::scheduler::{Outcome, SAMPLES_USED, Sample};
+use crate::text::label;
+
+const VERSION: i64 = 1;
+/// "BGOV"
+const APPLICATION: i64 = 0x4247_4f56;
+const BUSY_PATIENCE: Duration = Duration::from_millis(200);
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Trouble {
+    #[error("it is damaged ({0})")]
+    Damaged(String),
+    #[error(
+        "it has format {0}, and this agent reads {VERSION}; upgrade, or set `history` to another file"
+    )]
+    Newer(i64),
+    #[error("it is another program's database; set `history` to another file")]
+    Foreign,
+    #[error("{0}")]
+    Sqlite(rusqlite::Error),
+    #[error("{0}")]
+    Io(#[from] io::Error),
+}
+
+impl From<rusqlite::Error> for Trouble {
+    fn from(error: rusqlite::Error) -> Self {
+        // Our statements are fixed, so SQLite's generic error means that the table is not ours.
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) => {
+                Self::Damaged(label(&error.to_string()))
+            }
+            _ => Self::Sqlite(error),
+        }
+    }
+}
+
+pub(super) struct Database {
+    connection: Connection,
+    rows: usize,
+}
+
+impl Database {
+    pub fn open(path: Option<&Path>) -> Result<Self, Trouble> {
+        let connection = match path {
+            Some(path) => create_private(path).map(|()| Connection::open(path))??,
+            None => Connection::open_in_memory()?,
+        };
+        connection.busy_timeout(BUSY_PATIENCE)?;
+        let number = |query: &str| connection.query_row(query, [], |row| row.get::<_, i64>(0));
+        let is_empty = number("SELECT count(*) FROM sqlite_schema")? == 0;
+        match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
+            (APPLICATION, VERSION) => {}
+            (APPLICATION, newer) if newer > VERSION => return Err(Trouble::Newer(newer)),
+            _ if is_empty => connection.execute_batch(&format!(
+                "BEGIN; {} PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; COMMIT",
+                include_str!("schema.sql")
+            ))?,
+            _ => return Err(Trouble::Foreign),
+        }
+        connection.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;
+             PRAGMA journal_size_limit = 1048576",
+        )?;
+        let verdict: String =
+            connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        if verdict != "ok" {
+            return Err(Trouble::Damaged(label(&verdict)));
+        }
+        let rows = usize::try_from(number("SELECT count(*) FROM builds")?).unwrap_or(0);
+        Ok(Self { connection, rows })
+    }
+
+    /// Oldest first.
+    pub fn for_each(&self, visit: impl FnMut(Entry)) -> Result<(), Trouble> {
+        self.select("ORDER BY id", [], visit)
+    }
+
+    pub fn page(&self, before: u64, count: u32) -> Result<Vec<Entry>, Trouble> {
+        let mut entries: Vec<Entry> = Vec::new();
+        let bounds = (i64::try_from(before).unwrap_or(i64::MAX), count);
+        self.select("WHERE id < ? ORDER BY id DESC LIMIT ?", bounds, |entry| entries.push(entry))?;
+        Ok(entries)
+    }
+
+    /// All of them, or none.
+    pub fn add(&mut self, entries: &[Entry]) -> Result<(), Trouble> {
+        let transaction = self.connection.transaction()?;
+        entries.iter().try_for_each(|entry| insert(&transaction, entry))?;
+        let mut rows = self.rows + entries.len();
+        if rows > MAX_ENTRIES {
+            rows -= prune(&transaction, rows - MAX_ENTRIES + MAX_ENTRIES / 10)?.min(rows);
+        }
+        transaction.commit()?;
+        self.rows = rows;
+        Ok(())
+    }
+
+    /// A row that somebody has edited into nonsense is passed over.
+    fn select(
+        &self,
+        clauses: &str,
+        parameters: impl rusqlite::Params,
+        mut visit: impl FnMut(Entry),
+    ) -> Result<(), Trouble> {
+        let mut statement = self.connection.prepare(&format!("SELECT * FROM builds {clauses}"))?;
+        let mut rows = statement.query(parameters)?;
+        while let Some(row) = rows.next()? {
+            read(row).into_iter().for_each(&mut visit);
+        }
+        Ok(())
+    }
+}
+
+/// Anyone who could read the file could lock it.
+fn create_private(path: &Path) -> io::Result<()> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    match File::options().write(true).create_new(true).mode(0o600).open(path) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Returns its new name. Its log goes with it, since it may have the newest rows.
+pub(super) fn set_aside(path: &Path, stamp: u64) -> io::Result<PathBuf> {
+    let with = |path: &Path, suffix: &str| {
+        let mut name = path.as_os_str().to_owned();
+        name.push(suffix);
+        PathBuf::from(name)
+    };
+    let aside = with(path, &format!(".damaged-{stamp}"));
+    if !path.is_file() {
+        return Err(io::Error::other("it is not a plain file"));
+    }
+    for suffix in ["-wal", "-shm"] {
+        let _ = fs::rename(with(path, suffix), with(&aside, suffix));
+    }
+    fs::rename(path, &aside).map(|()| aside)
+}
+
+/// The oldest go, and first those that no estimate rests on.
+fn prune(connection: &Connection, count: usize) -> rusqlite::Result<usize> {
+    connection.execute(
+        "DELETE FROM builds WHERE id IN (
+           SELECT id FROM builds
+           ORDER BY package != '' AND row_number() OVER (
+             PARTITION BY package, source, iif(source = ?1, user, 0) ORDER BY id DESC) <= ?2, id
+           LIMIT ?3)",
+        params![CLIENT, SAMPLES_USED, count],
+    )
+}
+
+fn insert(connection: &Connection, entry: &Entry) -> rusqlite::Result<()> {
+    let sample = &entry.sample;
+    let mut statement = connection
+        .prepare_cached(&format!("INSERT INTO builds VALUES (NULL{})", ", ?".repeat(21)))?;
+    let values = params![
+        entry.name,
+        entry.package,
+        entry.source,
+        entry.user,
+        entry.ended_ms,
+        entry.wait_ms,
+        entry.granted_bytes,
+        entry.was_declared,
+        entry.offered_bytes,
+        entry.offered_cores,
+        sample.peak_bytes,
+        sample.tmpfs_bytes,
+        sample.largest_process_bytes,
+        sample.large_processes,
+        sample.was_thinned,
+        sample.cores,
+        sample.cpu_ms,
+        sample.duration_ms,
+        sample.frozen_ms,
+        sample.outcome.name(),
+        serde_json::to_string(&entry.profile).unwrap_or_default(),
+    ];
+    statement.execute(values).map(drop)
+}
+
+fn read(row: &Row<'_>) -> rusqlite::Result<Entry> {
+    let text = |column: &str| row.get::<_, String>(column);
+    Ok(Entry {
+        id: row.get("id")?,
+        name: label(&text("name")?),
+        package: label(&text("package")?),
+        source: label(&text("source")?),
+        user: row.get("user")?,
+        ended_ms: row.get("ended_ms")?,
+        wait_ms: row.get("wait_ms")?,
+        granted_bytes: row.get("granted_bytes")?,
+        was_declared: row.get("was_declared")?,
+        offered_bytes: row.get("offered_bytes")?,
+        offered_cores: row.get("offered_cores")?,
+        sample: Sample {
+            peak_bytes: row.get("peak_bytes")?,
+            tmpfs_bytes: row.get("tmpfs_bytes")?,
+            largest_process_bytes: row.get("largest_process_bytes")?,
+            large_processes: row.get("large_processes")?,
+            was_thinned: row.get("was_thinned")?,
+            cores: row.get("cores")?,
+            cpu_ms: row.get("cpu_ms")?,
+            duration_ms: row.get("duration_ms")?,
+            frozen_ms: row.get("frozen_ms")?,
+            outcome: Outcome::named(&text("outcome")?),
+        },
+        profile: serde_json::from_str(&text("profile")?).unwrap_or_default(),
+    })
+}

@@ -1,0 +1,143 @@
+use std::fs;
+use std::path::Path;
+
+use rusqlite::Connection;
+
+use super::database::Database;
+use super::*;
+use crate::scheduler::Outcome;
+
+fn entry(package: &str, peak_bytes: u64) -> Entry {
+    Entry {
+        name: format!("{package}-1"),
+        package: package.into(),
+        source: "nix".into(),
+        ended_ms: peak_bytes,
+        sample: Sample { peak_bytes, ..Sample::default() },
+        ..Entry::default()
+    }
+}
+
+fn place() -> (tempfile::TempDir, PathBuf) {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("history.sqlite");
+    (directory, path)
+}
+
+fn open(path: &Path) -> History {
+    let history = History::open(Some(path.to_owned()));
+    let _ = stored(&history);
+    history
+}
+
+fn stored(history: &History) -> Result<Vec<Entry>, String> {
+    Ok(history.page(u64::MAX, MAX_PAGE).blocking_recv().unwrap()?.builds)
+}
+
+fn peaks(history: &History, package: &str) -> Vec<u64> {
+    history.samples(&Key::new("nix", 7, package)).iter().map(|sample| sample.peak_bytes).collect()
+}
+
+#[test]
+fn the_latest_samples_outlive_the_agent() {
+    let (_directory, path) = place();
+    let history = open(&path);
+    (1..=7).for_each(|peak| history.record(entry("x'); DROP TABLE builds; --", peak)));
+    let mut typo = entry("x'); DROP TABLE builds; --", 8);
+    typo.sample.outcome = Outcome::Failed;
+    history.record(typo);
+    assert_eq!(stored(&history).unwrap().len(), 8);
+    drop(history);
+    assert_eq!(peaks(&open(&path), "x'); DROP TABLE builds; --"), [7, 6, 5, 4, 3]);
+}
+
+#[test]
+fn one_client_does_not_size_another() {
+    assert_ne!(Key::new("client", 1, "x"), Key::new("client", 2, "x"));
+    assert_eq!(Key::new("nix", 1, "x"), Key::new("nix", 2, "x"));
+}
+
+#[test]
+fn format_1_opens_whole() {
+    let (_directory, path) = place();
+    Connection::open(&path)
+        .unwrap()
+        .execute_batch(include_str!("../../tests/data/history-1/history.sql"))
+        .unwrap();
+    let expected: Page =
+        serde_json::from_str(include_str!("../../tests/data/history-1/page.json")).unwrap();
+    let history = open(&path);
+    assert_eq!(stored(&history).unwrap(), expected.builds);
+    history.record(expected.builds[0].clone());
+    assert_eq!(stored(&history).unwrap()[0], Entry { id: 42, ..expected.builds[0].clone() });
+}
+
+#[test]
+fn a_damaged_file_is_set_aside() {
+    let garbage: fn(&mut Vec<u8>) = |bytes| bytes.fill(b'x');
+    let bad_page: fn(&mut Vec<u8>) = |bytes| bytes[4096..8192].fill(0xff);
+    let cut_short: fn(&mut Vec<u8>) = |bytes| bytes.truncate(6000);
+    for damage in [garbage, bad_page, cut_short] {
+        let (directory, path) = place();
+        Database::open(Some(&path)).unwrap().add(&[entry("old", 1)]).unwrap();
+        let mut bytes = fs::read(&path).unwrap();
+        damage(&mut bytes);
+        fs::write(&path, &bytes).unwrap();
+        let history = open(&path);
+        history.record(entry("new", 2));
+        assert_eq!((stored(&history).unwrap().len(), history.problem()), (1, None));
+        let mut files = fs::read_dir(directory.path()).unwrap().map(|file| file.unwrap().path());
+        assert!(files.any(|file| file != path && fs::read(file).unwrap() == bytes));
+    }
+}
+
+#[test]
+fn a_locked_store_still_sizes_builds_and_catches_up() {
+    let (_directory, path) = place();
+    let history = open(&path);
+    let other = Connection::open(&path).unwrap();
+    other.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    history.record(entry("x", 5));
+    assert_eq!((stored(&history).unwrap().len(), peaks(&history, "x")), (0, vec![5]));
+    assert!(history.problem().unwrap().contains("locked"));
+    drop(other);
+    assert_eq!((stored(&history).unwrap().len(), history.problem()), (1, None));
+}
+
+#[test]
+fn what_is_not_ours_to_read_is_left_alone() {
+    for (sql, why) in [
+        ("CREATE TABLE notes (x)", "another program's"),
+        (
+            "CREATE TABLE t (x); PRAGMA application_id = 1111969622; PRAGMA user_version = 2",
+            "format 2",
+        ),
+    ] {
+        let (_directory, path) = place();
+        Connection::open(&path).unwrap().execute_batch(sql).unwrap();
+        let before = fs::read(&path).unwrap();
+        let history = open(&path);
+        history.record(entry("x", 5));
+        assert!(stored(&history).unwrap_err().contains(why));
+        assert_eq!((peaks(&history, "x"), fs::read(&path).unwrap()), (vec![5], before));
+    }
+}
+
+#[test]
+fn the_store_is_bounded_and_a_busy_package_does_not_push_out_a_rare_one() {
+    let mut database = Database::open(None).unwrap();
+    database.add(&[entry("rare", 1)]).unwrap();
+    database.add(&vec![entry("busy", 2); MAX_ENTRIES]).unwrap();
+    assert_eq!(database.page(2, 9).unwrap()[0].package, "rare");
+    let mut count = 0;
+    database.for_each(|_| count += 1).unwrap();
+    assert_eq!(count, MAX_ENTRIES - MAX_ENTRIES / 10);
+}
+
+#[test]
+fn the_copy_in_memory_is_bounded() {
+    let mut recent = Recent::default();
+    (0..=MAX_ENTRIES as u64).for_each(|number| recent.add(&entry(&number.to_string(), number)));
+    let knows = |package: &str| !recent.samples(&Key::new("nix", 0, package)).is_empty();
+    assert_eq!((knows("0"), knows("49999")), (false, true));
+}

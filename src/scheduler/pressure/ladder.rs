@@ -1,0 +1,189 @@
+//! From an observation to a plan.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::track::{Member, Track};
+use super::{Hold, LATEST_LOOK, Observation, Plan, SOONEST_LOOK};
+use crate::feature::GIB;
+use crate::scheduler::{Grant, Id};
+
+/// The room that is kept for the leader is this, or three times its size, within 3/4 of the pool.
+const LEAST_ROOM_TO_LEAD: u64 = 16 * GIB;
+const STALLING: f64 = 0.1;
+const THRASHING: f64 = 0.6;
+/// About as fast as one core can fault pages in.
+const FASTEST_GROWTH_PER_SECOND: u64 = 2 * GIB;
+
+#[derive(Debug, Default)]
+pub struct Ladder {
+    pub plan: Plan,
+    pub(super) tracks: BTreeMap<Id, Track>,
+    pub(super) foreign_cores: f64,
+    /// What the wild builds may still grow by, besides the leader.
+    pub(super) follower_room: Option<u64>,
+    /// Whether a build of the pool is getting on, so that waiting for it leads somewhere.
+    pub(super) has_progress: bool,
+    pub(super) is_stalling: bool,
+}
+
+/// The builds that declare no memory, during one look.
+struct Pool {
+    members: Vec<Member>,
+    /// Under the pool's limit alone, and with what the host can give.
+    own_room: u64,
+    room: u64,
+    bytes: u64,
+    leader: Option<Member>,
+    /// What the other wild builds have, and may have.
+    followers: u64,
+    follower_share: Option<u64>,
+    /// What the builds that keep to their estimates may still grow by.
+    promised: u64,
+}
+
+impl Pool {
+    fn new(members: Vec<Member>, seen: &Observation) -> Self {
+        let resident: u64 = members.iter().map(|member| member.usage.resident).sum();
+        let own_room = seen.pool_bytes.saturating_sub(resident);
+        let room = own_room.min(seen.host_room.unwrap_or(u64::MAX));
+        let bytes = resident + room;
+        let wild = || members.iter().filter(|member| member.is_wild);
+        let leader =
+            wild().filter(|member| member.is_active).max_by_key(|member| member.size).copied();
+        let room_to_lead =
+            |size: u64| size.saturating_mul(3).max(LEAST_ROOM_TO_LEAD).min(bytes - bytes / 4);
+        let tame = members.iter().filter(|member| !member.is_wild && member.is_active);
+        Self {
+            own_room,
+            room,
+            bytes,
+            leader,
+            followers: wild().map(|member| member.size).sum::<u64>()
+                - leader.map_or(0, |leader| leader.size),
+            follower_share: leader.map(|leader| bytes - room_to_lead(leader.size)),
+            promised: tame.map(|member| member.estimate.saturating_sub(member.size)).sum(),
+            members,
+        }
+    }
+
+    fn hold_on(&self, member: &Member) -> Option<Hold> {
+        // A frozen build is thawed only well below the mark, or it would flutter there.
+        let slack = if member.was_held { self.bytes / 32 + member.usage.swapped } else { 0 };
+        let is_large = member.is_wild && member.size > self.bytes / 64;
+        let to_double =
+            if is_large { member.size.min(self.promised.max(self.bytes / 8)) } else { 0 };
+        match self.leader.filter(|leader| is_large && leader.id != member.id) {
+            _ if !member.wants_more => None,
+            Some(leader) if Some(self.followers + slack) > self.follower_share => {
+                Some(Hold::Behind(leader.id))
+            }
+            _ => (self.room < to_double.max(self.bytes / 32) + slack).then_some(Hold::NoRoom),
+        }
+    }
+
+    /// From 0 with a quarter of the pool left to 1 with none, while a build is past its estimate.
+    fn shortage(&self) -> f64 {
+        let is_past = |member: &Member| member.is_active && member.size > member.estimate;
+        let left = 4.0 * self.room as f64 / self.bytes.max(1) as f64;
+        if self.members.iter().any(is_past) { (1.0 - left).max(0.0) } else { 0.0 }
+    }
+
+    /// Short of the pool's limit, so that it is met first. It never closes in on what the build has
+    /// already, and moves out only as others make room.
+    fn fence_around(&self, member: &Member, earlier: Option<(Id, u64)>) -> Option<(Id, u64)> {
+        let resident = member.usage.resident;
+        let earlier =
+            earlier.filter(|(id, _)| *id == member.id).map_or(u64::MAX, |(_, bytes)| bytes);
+        let nearest = earlier.min(resident + self.bytes / 256);
+        let limit = (resident + self.own_room).saturating_sub(self.bytes / 64).max(nearest);
+        (self.members.len() > 1 && self.own_room < self.bytes / 2).then_some((member.id, limit))
+    }
+
+    fn follower_room(&self) -> Option<u64> {
+        self.follower_share.map(|share| share.saturating_sub(self.followers))
+    }
+
+    /// How soon builds that grow as fast as they can would reach the next mark.
+    fn time_to_next_mark(&self) -> Duration {
+        if self.members.is_empty() {
+            return LATEST_LOOK;
+        }
+        let for_followers = self.follower_room().filter(|_| self.followers > 0);
+        let distance =
+            self.room.saturating_sub(self.bytes / 8).min(for_followers.unwrap_or(u64::MAX));
+        let rate = FASTEST_GROWTH_PER_SECOND * self.members.len().clamp(2, 16) as u64;
+        Duration::from_secs_f64(distance as f64 / rate as f64).clamp(SOONEST_LOOK, LATEST_LOOK)
+    }
+}
+
+impl Ladder {
+    pub fn look(&mut self, seen: &Observation, grants: &BTreeMap<Id, Grant>, now: Duration) {
+        let (members, others_are_active) = self.follow(seen, grants, now);
+        let pool = Pool::new(members, seen);
+        let mut held: BTreeMap<Id, Hold> = pool
+            .members
+            .iter()
+            .filter_map(|member| Some((member.id, pool.hold_on(member)?)))
+            .collect();
+        let active = pool.members.iter().filter(|member| member.is_active).count();
+        let mut front = pool.leader.filter(|leader| !held.contains_key(&leader.id));
+        if !others_are_active && active == held.len() {
+            let frozen = pool.members.iter().filter(|member| held.contains_key(&member.id));
+            front = frozen.max_by_key(|member| (member.is_wild, member.size)).copied();
+            held.retain(|id, _| front.is_none_or(|member| member.id != *id));
+        }
+        for member in pool.members.iter().filter(|member| !held.contains_key(&member.id)) {
+            self.tracks.entry(member.id).and_modify(|track| track.allow(member));
+        }
+        self.foreign_cores = seen.foreign_cores;
+        self.follower_room = pool.follower_room();
+        self.has_progress = active > 0;
+        self.is_stalling = seen.stalled >= STALLING;
+
+        let runs_alone = !others_are_active && active == held.len() + 1;
+        // A build that rereads its own code from disk for ever is never killed by the kernel.
+        let is_lost = |member: &Member| {
+            let can_swap = seen.has_swap && member.usage.swapped <= pool.bytes;
+            runs_alone && seen.stalled >= THRASHING && pool.room < pool.bytes / 32 && !can_swap
+        };
+        self.plan = Plan {
+            pool_bytes: pool.bytes,
+            room: pool.room,
+            is_squeezed: pool.room < pool.own_room,
+            withheld: pool.shortage().max(if self.is_stalling { 0.5 } else { 0.0 }),
+            thinned: front.filter(|member| member.size > pool.room).map(|member| member.id),
+            swap_out: held
+                .keys()
+                .copied()
+                .filter(|_| seen.has_swap && pool.room < pool.bytes / 4)
+                .collect(),
+            fence: front.and_then(|member| pool.fence_around(&member, self.plan.fence)),
+            kill: front.filter(is_lost).map(|member| member.id),
+            held,
+            look_again: pool.time_to_next_mark(),
+        };
+    }
+
+    /// Returns the builds of the pool, and whether any other is getting on.
+    fn follow(
+        &mut self,
+        seen: &Observation,
+        grants: &BTreeMap<Id, Grant>,
+        now: Duration,
+    ) -> (Vec<Member>, bool) {
+        self.tracks.retain(|id, _| grants.contains_key(id));
+        let (mut members, mut others_are_active): (Vec<Member>, bool) = (Vec::new(), false);
+        for (id, usage) in &seen.builds {
+            let Some(grant) = grants.get(id) else { continue };
+            let mut member = Member::new(*id, *usage, grant, self.plan.held.contains_key(id));
+            let track = self.tracks.entry(*id).or_insert_with(|| Track::new(usage, now));
+            track.follow(&mut member, seen.pool_bytes, now);
+            match grant.request.is_elastic() {
+                true => members.push(member),
+                false => others_are_active |= member.is_active,
+            }
+        }
+        (members, others_are_active)
+    }
+}

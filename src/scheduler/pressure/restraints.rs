@@ -1,0 +1,105 @@
+//! The first rung: admitting nothing more, though the ledger has room.
+
+use std::collections::BTreeMap;
+
+use super::{Hold, Ladder};
+use crate::feature::{CPU, MEM};
+use crate::scheduler::{Grant, Id, Request};
+
+/// Half a core over, so that a build is being set up while the others still run.
+const SPARE_CORES: f64 = 0.5;
+/// Once this part of the pool is promised, more builds on full cores only hold memory for longer.
+const MEMORY_THAT_MATTERS: f64 = 0.25;
+const FULL: f64 = 0.95;
+/// A build that is wider than this part of the cores gives way to others, so counts as no wider.
+const WIDEST_SHARE: f64 = 0.25;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Restraint {
+    /// Running builds are frozen or stalled for want of memory.
+    Pressure,
+    /// Other load has left the host only this much memory.
+    ForeignMemory(u64),
+    /// Unknown builds have what they may have, beside the one that leads.
+    Unknowns,
+    /// Every core has a build, or other load.
+    Cores { foreign: u64 },
+}
+
+/// Worked out once for a walk down the line.
+pub struct Restraints {
+    is_short: bool,
+    has_progress: bool,
+    is_stalling: bool,
+    host_room: Option<u64>,
+    follower_room: Option<u64>,
+    no_core: Option<Restraint>,
+}
+
+impl Ladder {
+    pub fn restraints(&self, grants: &BTreeMap<Id, Grant>, cores: u64) -> Restraints {
+        let (mut promised, mut unseen_unknowns, mut has_progress): (u64, u64, bool) = (0, 0, false);
+        for (id, grant) in grants.iter().filter(|(_, grant)| grant.request.is_elastic()) {
+            let track = self.tracks.get(id);
+            let unused = grant.held.get(MEM).saturating_sub(track.map_or(0, |track| track.allowed));
+            promised += unused;
+            has_progress |= self.has_progress || track.is_none();
+            if grant.request.prediction.is_none() && track.is_none() {
+                unseen_unknowns += unused;
+            }
+        }
+        let holds = || self.plan.held.iter().filter(|(id, _)| grants.contains_key(id));
+        let for_followers = |room: u64| {
+            if holds().next().is_some() { 0 } else { room.saturating_sub(unseen_unknowns) }
+        };
+        Restraints {
+            is_short: holds().any(|(_, hold)| *hold == Hold::NoRoom),
+            has_progress,
+            is_stalling: self.is_stalling,
+            host_room: self.plan.is_squeezed.then(|| self.plan.room.saturating_sub(promised)),
+            follower_room: self.follower_room.map(for_followers),
+            no_core: self.want_of_cores(grants, cores as f64),
+        }
+    }
+
+    fn want_of_cores(&self, grants: &BTreeMap<Id, Grant>, cores: f64) -> Option<Restraint> {
+        let foreign = self.foreign_cores.min(cores - 1.0).max(0.0);
+        let (mut taken, mut in_use, mut charged): (f64, f64, u64) = (foreign, foreign, 0);
+        for (id, grant) in grants {
+            let track = self.tracks.get(id);
+            // A build that declares no cores runs at least one job, and gives way with the others.
+            let has_processes = grant.request.is_elastic() || track.is_some();
+            let own = grant.cap(CPU).unwrap_or(u64::from(has_processes)) as f64;
+            let used =
+                track.and_then(|track| track.cores).unwrap_or(own.max(grant.request.parallelism()));
+            taken += used.min(own);
+            in_use += used.min(own.max(cores * WIDEST_SHARE));
+            charged += grant.charged(MEM);
+        }
+        let memory_matters = charged as f64 > self.plan.pool_bytes as f64 * MEMORY_THAT_MATTERS;
+        let is_full = taken >= cores + SPARE_CORES || (memory_matters && in_use >= cores * FULL);
+        is_full.then_some(Restraint::Cores { foreign: foreign.round() as u64 })
+    }
+}
+
+impl Restraints {
+    /// None of them holds a build back while the pool has nothing to wait for.
+    pub fn on(&self, request: &Request) -> Option<Restraint> {
+        let estimate = request.estimate.get(MEM);
+        if self.is_short && (request.is_elastic() || request.needs.base.amount(MEM).is_some()) {
+            Some(Restraint::Pressure)
+        } else if !request.is_elastic() || !self.has_progress {
+            None
+        } else if self.is_stalling {
+            Some(Restraint::Pressure)
+        } else if let Some(room) = self.host_room.filter(|room| estimate > *room) {
+            Some(Restraint::ForeignMemory(room))
+        } else if request.prediction.is_none()
+            && self.follower_room.is_some_and(|room| estimate > room)
+        {
+            Some(Restraint::Unknowns)
+        } else {
+            self.no_core.filter(|_| request.needs.base.amount(CPU).is_none())
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What one build has been seen to do.
+
+use std::time::Duration;
+
+use super::Usage;
+use crate::feature::{MEM, MIB};
+use crate::scheduler::{Grant, Id};
+
+/// How long a build that uses no CPU is still expected to end, and so return its memory.
+const IDLE_PATIENCE: Duration = Duration::from_secs(20);
+const IDLE_CORES: f64 = 0.02;
+const CPU_WINDOW: Duration = Duration::from_millis(900);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Track {
+    /// The size that it has been let grow to.
+    pub allowed: u64,
+    /// Absent until it has been watched for a window, and while a wild build grows fast.
+    pub cores: Option<f64>,
+    window: Window,
+    last_active: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Window {
+    start: Duration,
+    cpu_demand: Duration,
+    size: u64,
+}
+
+/// A running build, during one look.
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    pub id: Id,
+    pub usage: Usage,
+    pub size: u64,
+    pub estimate: u64,
+    pub is_wild: bool,
+    pub is_active: bool,
+    pub was_held: bool,
+    pub wants_more: bool,
+}
+
+impl Member {
+    /// It is neither active nor growing until its `Track` says so.
+    pub fn new(id: Id, usage: Usage, grant: &Grant, was_held: bool) -> Self {
+        let (size, estimate) = (usage.resident + usage.swapped, grant.held.get(MEM));
+        let is_unforeseen = grant.request.prediction.is_none() || size > estimate + estimate / 2;
+        let is_wild = grant.request.is_elastic() && is_unforeseen;
+        Self { id, usage, size, estimate, is_wild, is_active: false, was_held, wants_more: false }
+    }
+}
+
+impl Track {
+    pub fn new(usage: &Usage, now: Duration) -> Self {
+        let window =
+            Window { start: now, cpu_demand: usage.cpu_demand.unwrap_or_default(), size: 0 };
+        Self { allowed: 0, cores: None, window, last_active: now }
+    }
+
+    pub fn follow(&mut self, member: &mut Member, pool: u64, now: Duration) {
+        let (Member { usage, size, .. }, window) = (*member, self.window);
+        if let Some(cpu_demand) = usage.cpu_demand.filter(|_| now >= window.start + CPU_WINDOW) {
+            let cores =
+                cpu_demand.saturating_sub(window.cpu_demand).div_duration_f64(now - window.start);
+            let is_swelling =
+                member.is_wild && size.saturating_sub(window.size) > (size / 8).max(pool / 64);
+            self.cores = (!is_swelling).then_some(cores);
+            self.window = Window { start: now, cpu_demand, size };
+            if cores >= IDLE_CORES {
+                self.last_active = now;
+            }
+        }
+        let has_grown = size > self.allowed + MIB.max(pool / 4096);
+        member.wants_more = !usage.paused && (member.was_held || has_grown);
+        if member.wants_more {
+            self.last_active = now;
+        }
+        member.is_active = !usage.paused && now < self.last_active + IDLE_PATIENCE;
+    }
+
+    /// For a build that is not frozen.
+    pub fn allow(&mut self, member: &Member) {
+        self.allowed = if member.wants_more { member.size } else { self.allowed.min(member.size) };
+    }
+}

@@ -1,0 +1,176 @@
+//! Builds that grow, in a pool of 1 GiB with no swap, under whatever the plan says.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::feature::{GIB, MIB};
+
+/// Grows by `step` at each look, up to `peak`, and ends after `looks` more.
+#[derive(Clone, Copy, Debug)]
+struct Build {
+    peak: u64,
+    step: u64,
+    looks: u64,
+}
+
+struct Host {
+    scheduler: Scheduler,
+    now: Duration,
+    running: BTreeMap<Id, Usage>,
+    seen: Observation,
+}
+
+impl Host {
+    fn new() -> Self {
+        Self {
+            scheduler: Scheduler::new(capacity("cpu:4 mem:1")),
+            now: Duration::ZERO,
+            running: BTreeMap::new(),
+            seen: Observation { pool_bytes: GIB, ..Observation::default() },
+        }
+    }
+
+    fn send(&mut self, event: Event) {
+        for action in self.scheduler.handle(event, self.now) {
+            let Action::Admit(id) = action else { panic!("unexpected {action:?}") };
+            self.running.insert(id, Usage { cpu_demand: Some(Duration::ZERO), ..Usage::default() });
+        }
+    }
+
+    fn submit(&mut self, id: Id, needs: &str) {
+        self.send(Event::Submitted { id, request: request(&self.scheduler, needs) });
+    }
+
+    fn look(&mut self, mebibytes: &[(Id, u64)]) -> Plan {
+        for (id, size) in mebibytes {
+            self.running.get_mut(id).unwrap().resident = size * MIB;
+        }
+        self.send(Event::Observed(Observation {
+            builds: self.running.clone(),
+            ..self.seen.clone()
+        }));
+        self.scheduler.plan().clone()
+    }
+
+    fn obstacle(&self, id: Id) -> Obstacle {
+        self.scheduler.wait_for_admission(id).unwrap().obstacle
+    }
+}
+
+fn with_unknowns(count: Id) -> Host {
+    let mut host = Host::new();
+    (0..count).for_each(|id| host.submit(id, ""));
+    host
+}
+
+/// Returns those that met their fence, or the pool's limit alone.
+fn play(mut builds: Vec<Build>) -> Vec<Id> {
+    let mut host = with_unknowns(builds.len() as Id);
+    let mut killed = Vec::new();
+    while !host.running.is_empty() {
+        let plan = host.look(&[]);
+        let runnable: Vec<Id> =
+            host.running.keys().copied().filter(|id| !plan.held.contains_key(id)).collect();
+        assert!(!runnable.is_empty(), "every build is frozen");
+        host.now += SOONEST_LOOK;
+        for id in runnable {
+            let is_alone = host.running.len() == 1;
+            let (build, usage) = (&mut builds[id as usize], host.running.get_mut(&id).unwrap());
+            usage.resident = build.peak.min(usage.resident + build.step);
+            usage.cpu_demand = usage.cpu_demand.map(|so_far| so_far + SOONEST_LOOK);
+            build.looks -= u64::from(usage.resident == build.peak);
+            let fence = plan.fence.filter(|fence| fence.0 == id).map(|fence| fence.1);
+            let is_killed =
+                fence.or(is_alone.then_some(GIB)).is_some_and(|most| usage.resident > most);
+            killed.extend(is_killed.then_some(id));
+            if is_killed || build.looks == 0 {
+                host.running.remove(&id);
+                host.send(Event::Ended(id));
+            }
+            let total: u64 = host.running.values().map(|usage| usage.resident).sum();
+            assert!(total <= GIB, "the kernel would choose a victim: {:?}", host.running);
+        }
+    }
+    assert_eq!(host.scheduler.waiting(), 0);
+    killed
+}
+
+fn builds(most_mebibytes: u64) -> impl Strategy<Value = Vec<Build>> {
+    let peak = prop_oneof![2 => 1..40u64, 1 => 40..most_mebibytes];
+    let build = (peak, 1..8u64, 1..200u64).prop_map(|(peak, step, looks)| Build {
+        peak: peak * MIB,
+        step: step * MIB,
+        looks,
+    });
+    prop::collection::vec(build, 1..16)
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(100))]
+
+    #[test]
+    fn no_unknown_build_of_up_to_two_thirds_of_the_pool_is_lost(builds in builds(680)) {
+        prop_assert_eq!(play(builds), Vec::<Id>::new());
+    }
+
+    #[test]
+    fn a_runaway_is_the_only_one_killed(mut builds in builds(680), place: usize, step in 1..8u64) {
+        let place = place % builds.len();
+        builds[place] = Build { peak: u64::MAX / 2, step: step * MIB, looks: 1 };
+        prop_assert_eq!(play(builds), [place as Id]);
+    }
+}
+
+#[test]
+fn a_follower_is_frozen_while_the_leader_can_still_finish() {
+    let mut host = with_unknowns(3);
+    assert_eq!(host.look(&[(0, 200), (1, 190), (2, 5)]).held, [].into());
+    assert_eq!(host.look(&[(0, 300), (1, 290), (2, 8)]).held, [(1, Hold::Behind(0))].into());
+    host.submit(3, "");
+    assert_eq!(host.obstacle(3), Obstacle::Restrained(Restraint::Unknowns));
+}
+
+#[test]
+fn tokens_are_withheld_and_frozen_builds_swapped_out_as_the_pool_fills() {
+    let mut host = with_unknowns(2);
+    host.seen.has_swap = true;
+    let roomy = host.look(&[(0, 300), (1, 290)]);
+    assert_eq!((roomy.withheld, roomy.swap_out, roomy.thinned), (0.0, [].into(), None));
+    let tight = host.look(&[(0, 606), (1, 290)]);
+    assert_eq!((tight.withheld, tight.swap_out, tight.thinned), (0.5, [1].into(), Some(0)));
+}
+
+#[test]
+fn load_that_is_not_ours_keeps_builds_out_but_never_the_first() {
+    let mut host = Host::new();
+    (host.seen.host_room, host.seen.foreign_cores) = (Some(10 * MIB), 4.0);
+    host.look(&[]);
+    host.submit(0, "");
+    host.submit(1, "");
+    assert_eq!(host.obstacle(1), Obstacle::Restrained(Restraint::ForeignMemory(0)));
+    host.seen.host_room = None;
+    host.look(&[]);
+    host.submit(2, "");
+    assert_eq!(host.obstacle(2), Obstacle::Restrained(Restraint::Cores { foreign: 3 }));
+}
+
+#[test]
+fn a_build_waits_for_an_idle_one_only_for_a_while() {
+    let mut host = Host::new();
+    host.seen.pool_bytes = 512 * MIB;
+    host.submit(0, "mem:512M");
+    host.submit(1, "");
+    assert_eq!(host.look(&[(1, 500)]).held, [(1, Hold::NoRoom)].into());
+    host.now += Duration::from_secs(21);
+    assert_eq!(host.look(&[]).held, [].into());
+}
+
+#[test]
+fn only_a_build_that_thrashes_alone_in_a_full_pool_is_killed_by_us() {
+    let mut host = with_unknowns(1);
+    host.seen.stalled = 0.9;
+    assert_eq!(host.look(&[(0, 900)]).kill, None);
+    assert_eq!(host.look(&[(0, 1020)]).kill, Some(0));
+    host.seen.has_swap = true;
+    assert_eq!(host.look(&[]).kill, None);
+}

@@ -1,0 +1,127 @@
+//! Estimates, the order of the line, and backfill by duration.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::feature::{GIB, MIB};
+use Action::Admit;
+
+fn estimate(history: &[Sample]) -> u64 {
+    estimate_memory(history, 4).unwrap() / MIB
+}
+
+fn killed(mebibytes: u64) -> Sample {
+    Sample { outcome: Outcome::OutOfMemory, ..sample(mebibytes, 1) }
+}
+
+fn submit(scheduler: &mut Scheduler, id: Id, needs: &str, applicant: Applicant) -> Vec<Action> {
+    let request = scheduler.size(Needs::of(needs), applicant);
+    scheduler.handle(Event::Submitted { id, request }, applicant.arrived)
+}
+
+/// The order in which requests for the one licence are served, by user and priority.
+fn order_of(requests: &[(u32, i32)]) -> Vec<Id> {
+    let mut scheduler = Scheduler::new(capacity("licence:1"));
+    for (id, (user, priority)) in (0..).zip([&(9, 0)].into_iter().chain(requests).copied()) {
+        let applicant =
+            Applicant { user, priority, arrived: Duration::from_secs(id), history: &[] };
+        submit(&mut scheduler, id, "licence:1", applicant);
+    }
+    let next = |id: &Id| match scheduler.handle(Event::Ended(*id), Duration::ZERO)[..] {
+        [Admit(next)] => Some(next),
+        _ => None,
+    };
+    std::iter::successors(Some(0), next).skip(1).collect()
+}
+
+#[test]
+fn the_margin_grows_after_a_kill() {
+    assert_eq!(estimate(&[sample(800, 1)]), 900);
+    assert_eq!(estimate(&[killed(800)]), 1600);
+    assert_eq!(estimate(&[sample(800, 1), killed(700)]), 1100);
+}
+
+#[test]
+fn one_huge_sample_has_a_bounded_effect() {
+    assert_eq!(estimate(&[sample(100_000, 1), sample(80, 1)]), 360);
+}
+
+#[test]
+fn cores_are_lowered_only_where_memory_grows_with_them() {
+    let scheduler = Scheduler::new(capacity("cpu:4 mem:4"));
+    let size = |needs, large_processes, largest_process_bytes| {
+        let history = [Sample { large_processes, largest_process_bytes, ..sample(4096, 1) }];
+        scheduler.size(Needs::of(needs), Applicant { history: &history, ..Applicant::default() })
+    };
+    let compile = size("", 4, GIB);
+    assert_eq!((compile.job_limit(), compile.estimate.get("mem")), (Some(2), 2304 * MIB));
+    let link = size("", 1, 4 * GIB);
+    assert_eq!((link.job_limit(), link.estimate.get("mem")), (None, 4 * GIB));
+    assert_eq!(size("cpu:4", 4, GIB).job_limit(), None);
+}
+
+#[test]
+fn users_take_turns_and_a_priority_goes_first() {
+    assert_eq!(order_of(&[(1, 0), (1, 0), (1, 0), (2, 0), (2, 0)]), [1, 4, 2, 5, 3]);
+    assert_eq!(order_of(&[(1, -1), (1, 0), (1, 1)]), [3, 2, 1]);
+}
+
+#[test]
+fn only_a_build_that_ends_in_time_takes_the_room_of_the_first_in_line() {
+    let mut scheduler = Scheduler::new(capacity("mem:8"));
+    let mut lasting = |id, needs, seconds| {
+        let (history, arrived) = ([sample(1, seconds)], Duration::from_secs(100 * id));
+        submit(
+            &mut scheduler,
+            id,
+            needs,
+            Applicant { history: &history, arrived, ..Applicant::default() },
+        )
+    };
+    assert_eq!(lasting(0, "mem:4", 1000), [Admit(0)]);
+    assert_eq!(lasting(1, "mem:8", 10), []);
+    assert_eq!(lasting(2, "mem:1", 5000), []);
+    assert_eq!(lasting(3, "mem:1", 60), [Admit(3)]);
+    assert_eq!(scheduler.wait_for_admission(1).unwrap().expected, Some(Duration::from_secs(700)));
+}
+
+#[test]
+fn disk_is_admitted_against_free_space() {
+    let mut scheduler = Scheduler::new(capacity("disk:100"));
+    scheduler.handle(Event::DiskFree(10 * GIB), Duration::ZERO);
+    assert_eq!(submit(&mut scheduler, 1, "disk:6", Applicant::default()), [Admit(1)]);
+    assert_eq!(submit(&mut scheduler, 2, "disk:6", Applicant::default()), []);
+    assert_eq!(scheduler.handle(Event::DiskFree(12 * GIB), Duration::ZERO), [Admit(2)]);
+}
+
+fn samples() -> impl Strategy<Value = Sample> {
+    let one = (0..1u64 << 62, 0..1u64 << 40, 0..1u64 << 40, 0..100u64, 1..70u64, any::<bool>());
+    one.prop_map(
+        |(peak, tmpfs_bytes, largest_process_bytes, large_processes, cores, was_thinned)| Sample {
+            peak_bytes: peak >> (peak % 40),
+            tmpfs_bytes,
+            largest_process_bytes,
+            large_processes,
+            cores,
+            was_thinned,
+            ..Sample::default()
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(512))]
+
+    #[test]
+    fn an_estimate_covers_the_last_build_and_rises_with_the_jobs(sample in samples(), jobs in 1..70u64) {
+        prop_assert!(estimate_memory(&[sample], sample.cores) >= Some(sample.peak_bytes));
+        prop_assert!(estimate_memory(&[sample], jobs + 1) >= estimate_memory(&[sample], jobs));
+    }
+
+    #[test]
+    fn no_history_keeps_a_build_off_an_empty_host(history in prop::collection::vec(samples(), 0..=SAMPLES_USED)) {
+        let mut scheduler = Scheduler::new(capacity("cpu:4 mem:4"));
+        let applicant = Applicant { history: &history, ..Applicant::default() };
+        prop_assert_eq!(submit(&mut scheduler, 1, "", applicant), [Admit(1)]);
+    }
+}

@@ -1,0 +1,70 @@
+//! `history`, `report` and `top`, and `run` on a terminal.
+
+use super::{shell, under_agent};
+
+#[test]
+fn a_named_command_is_remembered_by_the_next_agent() {
+    let outcome = shell(
+        &[],
+        r#"echo "history = '$PWD/history.sqlite'" >c.toml
+        buildgovernor daemon --config c.toml -- sh -c '
+          buildgovernor run --name "<b>tool-1.0" -- true
+          buildgovernor run --name "<b>tool-1.1" -- false
+          buildgovernor run -- true'
+        buildgovernor daemon --config c.toml -- sh -c '
+          buildgovernor history; buildgovernor history tool-1.0; buildgovernor report'"#,
+    );
+    let lines: Vec<Vec<&str>> =
+        outcome.stdout.lines().map(|line| line.split_whitespace().collect()).collect();
+    let row = |first: &str| lines.iter().find(|line| line.first() == Some(&first)).unwrap();
+    assert_eq!((row("<b>tool")[2], *row("<b>tool").last().unwrap()), ("2", "failed"));
+    assert_eq!(row("(true)")[2], "1");
+    assert!(
+        lines.iter().any(|line| line.get(1..4) == Some(&["<b>tool-1.0", "client", "succeeded"]))
+    );
+    assert!(outcome.stdout.contains("<td>&lt;b&gt;tool-1.1<td>"));
+}
+
+#[test]
+fn a_rule_gives_priority() {
+    let outcome = under_agent(
+        "features = 'licence:1'\n[[rule]]\nname = 'urgent'\npriority = 1",
+        r#"buildgovernor drain
+        buildgovernor run --quiet --need licence:1 --name usual -- echo usual &
+        await usual
+        buildgovernor run --quiet --need licence:1 --name urgent -- echo urgent &
+        await urgent
+        buildgovernor undrain; wait"#,
+    );
+    assert_eq!(outcome.stdout, "urgent\nusual\n");
+}
+
+#[test]
+fn a_terminal_shows_the_place_in_line() {
+    let outcome = under_agent(
+        "",
+        r#"buildgovernor drain
+        { until grep -qs 'so far' screen; do sleep 0.05; done; buildgovernor undrain; } &
+        TERM=xterm script -qefc 'buildgovernor run -- echo started' screen"#,
+    );
+    assert!(outcome.stdout.contains("\r\x1b[Kbuildgovernor: 1st in line, "));
+    assert!(outcome.stdout.contains("so far\r\x1b[Kbuildgovernor: admitted"));
+}
+
+#[test]
+fn top_draws_the_line_and_gives_the_terminal_back() {
+    let outcome = under_agent(
+        "features = 'licence:1'",
+        r#"buildgovernor drain
+        buildgovernor run --quiet --need licence:1 --name waiter -- true &
+        await waiter
+        { until grep -qs waiter screen; do sleep 0.05; done; printf q; } |
+          TERM=xterm script -qefc 'stty rows 24 cols 100; buildgovernor top' screen
+        buildgovernor undrain; wait
+        ! buildgovernor top"#,
+    );
+    for part in ["licence", "1st", "undrain", "\x1b[?1049l"] {
+        assert!(outcome.stdout.contains(part), "{part}");
+    }
+    assert!(outcome.stderr.contains("top needs a terminal"));
+}

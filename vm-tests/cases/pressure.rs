@@ -1,0 +1,90 @@
+//! The ladder, rung by rung, when estimates are wrong.
+
+use crate::harness::Guest::Current;
+use crate::harness::cases;
+use crate::kit::Via::{Nix, Run};
+use crate::kit::agent::{self, USUAL_OFFER};
+use crate::kit::{Build, MIB, sh, wait_until};
+
+cases![
+    a_runaway_kills_only_itself,
+    a_restart_leaves_nothing_frozen,
+    frozen_builds_are_swapped_out.only(Current),
+    other_programs_memory_keeps_builds_out.only(Current),
+];
+
+/// Two unknown builds that do not both fit. The first has its memory, and the second is frozen.
+fn leader_and_follower() -> (Build, Build) {
+    let (mut leader, mut follower) = (Run.running("leader", ""), Run.running("follower", ""));
+    leader.sh("probe hold 280");
+    leader.begin("probe spin 1 600");
+    follower.begin("probe work 280 200 0");
+    follower.client.wait_for_log("so that leader has room to finish");
+    (leader, follower)
+}
+
+fn a_runaway_kills_only_itself() {
+    agent::offer("cpu:2 mem:1");
+    let outsider = sh("probe hold 300");
+    let mut declared = Nix.running("declared", "mem:256M");
+    let mut neighbour = Nix.running("neighbour", "");
+    let mut runaway = Nix.running("runaway", "");
+    let holders = [declared.sh("probe hold 220"), neighbour.sh("probe hold 100")];
+    runaway.begin("while :; do probe hold 20 >/dev/null; done");
+    runaway.outcome().failed().said("buildgovernor: out of memory").said("their pool of mem:768M");
+    declared.sh(&format!("kill -0 {}", holders[0]));
+    neighbour.sh(&format!("kill -0 {}", holders[1]));
+    assert!(!declared.finish().stderr.contains("buildgovernor:"));
+    neighbour.finish();
+    sh(&format!("kill {outsider}"));
+    assert_eq!(agent::history(3)[0]["outcome"], "out-of-memory");
+}
+
+fn a_restart_leaves_nothing_frozen() {
+    agent::offer(USUAL_OFFER);
+    let (leader, mut follower) = leader_and_follower();
+    sh("systemctl kill --signal KILL buildgovernor.service");
+    agent::wait_for("the follower is held again", |status| {
+        status.grant("follower").reason.contains("frozen at")
+    });
+    sh("buildgovernor cancel leader");
+    leader.outcome().failed();
+    follower.end().succeeded();
+    follower.finish();
+}
+
+fn frozen_builds_are_swapped_out() {
+    agent::offer(USUAL_OFFER);
+    sh("dd if=/dev/zero of=/var/swap bs=1M count=200 status=none; chmod 600 /var/swap
+        mkswap --quiet /var/swap; swapon /var/swap");
+    let (leader, mut follower) = leader_and_follower();
+    agent::wait_for("the follower is in swap", |status| {
+        status.grant("follower").usage.as_ref().unwrap().memory_bytes < 32 * MIB
+    });
+    sh("buildgovernor cancel leader");
+    leader.outcome().failed();
+    follower.end().succeeded();
+    follower.finish();
+    sh("swapoff /var/swap; rm /var/swap");
+}
+
+fn other_programs_memory_keeps_builds_out() {
+    // Far more than the guest has, so only what the host has left can keep a build out.
+    agent::offer("cpu:2 mem:64");
+    sh("buildgovernor run --name large -- probe allocate 300");
+    let mut first = Run.running("first", "");
+    first.begin("probe spin 1 600");
+    let available = sh("awk '/MemAvailable/ { print int($2 / 1024) }' /proc/meminfo");
+    // Pages that are set aside need not be touched, which takes long under emulation.
+    sh(&format!(
+        "echo {} >/proc/sys/vm/nr_hugepages",
+        (available.parse::<u64>().unwrap() - 350) / 2
+    ));
+    let mut large = Run.waiting("large", "");
+    large.client.wait_for_log("other programs leave only");
+    sh("echo 0 >/proc/sys/vm/nr_hugepages");
+    wait_until("it starts", || large.has_started());
+    large.finish();
+    sh("buildgovernor cancel first");
+    first.outcome().failed();
+}

@@ -1,0 +1,148 @@
+//! Builds that declare nothing: the first sight of them, and what is learnt from it.
+
+use std::fs;
+
+use crate::harness::Guest::Current;
+use crate::harness::cases;
+use crate::kit::Via::{self, Nix, Run};
+use crate::kit::agent::{self, USUAL_OFFER};
+use crate::kit::nix::{self, Derivation};
+use crate::kit::{Build, MIB, Process, as_user, assert_contains, attempt, cgroups, mix, sh};
+
+cases![
+    history_has_what_a_build_used(Nix, Run),
+    a_build_counts_against_the_user_who_asked,
+    retry_doubles_the_memory,
+    a_bad_store_stops_no_build.only(Current),
+    observe_only_limits_nothing.only(Current),
+    disk_waits_for_free_space.only(Current),
+    a_parallel_compile_takes_turns_and_then_gets_fewer_cores.only(Current),
+    none_is_lost_on_first_sight,
+];
+
+fn history_has_what_a_build_used(via: Via) {
+    agent::offer(USUAL_OFFER);
+    let mut first = via.running("thing-1.0", "");
+    let (shared, cached) = ("/dev/shm/ballast", "${NIX_BUILD_TOP:-/var/tmp}/cached");
+    first.sh(&format!(
+        "dd if=/dev/zero of={cached} bs=1M count=60; dd if=/dev/zero of={shared} bs=1M count=40"
+    ));
+    first.sh(&format!("probe work 60 9999 1.2; rm {shared} {cached}"));
+    first.finish();
+    let mut second = via.running("thing-2.0", "");
+    let estimate = agent::status().grant("thing-2.0").held["mem"] / MIB;
+    second.begin("exit 3");
+    second.outcome().failed();
+
+    let builds = agent::history(2);
+    let number = |field: &str| builds[0][field].as_u64().unwrap();
+    let peak = number("peak_bytes") / MIB;
+    assert!((100..115).contains(&peak), "the tmpfs counts and the page cache does not: {peak}");
+    assert!((peak * 9 / 8..peak * 9 / 8 + 3).contains(&estimate), "{estimate} after {peak}");
+    assert!((1200..number("duration_ms")).contains(&number("cpu_ms")));
+    assert_eq!([&builds[0]["outcome"], &builds[1]["outcome"]], ["succeeded", "failed"]);
+    assert_eq!((&builds[1]["package"], number("cores")), (&"thing".into(), 2));
+}
+
+fn a_build_counts_against_the_user_who_asked() {
+    agent::offer(USUAL_OFFER);
+    nix::restart_daemon_if_stale();
+    let expression = Derivation::new("theirs", "").expression();
+    let mut shell = crate::kit::Shell::listen("theirs");
+    let client = Process::spawn(
+        "theirs",
+        &as_user("stranger", &format!("nix-build --no-out-link -E '{expression}'")),
+    );
+    crate::kit::wait_until("it starts", || shell.has_started());
+    shell.release();
+    client.wait().succeeded();
+    assert_eq!(agent::history(1)[0]["user"].to_string(), sh("id -u stranger"));
+}
+
+fn retry_doubles_the_memory() {
+    agent::configure(USUAL_OFFER, "[[rule]]\nname = 'ruled'\nneeds = 'mem:64M'");
+    let retry = |arguments: &str| attempt(&format!("buildgovernor run --retry {arguments}"));
+    retry("--need mem:32M -- probe allocate 100")
+        .succeeded()
+        .said("trying again with mem:64M")
+        .said("trying again with mem:128M");
+    retry("--name ruled -- probe allocate 100").exited(137).said("not trying again: a [[rule]]");
+    retry("--need mem:384M -- probe allocate 600")
+        .exited(137)
+        .said("trying again with mem:512M")
+        .said("it had all of mem:512M");
+    assert_eq!(retry("-- sh -c 'echo once; kill -9 $$'").exited(137).stdout, "once\n");
+}
+
+fn a_bad_store_stops_no_build() {
+    let file = agent::history_file();
+    let directory = file.strip_suffix("/history.sqlite").unwrap();
+    sh(&format!("mkdir -p {directory}; mount -t tmpfs -o size=256k full {directory}"));
+    fs::write(&file, "damaged".repeat(999)).unwrap();
+    agent::offer(USUAL_OFFER);
+    Nix.running("after-damage", "").finish();
+    agent::history(1);
+    assert_eq!(sh(&format!("cat {file}.damaged-*[0-9]")), "damaged".repeat(999));
+
+    attempt(&format!("cat /dev/zero >{directory}/filler")).failed();
+    Nix.running("when-full", "").finish();
+    crate::kit::wait_until("status warns", || sh("buildgovernor status").contains("disk is full"));
+    sh("buildgovernor run --name when-full -- probe allocate 100");
+    let known = Run.running("when-full", "");
+    assert!(agent::status().grant("when-full").held["mem"] > 100 * MIB);
+    known.finish();
+    sh(&format!("rm {directory}/filler"));
+    agent::history(4);
+    sh(&format!("umount --lazy {directory}"));
+}
+
+fn observe_only_limits_nothing() {
+    agent::configure(USUAL_OFFER, "observe_only = true");
+    let mut first = Nix.running("first", "mem:512M cpu:1 test.mem:512M");
+    let second = Run.running("second", "mem:9");
+    assert_eq!((cgroups::memory_limit(first.pid()), first.sh("nproc")), (None, "2".into()));
+    first.enter_group("test");
+    first.sh("probe allocate 560");
+    assert_contains(&sh("buildgovernor status"), "nothing is limited");
+    first.finish();
+    second.finish();
+    assert!(agent::history(2)[0]["peak_bytes"].as_u64().unwrap() > 550 * MIB);
+}
+
+fn disk_waits_for_free_space() {
+    sh("mkdir -p /mnt/builds; mount -t tmpfs -o size=256M builds /mnt/builds");
+    agent::configure(&format!("{USUAL_OFFER} disk"), "build_directory = '/mnt/builds'");
+    Run.submit("huge", "disk:1").refused().said("this host offers disk:256M");
+    sh("fallocate --length 100M /mnt/builds/filler");
+    let first = Run.running("first", "disk:128M");
+    let second: Build = Nix.waiting("second", "disk:128M");
+    assert_contains(&second.client.log(), "128M taken by files");
+    sh("rm /mnt/builds/filler");
+    second.finish();
+    first.finish();
+    agent::offer(USUAL_OFFER);
+    sh("umount /mnt/builds");
+}
+
+fn a_parallel_compile_takes_turns_and_then_gets_fewer_cores() {
+    agent::offer(USUAL_OFFER);
+    let project = [mix::c_project("project", 2, 290)];
+    let first = mix::build(&project, 1, "");
+    assert_eq!(first.lost, 0);
+    assert_contains(&first.log, "cores 2");
+    let second = mix::build(&project, 2, "");
+    assert_eq!(second.lost, 0);
+    assert_contains(&second.log, "it gets 1 of 2 cores");
+    assert_contains(&second.log, "cores 1");
+}
+
+fn none_is_lost_on_first_sight() {
+    agent::offer("cpu:2 mem:1");
+    let peak = cgroups::Peak::from_now();
+    let first = mix::build(&mix::four_large_and_twelve_small(0.1), 1, "-j16");
+    assert_eq!(first.lost, 0);
+    assert_contains(&first.log, "waiting for mem (frozen at");
+    let peak = peak.bytes() / MIB;
+    assert!((600..=1024).contains(&peak), "{peak} MiB");
+    assert_contains(&sh("buildgovernor history --rules"), "name = \"large-a-*\"");
+}
