@@ -46,6 +46,8 @@ impl Store {
 impl Drop for Store {
     fn drop(&mut self) {
         let reload = format!("if rm {ROOT_DROP_IN} 2>/dev/null; then systemctl daemon-reload; fi");
+        // `setup --undo` would take a second for each.
+        attempt("sed -i /^guixbuild/d /etc/passwd /etc/shadow /etc/group /etc/gshadow");
         attempt(&format!(
             "{}\n{reload}\nsystemctl start guix-daemon.service",
             empty_store_for("guix-daemon")

@@ -10,6 +10,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::Guest;
 use super::cache::Cache;
@@ -55,10 +58,12 @@ pub fn connect(cache: &Cache) -> io::Result<UnixStream> {
 
 /// Ends the running guest, if there is one, whichever run started it.
 pub fn stop(cache: &Cache) {
-    if let Ok(mut monitor) = UnixStream::connect(cache.running("monitor")) {
-        let _ = monitor.write_all(b"quit\n");
-        // The socket closes when QEMU is gone.
-        let _ = io::copy(&mut monitor, &mut io::sink());
+    let Ok(mut monitor) = UnixStream::connect(cache.running("monitor")) else { return };
+    let qemu = socket_peercred(&monitor).and_then(|peer| pidfd_open(peer.pid, PidfdFlags::empty()));
+    let _ = monitor.write_all(b"quit\n");
+    // It closes the monitor before its other sockets, and removes those of the next guest with them.
+    if let Ok(qemu) = qemu {
+        let _ = poll(&mut [PollFd::new(&qemu, PollFlags::IN)], None);
     }
 }
 

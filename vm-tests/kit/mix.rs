@@ -10,6 +10,8 @@ pub type Package = (String, String);
 
 pub struct Run {
     pub lost: usize,
+    /// For the benchmarks.
+    #[allow(dead_code)]
     pub took: Duration,
     pub log: String,
 }
@@ -71,6 +73,7 @@ pub fn build(packages: &[Package], version: u32, options: &str) -> Run {
         std::thread::sleep(Duration::from_millis(100));
     }
     let (took, log) = (started.elapsed(), client.wait().stderr);
+    println!("(the batch took {took:.1?})");
     let finished = log.lines().filter(|line| *line == "reached its end").count();
     Run { lost: packages.len() - finished, took, log }
 }
