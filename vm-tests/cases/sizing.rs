@@ -7,7 +7,7 @@ use crate::harness::cases;
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::nix::{self, Derivation};
-use crate::kit::{Build, MIB, Process, as_user, assert_contains, attempt, cgroups, mix, sh};
+use crate::kit::{MIB, Process, Shell, assert_contains, attempt, cgroups, mix, sh, wait_until};
 
 cases![
     history_has_what_a_build_used(Nix, Run),
@@ -48,12 +48,12 @@ fn a_build_counts_against_the_user_who_asked() {
     agent::offer(USUAL_OFFER);
     nix::restart_daemon_if_stale();
     let expression = Derivation::new("theirs", "").expression();
-    let mut shell = crate::kit::Shell::listen("theirs");
-    let client = Process::spawn(
-        "theirs",
-        &as_user("stranger", &format!("nix-build --no-out-link -E '{expression}'")),
-    );
-    crate::kit::wait_until("it starts", || shell.has_started());
+    let mut shell = Shell::listen("theirs");
+    let stranger =
+        "setpriv --reuid stranger --regid nix-users --clear-groups env HOME=/home/stranger";
+    let mut client =
+        Process::spawn("theirs", &format!("{stranger} nix-build --no-out-link -E '{expression}'"));
+    wait_until("it starts", || shell.has_started() || client.has_exited());
     shell.release();
     client.wait().succeeded();
     assert_eq!(agent::history(1)[0]["user"].to_string(), sh("id -u stranger"));
@@ -86,7 +86,7 @@ fn a_bad_store_stops_no_build() {
 
     attempt(&format!("cat /dev/zero >{directory}/filler")).failed();
     Nix.running("when-full", "").finish();
-    crate::kit::wait_until("status warns", || sh("buildgovernor status").contains("disk is full"));
+    wait_until("status warns", || sh("buildgovernor status").contains("disk is full"));
     sh("buildgovernor run --name when-full -- probe allocate 100");
     let known = Run.running("when-full", "");
     assert!(agent::status().grant("when-full").held["mem"] > 100 * MIB);
@@ -115,7 +115,7 @@ fn disk_waits_for_free_space() {
     Run.submit("huge", "disk:1").refused().said("this host offers disk:256M");
     sh("fallocate --length 100M /mnt/builds/filler");
     let first = Run.running("first", "disk:128M");
-    let second: Build = Nix.waiting("second", "disk:128M");
+    let second = Nix.waiting("second", "disk:128M");
     assert_contains(&second.client.log(), "128M taken by files");
     sh("rm /mnt/builds/filler");
     second.finish();

@@ -179,9 +179,11 @@ impl Ladder {
             let mut member = Member::new(*id, *usage, grant, self.plan.held.contains_key(id));
             let track = self.tracks.entry(*id).or_insert_with(|| Track::new(usage, now));
             track.follow(&mut member, seen.pool_bytes, now);
-            match grant.request.is_elastic() {
-                true => members.push(member),
-                false => others_are_active |= member.is_active,
+            if grant.request.is_elastic() {
+                members.push(member);
+            } else {
+                track.allow(&member);
+                others_are_active |= member.is_active;
             }
         }
         (members, others_are_active)

@@ -160,7 +160,7 @@ fn a_build_waits_for_an_idle_one_only_for_a_while() {
     host.seen.pool_bytes = 512 * MIB;
     host.submit(0, "mem:512M");
     host.submit(1, "");
-    assert_eq!(host.look(&[(1, 500)]).held, [(1, Hold::NoRoom)].into());
+    assert_eq!(host.look(&[(0, 400), (1, 500)]).held, [(1, Hold::NoRoom)].into());
     host.now += Duration::from_secs(21);
     assert_eq!(host.look(&[]).held, [].into());
 }
