@@ -132,7 +132,7 @@ impl Agent {
             }
         };
         let expected =
-            wait.expected.map(|time| format!(", for {}", roughly(time))).unwrap_or_default();
+            wait.expected.map(|time| format!(", {} to go", roughly(time))).unwrap_or_default();
         format!("waiting for {obstacle}; {} in line{expected}", ordinal(wait.place))
     }
 
@@ -177,10 +177,11 @@ impl Agent {
             };
             text += &format!(", {} {cause}", spell_rounded(name, out_of_service));
         }
-        let named = holders.iter().take(HOLDERS_NAMED).map(|(id, amount)| {
+        let named = holders.iter().take(HOLDERS_NAMED).enumerate().map(|(index, (id, amount))| {
             let left = self.scheduler.grant(*id).and_then(|grant| grant.time_left(host::now()));
-            let left =
-                left.filter(|left| !left.is_zero()).map(|left| format!(", {} left", roughly(left)));
+            let left = left
+                .filter(|left| index == 0 && !left.is_zero())
+                .map(|left| format!(", {} left", roughly(left)));
             format!(
                 "{} holds {}{}",
                 self.name_of(*id),

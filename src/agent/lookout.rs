@@ -78,7 +78,9 @@ impl Agent {
             .any(|id| self.scheduler.grant(*id).is_some_and(|grant| grant.request.is_elastic()));
         self.feed(Event::Observed(seen));
         self.carry_out_plan();
-        let planned = has_pool.then(|| host::now() + self.scheduler.plan().look_again);
+        // However long a look takes, it leaves the agent most of its time.
+        let (now, pause) = (host::now(), self.scheduler.plan().look_again);
+        let planned = has_pool.then(|| now + pause.max((now - self.lookout.last_look) * 2));
         self.lookout.next_glance = self.lookout.next_glance.into_iter().chain(planned).min();
     }
 

@@ -66,7 +66,7 @@ const IDLE_TICK: Duration = Duration::from_secs(5);
 /// While there are builds, they may free memory or lose job tokens, and tell nobody.
 const BUSY_TICK: Duration = Duration::from_secs(1);
 /// While builds share job slots, or one still uses something of a group that it has left.
-const EAGER_TICK: Duration = Duration::from_millis(200);
+const NUDGE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Default)]
 pub struct ExtraUsers {
@@ -160,29 +160,31 @@ impl Agent {
     /// Fails only if the gate dies and cannot be replaced.
     pub async fn run_until<T>(&mut self, stop: impl Future<Output = T>) -> Result<T> {
         let mut stop = std::pin::pin!(stop);
-        let mut last_tick = host::now();
+        let (mut last_tick, mut last_nudge) = (host::now(), host::now());
         loop {
             self.announce_changes();
+            let interval = if self.builds.is_empty() { IDLE_TICK } else { BUSY_TICK };
             let expiries =
                 [self.scheduler.next_expiry(), self.store.host().overrides.next_expiry()];
-            let next_tick = expiries
-                .into_iter()
-                .flatten()
-                .fold(last_tick + self.tick_interval(), Duration::min);
-            if host::now() >= next_tick {
-                last_tick = host::now();
+            let next_tick =
+                expiries.into_iter().flatten().fold(last_tick + interval, Duration::min);
+            let next_nudge = if self.needs_nudging() { last_nudge + NUDGE } else { next_tick };
+            let (next_glance, now) = (self.lookout.next_glance.unwrap_or(next_tick), host::now());
+            if now >= next_tick {
+                (last_tick, last_nudge) = (now, now);
                 self.tick();
-                continue;
-            }
-            let next_glance = self.lookout.next_glance.unwrap_or(next_tick);
-            if host::now() >= next_glance {
+            } else if now >= next_nudge {
+                last_nudge = now;
+                self.return_left_groups();
+                self.steer_jobs();
+            } else if now >= next_glance {
                 self.glance();
-                continue;
-            }
-            tokio::select! {
-                Some(job) = self.jobs.recv() => job(self),
-                () = tokio::time::sleep(next_tick.min(next_glance).saturating_sub(host::now())) => {}
-                outcome = &mut stop => return Ok(outcome),
+            } else {
+                tokio::select! {
+                    Some(job) = self.jobs.recv() => job(self),
+                    () = tokio::time::sleep(next_tick.min(next_nudge).min(next_glance) - now) => {}
+                    outcome = &mut stop => return Ok(outcome),
+                }
             }
             if std::mem::take(&mut self.gate_lost) {
                 self.replace_gate().await?;
@@ -203,20 +205,14 @@ impl Agent {
         self.site.dismantle(&self.settings.paths).await
     }
 
-    fn tick_interval(&self) -> Duration {
+    fn needs_nudging(&self) -> bool {
         let running = || {
             self.scheduler.grants().filter_map(|(id, grant)| Some((self.builds.get(&id)?, grant)))
         };
         let sharing = running()
             .filter(|(build, grant)| build.jobs.is_some() && build.cores(grant).is_none())
             .count();
-        if sharing > 1 || running().any(|(build, _)| !build.leaving.is_empty()) {
-            EAGER_TICK
-        } else if self.builds.is_empty() {
-            IDLE_TICK
-        } else {
-            BUSY_TICK
-        }
+        sharing > 1 || running().any(|(build, _)| !build.leaving.is_empty())
     }
 
     fn tick(&mut self) {
@@ -225,7 +221,9 @@ impl Agent {
         self.return_left_groups();
         self.expire_overrides();
         self.audit_jobservers();
-        self.observe();
+        if self.lookout.next_glance.is_none() {
+            self.observe();
+        }
         self.feed(Event::TimePassed);
         self.remind_waiters();
         if self.settings.mode == Mode::Standing {

@@ -112,7 +112,9 @@ impl Pool {
         let for_followers = self.follower_room().filter(|_| self.followers > 0);
         let distance =
             self.room.saturating_sub(self.bytes / 8).min(for_followers.unwrap_or(u64::MAX));
-        let rate = FASTEST_GROWTH_PER_SECOND * self.members.len().clamp(2, 16) as u64;
+        // Of those that keep to their estimates, only one is taken to run away at a time.
+        let wild = self.members.iter().filter(|member| member.is_wild).count();
+        let rate = FASTEST_GROWTH_PER_SECOND * (wild + 1).min(self.members.len()).min(16) as u64;
         Duration::from_secs_f64(distance as f64 / rate as f64).clamp(SOONEST_LOOK, LATEST_LOOK)
     }
 }
