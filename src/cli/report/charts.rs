@@ -55,8 +55,11 @@ pub fn areas(
             spell(value)
         )
     };
-    let shapes =
-        layers.iter().map(area).chain(offered.first().map(line)).chain([0.0, most].map(label));
+    let shapes = layers
+        .iter()
+        .map(area)
+        .chain(offered.first().map(line))
+        .chain([0.0, offered.iter().copied().reduce(f64::max).unwrap_or(most)].map(label));
     frame(span, AREA_HEIGHT, &join(shapes, "\n"))
 }
 

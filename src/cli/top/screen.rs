@@ -70,6 +70,7 @@ impl Screen {
         frame.render_widget(Paragraph::new(self.footing()).wrap(Wrap { trim: true }), bottom);
         let table = Table::new(self.status.grants.iter().map(row), COLUMNS.map(|(_, width)| width))
             .header(Row::new(COLUMNS.map(|(title, _)| title)).bold())
+            .column_spacing(2)
             .row_highlight_style(ratatui::style::Modifier::REVERSED);
         frame.render_stateful_widget(table, middle, &mut self.selection);
     }
