@@ -10,8 +10,23 @@
     <property name="Overloaded" type="b" access="read"/>
     <property name="Accepting" type="b" access="read"/>
     <property name="Drained" type="b" access="read"/>
+    <property name="Offer" type="as" access="read"/>
+    <property name="Groups" type="as" access="read"/>
+    <property name="Running" type="u" access="read"/>
+    <property name="OverloadThreshold" type="d" access="read"/>
+    <property name="FreeDisk" type="t" access="read"/>
+    <property name="MinimumFreeDisk" type="t" access="read"/>
+    <property name="Pressure" type="a{sd}" access="read"/>
+    <property name="Speed" type="d" access="read"/>
+    <property name="Reason" type="s" access="read"/>
     <method name="Fits">
       <arg name="needs" type="as" direction="in"/>
+      <arg name="verdict" type="s" direction="out"/>
+      <arg name="reason" type="s" direction="out"/>
+    </method>
+    <method name="FitsDerivation">
+      <arg name="name" type="s" direction="in"/>
+      <arg name="features" type="as" direction="in"/>
       <arg name="verdict" type="s" direction="out"/>
       <arg name="reason" type="s" direction="out"/>
     </method>
@@ -26,6 +41,11 @@
       <arg name="lifetime_ms" type="u" direction="in"/>
       <arg name="options" type="a{sv}" direction="in"/>
       <arg name="token" type="s" direction="out"/>
+    </method>
+    <method name="Renew">
+      <arg name="token" type="s" direction="in"/>
+      <arg name="lifetime_ms" type="u" direction="in"/>
+      <arg name="held" type="b" direction="out"/>
     </method>
     <method name="Follow">
       <arg name="grant" type="o" direction="in"/>

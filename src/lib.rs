@@ -10,6 +10,7 @@ mod config;
 mod dbus;
 mod device;
 mod feature;
+mod fleet;
 mod gate;
 mod history;
 mod host;

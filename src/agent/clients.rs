@@ -1,7 +1,6 @@
 //! What clients ask of the agent, and who may ask it.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
 
 use nix::unistd::Group;
 
@@ -13,8 +12,6 @@ use crate::history::{Key, package_of};
 use crate::host::{self, Process};
 use crate::scheduler::{Id, Request};
 use crate::text::label;
-
-const MAX_RESERVATION: Duration = Duration::from_secs(600);
 
 /// As the kernel or the bus reports it.
 #[derive(Clone, Debug)]
@@ -118,14 +115,10 @@ impl Agent {
             only_counts: process.is_none(),
         };
         let request = self.request_for(&petition, needs);
-        let reservation = wish.reservation.as_ref().and_then(|token| {
-            self.builds
-                .values()
-                .find(|build| {
-                    build.record.source == Source::Reservation && build.record.has_token(token)
-                })
-                .map(|build| build.record.id)
-        });
+        let reservation = match &wish.reservation {
+            Some(token) => self.reservation_with_token(token),
+            None => self.reservation_named(&name, &request, Some(caller)),
+        };
         let is_covered =
             reservation.is_some_and(|reservation| self.scheduler.covers(reservation, &request));
         self.insist(&request, wish.must_not_wait && !is_covered)?;
@@ -139,45 +132,6 @@ impl Agent {
         self.submit(id, reservation);
         reservation.into_iter().for_each(|claimed| self.end(claimed));
         Ok((id, lease))
-    }
-
-    /// A reservation never waits, since its job can go to another host.
-    pub fn reserve(
-        &mut self,
-        caller: &Caller,
-        words: &[String],
-        lifetime: Duration,
-        name: Option<&str>,
-    ) -> Result<String, Denial> {
-        self.may_acquire(caller)?;
-        if lifetime.is_zero() || lifetime > MAX_RESERVATION {
-            return Err(Denial::Invalid(format!(
-                "a reservation lasts from 1 to {} ms",
-                MAX_RESERVATION.as_millis()
-            )));
-        }
-        let name = label(name.unwrap_or("reservation"));
-        let petition = Petition {
-            name: name.clone(),
-            needs: self.parse(words)?,
-            user: caller.uid,
-            ..Petition::default()
-        };
-        let needs = self.settings.config.apply_rules(&name, &petition.needs);
-        let request =
-            Request { expires: Some(host::now() + lifetime), ..self.request_for(&petition, needs) };
-        self.insist(&request, true)?;
-        let token = host::random_token()?;
-        let mut record = self.new_record(name, Source::Reservation, caller.uid);
-        let id = record.id;
-        (record.request, record.token) = (Some(request), Some(token.clone()));
-        self.track(record, None);
-        self.submit(id, None);
-        if self.scheduler.grant(id).is_none() {
-            self.end(id);
-            return Err(Denial::Busy("the capacity has just been taken".to_owned()));
-        }
-        Ok(token)
     }
 
     pub(super) fn may_acquire(&self, caller: &Caller) -> Result<(), Denial> {
@@ -213,7 +167,7 @@ impl Agent {
         obstacle.filter(|_| !self.settings.config.observe_only)
     }
 
-    fn judge(&mut self, request: &Request) -> Verdict {
+    pub(super) fn judge(&mut self, request: &Request) -> Verdict {
         if let Some(obstacle) = self.obstacle_to(&request.needs) {
             return Verdict::Never(obstacle);
         }
@@ -225,7 +179,7 @@ impl Agent {
         }
     }
 
-    fn insist(&mut self, request: &Request, must_not_wait: bool) -> Result<(), Denial> {
+    pub(super) fn insist(&mut self, request: &Request, must_not_wait: bool) -> Result<(), Denial> {
         match self.judge(request) {
             Verdict::Never(why) => Err(Denial::Never(why)),
             Verdict::Later(why) if must_not_wait => {

@@ -6,23 +6,27 @@
 
 mod admission;
 mod build;
+mod build_hook;
 mod clients;
 mod confine;
 mod enforcement;
 mod explain;
 mod groups;
 mod handle;
+mod health;
 mod jobs;
 mod learning;
 mod lease;
 mod lookout;
 mod meter;
+mod metrics;
 mod nix_settings;
 mod offer;
 mod paths;
 mod pool;
 mod recovery;
 mod relief;
+mod reservations;
 mod sandboxes;
 mod site;
 mod steering;
@@ -40,12 +44,14 @@ use tokio::task::JoinSet;
 use tracing::{info, warn};
 
 pub use build::Source;
+pub use build_hook::BUILD_HOOK;
 pub use clients::{Acquisition, Caller, Denial, Verdict};
 pub use enforcement::unenforced_without_agent;
 pub use handle::Handle;
 pub use nix_settings::job_slots;
 pub use offer::Resources;
 pub use paths::{Paths, SOCKET_VARIABLE};
+pub use reservations::Booking;
 pub use site::{Mode, PrivateGate, retire};
 pub use subscribers::{Change, SubscriberId};
 pub use view::{GrantFile, GrantView, HostView, State, Status, Story};
@@ -106,6 +112,8 @@ pub struct Agent {
     subscribers: subscribers::Subscribers,
     load: f64,
     gate_lost: bool,
+    reading: health::Reading,
+    exporter: metrics::Exporter,
     handle: Handle,
     jobs: UnboundedReceiver<Job>,
 }
@@ -141,6 +149,8 @@ impl Agent {
             kernel_log: KernelLog::open(),
             subscribers: subscribers::Subscribers::default(),
             gate_lost: false,
+            reading: health::Reading::take(),
+            exporter: metrics::Exporter::default(),
             handle,
             jobs,
         };
@@ -148,6 +158,7 @@ impl Agent {
         agent.listen_for_build_control().context("cannot listen for build control")?;
         agent.recover();
         agent.watch_configuration();
+        agent.export_metrics();
         info!("offering {}", agent.scheduler.offered().offer);
         agent.unenforced().iter().for_each(|sentence| warn!("{sentence}"));
         Ok(agent)
@@ -220,6 +231,7 @@ impl Agent {
         self.leftovers.retain(|cgroup| cgroup.remove().is_err());
         self.return_left_groups();
         self.expire_overrides();
+        self.read_vitals();
         self.audit_jobservers();
         if self.lookout.next_glance.is_none() {
             self.observe();

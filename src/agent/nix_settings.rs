@@ -22,10 +22,11 @@ impl Agent {
     pub(super) fn advertise_to_nix(&self, offer: &Offer) {
         let Config { groups, when_stopped, observe_only, .. } = &self.settings.config;
         let settings = format!(
-            "extra-system-features = {}\nextra-sandbox-paths = {SANDBOX_PATH}={}{}\n",
+            "extra-system-features = {}\nextra-sandbox-paths = {SANDBOX_PATH}={}{}\n{}",
             offer.advertised(groups).join(" "),
             self.settings.paths.gate().join(DOORBELL).display(),
             if *when_stopped == WhenStopped::Open { "?" } else { "" },
+            self.build_hook_setting(),
         );
         self.write_for_nix(&self.settings.paths.nix_settings(), &settings);
         self.offer_job_slots(!observe_only);

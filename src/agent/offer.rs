@@ -64,6 +64,7 @@ impl Agent {
                 if earlier.history != self.settings.config.history {
                     self.history = super::learning::open_history(&self.settings);
                 }
+                self.export_metrics();
                 self.site.gate.configure(&self.site.tree, self.settings.config.when_stopped);
                 self.refresh_offer();
                 let offer = &self.scheduler.offered().offer;

@@ -9,7 +9,7 @@ use super::learning::Petition;
 use super::{Agent, Source};
 use crate::cgroup::Place;
 use crate::config::WhenStopped;
-use crate::feature::Needs;
+use crate::feature::{FeatureError, Needs};
 use crate::history::{Key, package_of};
 use crate::host::{self, Process};
 use crate::sandbox::{self, Daemon, Declaration, Log, MoveFirst};
@@ -99,7 +99,7 @@ impl Agent {
         build.record.log = build.log.as_ref().map(|log| log.identity);
         match outcome.context("it could not be held").and_then(|()| self.read_request(id, &process))
         {
-            Ok(()) => self.submit(id, None),
+            Ok(()) => self.submit_sandbox(id),
             Err(_) if !process.is_alive() => {}
             Err(error) => self.condemn(id, format!("can never run here: {error:#}")),
         }
@@ -107,25 +107,37 @@ impl Agent {
 
     fn read_request(&mut self, id: Id, process: &Process) -> Result<()> {
         let Some(build) = self.builds.get(&id) else { return Ok(()) };
-        let (config, offer) = (&self.settings.config, &self.scheduler.offered().offer);
         let declaration = Declaration::read(process)?;
-        let declared = Needs::parse_declared(&declaration.lists, &config.groups, offer)?;
-        let needs = config.apply_rules(&build.record.name, &declared);
-        // A bare word that we do not know is the daemon's business.
-        let needs: Needs = needs
-            .features()
-            .filter(|feature| feature.amount.is_some() || offer.names(&feature.name))
-            .collect();
         let source = if declaration.daemon == Daemon::Guix { Source::Guix } else { Source::Nix };
-        let (name, package) = (build.record.name.clone(), package_of(&build.record.name));
+        let (name, package) = (&build.record.name, package_of(&build.record.name));
         let user = sandbox::requester(process).unwrap_or(build.record.uid);
-        let key = Some(Key::new(source.name(), user, &package));
-        let petition = Petition { name, needs: declared, user, key, only_counts: false };
+        let (petition, needs) =
+            self.petition_of_derivation(source, name, &declaration.lists, user)?;
         let request =
             self.obstacle_to(&needs).map_or_else(|| Ok(self.request_for(&petition, needs)), Err);
         let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
         (build.record.source, build.record.package) = (source, Some(package));
         build.record.request = Some(request.map_err(anyhow::Error::msg)?);
         Ok(())
+    }
+
+    /// With its needs after rules. A bare word that we do not know is the daemon's business.
+    pub(super) fn petition_of_derivation(
+        &self,
+        source: Source,
+        name: &str,
+        lists: &[String],
+        user: u32,
+    ) -> Result<(Petition, Needs), FeatureError> {
+        let (config, offer) = (&self.settings.config, &self.scheduler.offered().offer);
+        let declared = Needs::parse_declared(lists, &config.groups, offer)?;
+        let needs: Needs = (config.apply_rules(name, &declared).features())
+            .filter(|feature| feature.amount.is_some() || offer.names(&feature.name))
+            .collect();
+        let key = Some(Key::new(source.name(), user, &package_of(name)));
+        Ok((
+            Petition { name: name.to_owned(), needs: declared, user, key, only_counts: false },
+            needs,
+        ))
     }
 }

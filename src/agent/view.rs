@@ -8,15 +8,13 @@ use wildmatch::WildMatch;
 
 use super::build::Build;
 use super::confine::SANDBOX_CONTROL_DIRECTORY;
-use super::{Agent, Source};
+use super::{Agent, Source, health};
 use crate::device::{Access, Unit};
 use crate::feature::{Amounts, Needs};
 use crate::host;
 use crate::scheduler::{Grant, Id};
 
 const FORMAT: u32 = 1;
-/// Guix's threshold for offloading.
-const OVERLOAD: f64 = 0.8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -37,15 +35,27 @@ impl State {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct HostView {
     pub capacity: Amounts,
     pub remaining: Amounts,
     /// Those that are offered without a count.
     pub features: Vec<String>,
+    /// The totals, whatever is set, drained or missing for now.
+    pub offer: Vec<String>,
+    pub groups: Vec<String>,
+    pub running: u32,
     pub waiting: u32,
     pub load: f64,
+    pub overload_threshold: Option<f64>,
     pub overloaded: bool,
+    pub free_disk: u64,
+    pub minimum_free_disk: u64,
+    pub pressure: BTreeMap<String, f64>,
+    pub speed: f64,
     pub accepting: bool,
+    /// Why it is not accepting.
+    pub reason: String,
     pub drained: bool,
 }
 
@@ -152,7 +162,8 @@ impl Agent {
     pub fn host_view(&self) -> HostView {
         let uncounted =
             self.scheduler.offered().offer.features().filter(|feature| feature.amount.is_none());
-        let overloaded = self.load >= OVERLOAD;
+        let (limits, vitals) = (&self.settings.config.health, &self.reading.vitals);
+        let objections = health::objections(limits, self.load, vitals, self.store.host().drained);
         HostView {
             capacity: self.scheduler.capacity(),
             remaining: self.scheduler.remaining(),
@@ -162,8 +173,17 @@ impl Agent {
                 .collect(),
             waiting: u32::try_from(self.scheduler.waiting()).unwrap_or(u32::MAX),
             load: self.load,
-            overloaded,
-            accepting: !overloaded && !self.store.host().drained,
+            offer: self.scheduler.offered().offer.features().map(|it| it.to_string()).collect(),
+            groups: self.settings.config.groups.clone(),
+            running: u32::try_from(self.scheduler.grants().count()).unwrap_or(u32::MAX),
+            overload_threshold: limits.overload_threshold,
+            overloaded: health::is_overloaded(limits, self.load),
+            free_disk: vitals.free_disk,
+            minimum_free_disk: limits.minimum_free_disk,
+            pressure: vitals.pressure.clone(),
+            speed: limits.speed,
+            accepting: objections.is_empty(),
+            reason: objections.join(", "),
             drained: self.store.host().drained,
         }
     }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+use super::fleet::arguments::{BazelTest, BuildHook, Export, Fleet};
+
 /// Admit, confine and report builds by what they need
 ///
 /// A host offers features such as kvm:4,mem:32,gpu:2, and a build asks for some, such as mem:4. The
@@ -77,6 +79,20 @@ pub enum Command {
         #[arg(required = true, value_hint = ValueHint::FilePath)]
         compilers: Vec<PathBuf>,
     },
+    /// Describe this host to Nix, Hydra, Guix, distcc or Bazel
+    #[command(subcommand)]
+    Export(Export),
+    /// Show the builders of a machines file in one table, choose among them, or keep following them
+    Fleet(Fleet),
+    /// Nix's `build-hook`: send each build where it fits now, or let it wait without a job slot
+    BuildHook(BuildHook),
+    /// Bazel's `--run_under`: run a test under a grant for its needs
+    ///
+    /// The needs are those of --need, of the test's variable BUILDGOVERNOR_NEEDS, and of its tags
+    /// and exec_properties in --targets. Bazel's spelling is understood in each.
+    BazelTest(BazelTest),
+    /// Join standard input and output to the agent's socket; `fleet` runs this over ssh
+    Relay,
     /// Install and start the service, and connect the Nix and Guix daemons
     ///
     /// For distributions with systemd, other than NixOS. Returns when builds are governed, and is
@@ -158,6 +174,9 @@ pub struct Run {
     /// If it is killed for want of memory, start it again with twice as much, up to the offer
     #[arg(long)]
     pub retry: bool,
+    /// Claim this reservation, as `fleet pick --reserve` printed it
+    #[arg(long, value_name = "TOKEN")]
+    pub reservation: Option<String>,
     /// Say nothing unless it fails
     #[arg(long)]
     pub quiet: bool,
@@ -234,7 +253,7 @@ pub struct Setup {
 }
 
 /// A plain number is seconds.
-fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let seconds =
         text.parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds

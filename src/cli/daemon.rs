@@ -35,7 +35,7 @@ pub fn start(arguments: Daemon) -> Result<ExitCode> {
 }
 
 /// Each build that waits costs a few descriptors.
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

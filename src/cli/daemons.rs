@@ -80,6 +80,10 @@ impl NixSettings {
         Group::from_name(name).ok().flatten()
     }
 
+    pub fn words(&self, setting: &str) -> Vec<String> {
+        self.0.get(setting).iter().flat_map(|it| it.split_whitespace()).map(str::to_owned).collect()
+    }
+
     fn has(&self, setting: &str, wanted: impl Fn(&str) -> bool) -> bool {
         self.0.get(setting).is_some_and(|words| words.split_whitespace().any(wanted))
     }

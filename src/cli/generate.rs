@@ -13,6 +13,7 @@ use crate::host::AtPath;
 
 const UNIT: &str = include_str!("../../dist/buildgovernor.service");
 pub const SLICE: &str = include_str!("../../dist/buildgovernor.slice");
+const FLEET_UNIT: &str = include_str!("../../dist/buildgovernor-fleet.service");
 const UNIT_COMMAND: &str = "/usr/bin/buildgovernor daemon";
 
 /// The unit, starting the agent with these words.
@@ -45,6 +46,11 @@ pub fn write_all(prefix: &Path) -> Result<()> {
     write(
         "lib/systemd/system/buildgovernor.service",
         unit(&prefix.join("bin/buildgovernor"), &[]).as_bytes(),
+    )?;
+    let program = quote_for_systemd(&prefix.join("bin/buildgovernor").display().to_string());
+    write(
+        "lib/systemd/system/buildgovernor-fleet.service",
+        FLEET_UNIT.replace("/usr/bin/buildgovernor", &program).as_bytes(),
     )?;
     write("lib/systemd/system/buildgovernor.slice", SLICE.as_bytes())?;
     write(&format!("share/dbus-1/system.d/{}.conf", dbus::NAME), dbus::POLICY.as_bytes())?;

@@ -13,6 +13,7 @@ mod daemon;
 mod daemons;
 mod distcc;
 mod doctor;
+mod fleet;
 mod generate;
 mod history;
 mod locate;
@@ -42,8 +43,10 @@ const RUN_FAILED: u8 = 125;
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     // The statuses below 125 belong to the command that `run` runs.
-    let is_run = std::env::args_os().nth(1).is_some_and(|command| command == "run");
-    let command = match Arguments::try_parse() {
+    let is_run = std::env::args_os()
+        .nth(1)
+        .is_some_and(|command| command == "run" || command == "bazel-test");
+    let command = match Arguments::try_parse_from(fleet::command_line()) {
         Ok(arguments) => arguments.command,
         Err(usage) if is_run && usage.use_stderr() => {
             let _ = usage.print();
@@ -82,6 +85,11 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::DistccWrappers { directory, compilers } => {
             distcc::write_wrappers(&directory, &compilers).map(succeed)
         }
+        Command::Export(what) => block_on(fleet::export(what)).map(succeed),
+        Command::Fleet(arguments) => block_on(fleet::fleet(arguments)),
+        Command::BuildHook(arguments) => block_on(fleet::build_hook(arguments)),
+        Command::BazelTest(arguments) => fleet::bazel_test(arguments),
+        Command::Relay => fleet::relay().map(succeed),
         Command::Setup(arguments) => block_on(setup::setup(&arguments)).map(succeed),
         Command::CheckConfig { file } => check_config(file.as_deref()).map(succeed),
         Command::Doctor { config } => block_on(doctor::examine(config.path.as_deref())),

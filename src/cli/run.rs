@@ -63,7 +63,7 @@ pub fn run(mut arguments: Run) -> Result<ExitCode> {
         name: arguments.name.clone().or_else(|| Some(program?.to_string_lossy().into_owned())),
         pidfd: Some(child.process.as_fd().try_clone_to_owned()?),
         group: arguments.group.clone(),
-        reservation: None,
+        reservation: arguments.reservation.clone(),
         must_not_wait: arguments.no_wait,
         must_not_learn: arguments.name.is_none(),
     };

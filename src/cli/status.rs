@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::locate;
-use crate::agent::{GrantView, State, Status};
+use crate::agent::{GrantView, HostView, State, Status};
+use crate::feature::MIB;
 use crate::feature::spell_rounded;
 use crate::text::{join, label};
 
@@ -53,7 +54,7 @@ fn render(status: &Status) -> String {
         ]
     });
     let sections: [String; 5] = [
-        summary(status),
+        format!("{}\n{}", summary(status), health(host)),
         table(["FEATURE", "OFFERED", "LEFT"], counted.chain(uncounted).collect()),
         table(["UNIT", "STATE", "HOLDER", "NODES"], units.collect()),
         table(
@@ -69,12 +70,20 @@ pub fn summary(status: &Status) -> String {
     let host = &status.host;
     let running = status.grants.iter().filter(|grant| grant.state == State::Granted).count();
     let mut summary = format!("{running} running, {} waiting; load {:.2}", host.waiting, host.load);
-    summary.extend(
-        [(host.overloaded, "; overloaded"), (host.drained, "; drained")]
-            .map(|(holds, remark)| if holds { remark } else { "" }),
-    );
+    summary.extend((!host.accepting).then(|| format!("; not accepting: {}", host.reason)));
     summary.extend(status.overrides.iter().map(|set| format!("; set to {set}")));
     summary
+}
+
+fn health(host: &HostView) -> String {
+    let pressure = host.pressure.iter().map(|(name, share)| format!("{name} {share:.2}"));
+    format!(
+        "{}speed {}; {} MiB of disk free; pressure [{}]",
+        if host.accepting { "accepting; " } else { "" },
+        host.speed,
+        host.free_disk / MIB,
+        join(pressure, ", ")
+    )
 }
 
 fn grant_row(grant: &GrantView) -> [String; 8] {

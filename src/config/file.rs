@@ -10,6 +10,7 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
+use super::health::{HealthTable, read_metrics_address};
 use super::source::Source;
 use super::{Config, ConfigError, Device, Rule, Vendor, WhenStopped};
 use crate::feature::{
@@ -29,6 +30,11 @@ struct File {
     acquire_group: Option<String>,
     acquire_users: Option<Spanned<List>>,
     build_control_listen: Option<Spanned<String>>,
+    metrics_listen: Option<Spanned<toml::Value>>,
+    #[serde(default)]
+    health: HealthTable,
+    #[serde(default)]
+    nix_build_hook: bool,
     daemon_users: Option<Spanned<List>>,
     cgroup: Option<Spanned<PathBuf>>,
     history: Option<Spanned<PathBuf>>,
@@ -148,6 +154,10 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Config> {
         };
         config.build_control_listen = Some(address.get_ref().trim().parse().map_err(wrong)?);
     }
+    config.metrics_listen =
+        file.metrics_listen.as_ref().map(|at| read_metrics_address(source, at)).transpose()?;
+    config.nix_build_hook = file.nix_build_hook;
+    config.health = file.health.read(source)?;
     let path = |written: &Option<Spanned<PathBuf>>| {
         written.as_ref().map(|path| read_path(source, path)).transpose()
     };

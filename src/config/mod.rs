@@ -1,6 +1,7 @@
 //! The configuration file, judged alone. What depends on the host is filled in by `Config::offer`.
 
 mod file;
+mod health;
 mod rule;
 mod source;
 #[cfg(test)]
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use health::{Health, MAX_SPEED};
 pub use rule::Rule;
 pub use source::ConfigError;
 
@@ -30,6 +32,9 @@ pub struct Config {
     pub acquire_group: String,
     pub acquire_users: Vec<String>,
     pub build_control_listen: Option<SocketAddr>,
+    pub metrics_listen: Option<SocketAddr>,
+    pub health: Health,
+    pub nix_build_hook: bool,
     pub daemon_users: Vec<String>,
     pub cgroup: Option<PathBuf>,
     pub when_stopped: WhenStopped,
@@ -88,6 +93,9 @@ impl Default for Config {
             acquire_group: "buildgovernor".to_owned(),
             acquire_users: Vec::new(),
             build_control_listen: None,
+            metrics_listen: None,
+            health: Health::default(),
+            nix_build_hook: false,
             daemon_users: Vec::new(),
             cgroup: None,
             when_stopped: WhenStopped::default(),

@@ -20,8 +20,9 @@ use super::{BUS, BUSY, GRANT_INTERFACE, NAME, PATH, PROPERTIES};
 use crate::agent::{Acquisition, State, Status};
 use crate::history::{Entry, MAX_PAGE, Page};
 
+#[derive(Clone)]
 pub struct Client {
-    connection: Connection,
+    pub(super) connection: Connection,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -209,7 +210,7 @@ impl Client {
             .map(drop)?)
     }
 
-    async fn call<T: DeserializeOwned + Type>(
+    pub(super) async fn call<T: DeserializeOwned + Type>(
         &self,
         method: &str,
         arguments: &(impl Serialize + DynamicType),

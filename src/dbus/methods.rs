@@ -13,7 +13,7 @@ use super::objects::{
     Object, Properties, grant_interfaces, grant_path, grant_properties, host_properties,
 };
 use super::{BUS, BUSY, GRANT_INTERFACE, NAME, NEVER_FITS, OBJECT_MANAGER, PROPERTIES};
-use crate::agent::{Acquisition, Agent, Caller, Denial, Verdict};
+use crate::agent::{Acquisition, Agent, Booking, Caller, Denial, Verdict};
 use crate::scheduler::Id;
 use crate::text::label;
 
@@ -122,11 +122,13 @@ impl Call<'_> {
         match member {
             "Fits" => {
                 let needs: Vec<String> = self.arguments()?;
-                self.reply(&match self.ask(move |agent| agent.fits(&needs)).await? {
-                    Verdict::Now => ("now", String::new()),
-                    Verdict::Later(reason) => ("later", reason),
-                    Verdict::Never(reason) => ("never", reason),
-                })
+                self.reply_with_verdict(self.ask(move |agent| agent.fits(&needs)).await?)
+            }
+            "FitsDerivation" => {
+                let (name, features): (String, Vec<String>) = self.arguments()?;
+                self.reply_with_verdict(
+                    self.ask(move |agent| agent.fits_derivation(&name, &features)).await?,
+                )
             }
             "Acquire" => self.acquire().await,
             "Reserve" => {
@@ -136,15 +138,21 @@ impl Call<'_> {
                     BTreeMap<String, OwnedValue>,
                 ) = self.arguments()?;
                 let mut options = Options(options);
-                let name: Option<String> = options.take("name")?;
+                let booking = Booking {
+                    needs,
+                    lifetime: Duration::from_millis(lifetime_ms.into()),
+                    name: options.take("name")?,
+                    key: options.take("key")?,
+                    is_derivation: options.take("derivation")? == Some(true),
+                };
                 options.finish()?;
-                let (caller, lifetime) = (
-                    self.peer.caller(self.message).await?,
-                    Duration::from_millis(lifetime_ms.into()),
-                );
-                self.reply(&(self
-                    .ask(move |agent| agent.reserve(&caller, &needs, lifetime, name.as_deref()))
-                    .await?,))
+                let caller = self.peer.caller(self.message).await?;
+                self.reply(&(self.ask(move |agent| agent.reserve(&caller, booking)).await?,))
+            }
+            "Renew" => {
+                let (token, lifetime_ms): (String, u32) = self.arguments()?;
+                let lifetime = Duration::from_millis(lifetime_ms.into());
+                self.reply(&(self.ask(move |agent| agent.renew(&token, lifetime)).await?,))
             }
             "Follow" => {
                 let (id, subscriber) = (self.named_grant()?, self.peer.own_subscription()?);
@@ -297,6 +305,14 @@ impl Call<'_> {
         self.reply(&(
             serde_json::to_string(value).map_err(|error| Failure::standard("Failed", error))?,
         ))
+    }
+
+    fn reply_with_verdict(&self, verdict: Verdict) -> Reply {
+        self.reply(&match verdict {
+            Verdict::Now => ("now", String::new()),
+            Verdict::Later(reason) => ("later", reason),
+            Verdict::Never(reason) => ("never", reason),
+        })
     }
 
     fn reply(&self, body: &(impl Serialize + DynamicType)) -> Reply {

@@ -5,12 +5,15 @@
 
 mod client;
 mod connection;
+mod dispatch;
 mod listeners;
 mod methods;
 mod objects;
+mod relay;
 
 pub use client::{Client, GrantEvent, GrantEvents, Refusal};
 pub use listeners::{serve_bus, serve_socket};
+pub use relay::{pass_on, relay, screen};
 
 pub const NAME: &str = "org.buildgovernor.Governor1";
 pub const POLICY: &str = include_str!("../../dist/org.buildgovernor.Governor1.conf");

@@ -78,6 +78,15 @@ pub(super) fn host_properties(host: &HostView) -> Properties {
         ("Overloaded", host.overloaded.into()),
         ("Accepting", host.accepting.into()),
         ("Drained", host.drained.into()),
+        ("Offer", host.offer.clone().into()),
+        ("Groups", host.groups.clone().into()),
+        ("Running", host.running.into()),
+        ("OverloadThreshold", host.overload_threshold.unwrap_or(0.0).into()),
+        ("FreeDisk", host.free_disk.into()),
+        ("MinimumFreeDisk", host.minimum_free_disk.into()),
+        ("Pressure", dictionary(host.pressure.clone())),
+        ("Speed", host.speed.into()),
+        ("Reason", host.reason.clone().into()),
     ])
 }
 

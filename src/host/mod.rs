@@ -4,6 +4,7 @@ mod headroom;
 mod kernel_log;
 mod path_watch;
 mod process;
+mod vitals;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -22,6 +23,7 @@ pub use headroom::{Headroom, busy_time, disk_space};
 pub use kernel_log::KernelLog;
 pub use path_watch::PathWatch;
 pub use process::{Process, ProcessIdentity, is_busy, private_memory};
+pub use vitals::Vitals;
 
 /// Time since boot, which means the same to the next agent.
 pub fn now() -> Duration {
@@ -64,7 +66,10 @@ pub fn cores() -> io::Result<Vec<u32>> {
 
 /// The one-minute load over the cores, at most 1, in hundredths so that noise signals no change.
 pub fn load(cores: usize) -> f64 {
-    let load = LoadAverage::current().map_or(0.0, |average| f64::from(average.one));
+    normalise_load(LoadAverage::current().map_or(0.0, |average| f64::from(average.one)), cores)
+}
+
+pub fn normalise_load(load: f64, cores: usize) -> f64 {
     ((load / cores.max(1) as f64).min(1.0) * 100.0).round() / 100.0
 }
 

@@ -1,7 +1,11 @@
 //! The program as a user runs it. These need no privilege: each test has a private agent, and
 //! relies on its counting alone. What the kernel enforces is tested in the guests.
 
+mod bazel;
 mod commands;
+mod export;
+mod fleet;
+mod health;
 mod history;
 mod jobs;
 mod run;

@@ -1,0 +1,160 @@
+//! The commands that feed other schedulers.
+
+pub mod arguments;
+mod export;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::BufReader;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use tracing::Level;
+
+pub use export::export;
+
+use super::arguments::Run;
+use super::status::table;
+use super::{NO_CAPACITY, complain, daemon, locate, logging, run};
+use crate::agent::{BUILD_HOOK, Booking};
+use crate::feature::{Needs, spell_rounded, split_list};
+use crate::fleet::machines::Reader;
+use crate::fleet::{self, Builder, Pick, Roster, Transport, bazel, hook};
+use crate::host::AtPath;
+use crate::text::{join, label};
+use arguments::{BazelTest, BuildHook, Fleet, FleetAction};
+
+const JSON_FORMAT: u32 = 1;
+const NEEDS_VARIABLE: &str = "BUILDGOVERNOR_NEEDS";
+
+pub async fn fleet(arguments: Fleet) -> Result<ExitCode> {
+    let Fleet { machines, remote_program, json, action } = arguments;
+    let transport = Transport { remote_program };
+    daemon::raise_descriptor_limit();
+    let survey = async || {
+        Roster::survey(transport.clone(), Reader::new(Builder::check).file(&machines)?).await
+    };
+    match action {
+        Some(FleetAction::Serve { directory }) => {
+            logging::start(Level::INFO);
+            fleet::serve(&machines, &directory, transport).await?;
+        }
+        Some(FleetAction::Pick { needs, system, name, reserve }) => {
+            Needs::parse(&needs, &[])?;
+            let booking = Booking {
+                needs: needs.iter().flat_map(|list| split_list(list)).map(str::to_owned).collect(),
+                lifetime: reserve.unwrap_or_default(),
+                name,
+                key: None,
+                is_derivation: true,
+            };
+            let system = system.unwrap_or_else(fleet::own_system);
+            match survey().await?.pick(&system, &booking).await {
+                Pick::Chosen { uri, token } => {
+                    print_line!("{}", join([uri].into_iter().chain(token), " "))
+                }
+                Pick::Later(reasons) => {
+                    complain(format_args!("no builder has room now ({reasons})"));
+                    return Ok(ExitCode::from(NO_CAPACITY));
+                }
+                Pick::Never(Some(refusal)) => bail!("no builder can ever take it ({refusal})"),
+                Pick::Never(None) => bail!(
+                    "no builder for {} offers [{}]; `buildgovernor fleet` shows what each has",
+                    label(&system),
+                    label(&booking.needs.join(","))
+                ),
+            }
+        }
+        None => show(&survey().await?.builders(), json),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn show(builders: &[Builder], json: bool) {
+    let entry = |builder: &Builder| {
+        serde_json::json!({
+            "uri": builder.machine.uri,
+            "max_jobs": builder.jobs(),
+            "host": builder.view.as_ref().ok(),
+            "problem": builder.view.as_ref().err(),
+        })
+    };
+    let heading = ["BUILDER", "RUNNING", "WAITING", "LOAD", "SPEED", "LEFT", "STATE"];
+    let text = match builders {
+        _ if json => {
+            let builders = Vec::from_iter(builders.iter().map(entry));
+            format!("{:#}", serde_json::json!({"version": JSON_FORMAT, "builders": builders}))
+        }
+        [] => "the machines file lists no builder".to_owned(),
+        _ => table(heading, builders.iter().map(row).collect()),
+    };
+    print_line!("{text}");
+}
+
+fn row(builder: &Builder) -> [String; 7] {
+    let uri = label(&builder.machine.uri);
+    let view = match &builder.view {
+        Ok(view) => view,
+        Err(problem) => {
+            let none = || "-".to_owned();
+            return [uri, none(), none(), none(), none(), none(), problem.clone()];
+        }
+    };
+    let left = view.capacity.iter().map(|(name, all)| {
+        let [left, all] = [view.remaining.get(name), all].map(|amount| spell_rounded(name, amount));
+        format!("{name}:{left}/{all}")
+    });
+    [
+        uri,
+        view.running.to_string(),
+        view.waiting.to_string(),
+        format!("{:.2}", view.load),
+        builder.speed().to_string(),
+        join(left, ","),
+        if view.accepting { "accepting".to_owned() } else { view.reason.clone() },
+    ]
+}
+
+/// The command line, with the subcommand put in if the program was called by that name.
+pub fn command_line() -> Vec<OsString> {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    if words.first().is_some_and(|program| Path::new(program).ends_with(BUILD_HOOK)) {
+        words.insert(1, BUILD_HOOK.into());
+    }
+    words
+}
+
+pub async fn build_hook(arguments: BuildHook) -> Result<ExitCode> {
+    let BuildHook { directory, max_waiting, next, verbosity } = arguments;
+    let (agent, verbosity) = (locate::socket(), verbosity.to_string());
+    hook::serve(hook::Options { directory, agent, max_waiting, next, verbosity }).await
+}
+
+pub fn bazel_test(arguments: BazelTest) -> Result<ExitCode> {
+    let BazelTest { needs: mut lists, targets, command } = arguments;
+    let target = std::env::var("TEST_TARGET").ok();
+    lists.extend(std::env::var(NEEDS_VARIABLE).ok());
+    let mut needs = bazel::needs_in(&lists)?;
+    if let Some((path, target)) = targets.zip(target.as_deref()) {
+        let found = bazel::needs_of_target(BufReader::new(File::open(&path).at(&path)?), target);
+        needs.extend(found.with_context(|| path.display().to_string())?);
+    }
+    run::run(Run {
+        needs,
+        name: target,
+        group: None,
+        no_wait: false,
+        timeout: None,
+        retry: false,
+        reservation: None,
+        quiet: false,
+        command,
+    })
+}
+
+pub fn relay() -> Result<()> {
+    let socket =
+        locate::socket().context("no agent is running; install one with `buildgovernor setup`")?;
+    crate::dbus::relay(&socket).context("its agent does not answer")
+}

@@ -1,0 +1,80 @@
+//! The agent's socket at the far end of a pipe, such as ssh.
+//!
+//! The relay authenticates, since the agent knows it by its own user and not by the dispatcher's.
+//! What crosses the pipe is then plain D-Bus messages.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+/// zbus would set aside up to 128 MiB on the word of a header.
+const MAX_MESSAGE_BYTES: u64 = 1 << 20;
+
+/// Joins standard input and output to the socket, until either closes.
+pub fn relay(socket: &Path) -> io::Result<()> {
+    let mut agent = UnixStream::connect(socket)?;
+    let uid = rustix::process::geteuid().as_raw().to_string();
+    let uid: String = uid.bytes().map(|digit| format!("{digit:02x}")).collect();
+    agent.write_all(format!("\0AUTH EXTERNAL {uid}\r\n").as_bytes())?;
+    let mut answer = String::new();
+    BufReader::new(&agent).read_line(&mut answer)?;
+    if !answer.starts_with("OK ") {
+        return Err(io::Error::other("it refused the handshake"));
+    }
+    agent.write_all(b"BEGIN\r\n")?;
+    let (mut input, mut to_agent) = (io::stdin(), agent.try_clone()?);
+    std::thread::spawn(move || {
+        let _ = pass_on(&mut input, &mut to_agent);
+        to_agent.shutdown(Shutdown::Both)
+    });
+    pass_on(&mut agent, &mut File::from(io::stdout().as_fd().try_clone_to_owned()?))
+}
+
+/// As `io::copy`, whose `splice` keeps a pipe locked while it waits for a socket.
+pub fn pass_on(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
+    let mut buffer = [0u8; 8192];
+    loop {
+        match from.read(&mut buffer) {
+            Ok(0) => return Ok(()),
+            Ok(count) => to.write_all(&buffer[..count])?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// Copies what a relay sends until it ends, or stops looking like messages of a sane size.
+pub async fn screen(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+) -> Result<()> {
+    let mut header = [0u8; 16];
+    while from.read_exact(&mut header).await.is_ok() {
+        let rest = bytes_after(header)?;
+        to.write_all(&header).await?;
+        tokio::io::copy(&mut (&mut from).take(rest), &mut to).await?;
+    }
+    Ok(())
+}
+
+fn bytes_after(header: [u8; 16]) -> Result<u64> {
+    let [order, _, _, version, b0, b1, b2, b3, _, _, _, _, f0, f1, f2, f3] = header;
+    let read: fn([u8; 4]) -> u32 = match (order, version) {
+        (b'l', 1) => u32::from_le_bytes,
+        (b'B', 1) => u32::from_be_bytes,
+        _ => bail!(
+            "it answers `{}`, which is not D-Bus; make its login shell print nothing",
+            header.escape_ascii()
+        ),
+    };
+    let bytes =
+        u64::from(read([f0, f1, f2, f3])).next_multiple_of(8) + u64::from(read([b0, b1, b2, b3]));
+    ensure!(bytes <= MAX_MESSAGE_BYTES, "it sends a message beyond the limit of 1 MiB");
+    Ok(bytes)
+}

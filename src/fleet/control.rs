@@ -1,0 +1,177 @@
+//! Between the build hook and `fleet serve`: one question and one answer, each a line of JSON.
+//!
+//! Nix starts a hook for each remote build and waits for it, so the hook cannot afford connections
+//! of its own. It keeps this one open while its build is away, and that keeps the reservation.
+
+use std::io::{self, BufRead, Read, Write};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::time::{sleep, timeout};
+
+use super::directory::SOCKET;
+use super::link::ANSWER_PATIENCE;
+use super::patience::Patience;
+use super::roster::{Found, Shared, find_room};
+use crate::agent::{Booking, Verdict};
+use crate::host;
+
+const MAX_LINE_BYTES: u64 = 1 << 20;
+const SEARCH_PATIENCE: Duration = Duration::from_secs(25);
+const HOOK_PATIENCE: Duration = Duration::from_secs(30);
+/// Short, so that a dispatcher that dies holds nothing for long. Copying inputs can take longer.
+const RESERVATION: Duration = Duration::from_secs(30);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
+const MAX_RENEWALS: u32 = 180;
+/// How long a build that was sent to wait in a line may take to show there.
+const QUEUEING_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Question {
+    /// The machines that Nix would consider.
+    pub uris: Vec<String>,
+    pub name: String,
+    pub hash: String,
+    pub features: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Answer {
+    /// `sent` counts the builds that are there already.
+    Go { uri: String, sent: u32 },
+    /// There is no reason if none of those that are followed will ever do. Their agents' refusal
+    /// may say why.
+    Wait { reason: Option<String>, refusal: Option<String>, unfollowed: Vec<String> },
+}
+
+/// With the connection, which is to be kept while the build is away.
+pub(super) fn ask(
+    directory: &Path,
+    question: &Question,
+) -> io::Result<(Answer, impl Send + use<>)> {
+    let mut stream = std::os::unix::net::UnixStream::connect(directory.join(SOCKET))?;
+    stream.set_read_timeout(Some(HOOK_PATIENCE))?;
+    stream.set_write_timeout(Some(HOOK_PATIENCE))?;
+    stream.write_all(format!("{}\n", serde_json::to_string(question)?).as_bytes())?;
+    let mut line = String::new();
+    io::BufReader::new((&stream).take(MAX_LINE_BYTES)).read_line(&mut line)?;
+    Ok((serde_json::from_str(&line)?, stream))
+}
+
+#[derive(Default)]
+pub(super) struct Desk(Mutex<Patience>);
+
+impl Desk {
+    pub async fn attend(
+        self: Arc<Self>,
+        mut hook: UnixStream,
+        mut members: Vec<Shared>,
+    ) -> Option<()> {
+        let mut line = String::new();
+        BufReader::new((&mut hook).take(MAX_LINE_BYTES)).read_line(&mut line).await.ok()?;
+        let Question { uris, name, hash, features } = serde_json::from_str(&line).ok()?;
+        let uri_of = |member: &Shared| member.lock().builder.machine.uri.clone();
+        members.retain(|member| {
+            let builder = &member.lock().builder;
+            builder.address.is_some() && uris.contains(&builder.machine.uri)
+        });
+        let booking = Booking {
+            needs: features,
+            lifetime: RESERVATION,
+            name: Some(name),
+            key: Some(hash.clone()),
+            is_derivation: true,
+        };
+        let patience = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let tolerance = patience().tolerance(&hash, host::now());
+        let found = timeout(SEARCH_PATIENCE, find_room(&members, &booking)).await;
+        let (member, token) = match found.unwrap_or(Found::Later("no builder answers".to_owned())) {
+            Found::Room(member, token) => (member, token),
+            other => match take_place_in_line(&members, &booking, tolerance).await {
+                Some(member) => (member, None),
+                None => {
+                    let followed: Vec<String> = members.iter().map(uri_of).collect();
+                    let unfollowed = uris.into_iter().filter(|it| !followed.contains(it)).collect();
+                    let (reason, refusal) = match other {
+                        Found::Later(reason) => (Some(reason), None),
+                        Found::Never(refusal) => (None, refusal),
+                        Found::Room(..) => (None, None),
+                    };
+                    return reply(&mut hook, &Answer::Wait { reason, refusal, unfollowed }).await;
+                }
+            },
+        };
+        patience().forget(&hash);
+        let answer = Answer::Go { uri: uri_of(&member), sent: count_sent(&member) };
+        if reply(&mut hook, &answer).await.is_some() {
+            tokio::select! {
+                _ = hook.read_u8() => {}
+                never = keep_reserved(&member, token.as_deref()) => match never {},
+            }
+        }
+        member.lock().sent -= 1;
+        renew(&member, token.as_deref()?, Duration::ZERO).await.map(drop)
+    }
+}
+
+async fn reply(hook: &mut UnixStream, answer: &Answer) -> Option<()> {
+    hook.write_all(format!("{}\n", serde_json::to_string(answer).ok()?).as_bytes()).await.ok()
+}
+
+/// Adds one, and returns how many there were. After our restart only the agent knows of some.
+fn count_sent(member: &Shared) -> u32 {
+    let mut member = member.lock();
+    let known =
+        member.builder.view.as_ref().map_or(0, |view| view.running.saturating_add(view.waiting));
+    member.sent += 1;
+    known.max(member.sent - 1)
+}
+
+/// The builder with the shortest line that an overdue build may join.
+async fn take_place_in_line(
+    members: &[Shared],
+    booking: &Booking,
+    tolerance: u32,
+) -> Option<Shared> {
+    let now = host::now();
+    let line_length = |member: &Shared| {
+        let member = member.lock();
+        let is_open = member.last_queued.is_none_or(|then| now >= then + QUEUEING_INTERVAL)
+            && member.builder.may_queue(&booking.needs, tolerance);
+        member.builder.view.as_ref().ok().filter(|_| is_open).map(|view| view.waiting)
+    };
+    let open = members.iter().filter_map(|member| Some((line_length(member)?, member)));
+    let mut open: Vec<(u32, &Shared)> = open.collect();
+    open.sort_by_key(|(length, _)| *length);
+    for (_, member) in open {
+        let Some(client) = member.lock().client.clone() else { continue };
+        // Only its agent knows its rules.
+        let verdict = timeout(ANSWER_PATIENCE, client.fits_booking(booking)).await;
+        if matches!(verdict, Ok(Ok(Verdict::Now | Verdict::Later(_)))) {
+            member.lock().last_queued = Some(now);
+            return Some(member.clone());
+        }
+    }
+    None
+}
+
+/// Until the sandbox has claimed it.
+async fn keep_reserved(member: &Shared, token: Option<&str>) -> std::convert::Infallible {
+    for token in token.into_iter().cycle().take(MAX_RENEWALS as usize) {
+        sleep(RENEWAL_INTERVAL).await;
+        if renew(member, token, RESERVATION).await == Some(false) {
+            break;
+        }
+    }
+    std::future::pending().await
+}
+
+/// Nothing, if the builder does not answer.
+async fn renew(member: &Shared, token: &str, lifetime: Duration) -> Option<bool> {
+    let client = member.lock().client.clone()?;
+    timeout(ANSWER_PATIENCE, client.renew(token, lifetime)).await.ok()?.ok()
+}

@@ -1,0 +1,175 @@
+//! Builders in the words of each dispatcher. Each has a trap, which is named where it is avoided.
+
+use super::{Builder, Machine, own_system};
+use crate::text::join;
+
+/// What a description says of a builder's room.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Room {
+    /// All of it, for a file that nobody keeps current.
+    Total,
+    Present,
+}
+
+impl Room {
+    fn jobs(self, builder: &Builder) -> u32 {
+        match self {
+            Room::Present if builder.address.is_some() => builder.jobs(),
+            _ => builder.most_jobs(),
+        }
+    }
+}
+
+/// Nix's hook reads its machines once and then postpones for as long as it takes, so max jobs must
+/// not vary. Nix before 2.20 takes only a whole speed.
+pub fn nix_machine(builder: &Builder) -> String {
+    let speed = builder.machine.speed.unwrap_or(builder.speed().round().max(1.0));
+    machine_line(builder, Room::Total, speed)
+}
+
+/// Hydra aborts a step whose feature no machine lists, so only max jobs varies.
+pub fn hydra_machine(builder: &Builder, room: Room) -> String {
+    machine_line(builder, room, builder.speed())
+}
+
+/// Hydra has no default for the systems, max jobs or speed.
+fn machine_line(builder: &Builder, room: Room, speed: f64) -> String {
+    let machine = Machine {
+        systems: systems(builder),
+        max_jobs: Some(room.jobs(builder)),
+        speed: Some(speed),
+        supported: builder.menu.spellings(),
+        ..builder.machine.clone()
+    };
+    format!("{machine}\n")
+}
+
+fn systems(builder: &Builder) -> Vec<String> {
+    let listed = Some(builder.machine.systems.clone()).filter(|systems| !systems.is_empty());
+    listed.unwrap_or_else(|| vec![own_system()])
+}
+
+/// Guix builds locally when no record matches, and postpones when one matches that has no slot. So
+/// one record has all the features and no slot, and another the slots and what is free.
+pub fn guix_records(builder: &Builder, room: Room) -> String {
+    let Some((address, host_key)) = builder.address.as_ref().and_then(|address| {
+        Some((address, address.host_key.as_deref()?))
+            .filter(|_| builder.machine.mandatory.is_empty())
+    }) else {
+        let why = "Guix needs its host key, and has no mandatory features";
+        return format!(" ;; {} is left out: {why}.\n", builder.machine.uri);
+    };
+    let threshold = builder.view.as_ref().map_or(Some(0.8), |view| view.overload_threshold);
+    let record = |jobs: u32, speed: f64, features: Vec<String>| {
+        // A colon in a feature aborts the build.
+        let features = features.iter().filter(|word| !word.contains(':'));
+        let fields: [Option<String>; 10] = [
+            Some(format!("name {}", quote(&address.host))),
+            address.port.map(|port| format!("port {port}")),
+            Some(format!("user {}", quote(address.user.as_deref().unwrap_or("root")))),
+            address.key.as_deref().map(|key| format!("private-key {}", quote(key))),
+            Some(format!("host-key {}", quote(host_key))),
+            Some(format!("systems '({})", join(systems(builder).iter().map(|it| quote(it)), " "))),
+            Some(format!(
+                "overload-threshold {}",
+                threshold.map_or("#f".to_owned(), |it| format!("{it:?}"))
+            )),
+            Some(format!("parallel-builds {jobs}")),
+            Some(format!("speed {speed:.3}")),
+            Some(format!("features '({})", join(features.map(|word| quote(word)), " "))),
+        ];
+        format!(" (build-machine\n  ({}))\n", join(fields.into_iter().flatten(), ")\n  ("))
+    };
+    let all = builder.menu.spellings();
+    match (room, &builder.view, room.jobs(builder)) {
+        (Room::Total, _, jobs) => record(jobs, builder.speed(), all),
+        (_, Err(_), _) | (_, _, 0) => record(0, builder.speed(), all),
+        (_, Ok(view), jobs) => {
+            let mut free = builder.menu.clone();
+            free.groups.clear();
+            for (name, total) in builder.menu.offer.counted().iter() {
+                free.offer.set(name, Some(total.min(view.remaining.stated(name).unwrap_or(total))));
+            }
+            // What a group needs is taken later, so it need not be free now.
+            let is_grouped = |word: &&String| {
+                word.split_once('.')
+                    .is_some_and(|(it, _)| builder.menu.groups.iter().any(|g| g == it))
+            };
+            let mut features = free.spellings();
+            features.extend(all.iter().filter(is_grouped).cloned());
+            record(0, builder.speed(), all) + &record(jobs, builder.merit(), features)
+        }
+    }
+}
+
+pub fn guix_machines<'a>(records: impl IntoIterator<Item = &'a str>) -> String {
+    format!("(list\n{})\n", String::from_iter(records))
+}
+
+fn quote(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}
+
+/// Nothing for a full host, since a limit of 0 spoils the whole list.
+pub fn distcc_host(builder: &Builder, room: Room) -> Option<String> {
+    let (host, jobs) = (&builder.address.as_ref()?.host, room.jobs(builder));
+    let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+    (jobs > 0).then(|| format!("{host}/{jobs}\n"))
+}
+
+/// distcc prefers the earlier hosts, and complains of an empty list.
+pub fn distcc_hosts<'a>(hosts: impl IntoIterator<Item = (&'a str, f64)>) -> String {
+    let mut hosts = Vec::from_iter(hosts);
+    hosts.sort_by(|(_, left), (_, right)| right.total_cmp(left));
+    if hosts.is_empty() { "localhost\n".to_owned() } else { hosts.iter().map(|it| it.0).collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OFFER: &str = "cpu:4 mem:4 gpu:1";
+
+    #[test]
+    fn only_hydras_max_jobs_follows_capacity() {
+        let mut dead = Builder::of("a x", OFFER, "");
+        dead.view = Err("silent".to_owned());
+        let builders = [
+            Builder::of("a x", OFFER, ""),
+            Builder::of("a x", OFFER, "mem:3 gpu:1"),
+            Builder::of("a x", OFFER, "cpu:4"),
+            Builder::of("a x", OFFER, "").with(|view| view.accepting = false),
+            dead,
+        ];
+        let total = nix_machine(&builders[0]);
+        for (builder, jobs) in builders.iter().zip([4, 2, 0, 0, 0]) {
+            assert_eq!(nix_machine(builder), total);
+            let expected = total.replace("a x - 4 1 ", &format!("a x - {jobs} 1 "));
+            assert_eq!(hydra_machine(builder, Room::Present), expected);
+        }
+    }
+
+    #[test]
+    fn guix_is_offered_what_is_free_and_told_of_the_rest() {
+        let builder = Builder::of(r#"me@a:22 x /k\"ey - - - - YSBi"#, OFFER, "mem:3 gpu:1");
+        let text = guix_records(&builder, Room::Present);
+        let [_, total, free] = text.split("(build-machine").collect::<Vec<_>>()[..] else {
+            panic!()
+        };
+        assert!(total.contains("(parallel-builds 0)") && total.contains(r#""mem=4""#));
+        assert!(free.contains(r#""mem=1""#) && free.contains(r#""test.gpu=1""#));
+        assert!(!free.contains(r#""mem=2""#) && !free.contains(r#""gpu=1""#));
+        assert!(free.contains(r#"(private-key "/k\\\"ey")"#) && !text.contains(':'));
+    }
+
+    #[test]
+    fn distcc_gets_no_zero_and_no_empty_list() {
+        assert_eq!(distcc_host(&Builder::of("a", OFFER, "mem:4"), Room::Present), None);
+        assert_eq!(
+            distcc_host(&Builder::of("[::1]", OFFER, ""), Room::Present).unwrap(),
+            "[::1]/4\n"
+        );
+        assert_eq!(distcc_hosts([("a/1\n", 1.0), ("b/1\n", 2.0)]), "b/1\na/1\n");
+        assert_eq!(distcc_hosts([]), "localhost\n");
+    }
+}

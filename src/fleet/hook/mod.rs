@@ -1,0 +1,202 @@
+//! Nix's `build-hook`. It chooses, and leaves the transfer to Nix's own.
+//!
+//! A postponed build costs Nix nothing, while one that waits in a sandbox keeps a job slot and a
+//! build user. Whatever is missing, be it `fleet serve` or the local agent, Nix behaves as it would
+//! without us.
+
+mod local;
+mod next;
+mod wire;
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::Machine;
+use super::control::{self, Answer, Question};
+use super::machines::Reader;
+use crate::text::{join, label};
+use local::Local;
+use next::{Next, Reply};
+use wire::{Attempt, Settings};
+
+/// Nix's hook must find a slot free, and looks at every one. The agent has done the counting.
+const SPARE_SLOTS: u32 = 8;
+const MAX_SLOTS: u32 = 4096;
+const NIX_INFO_LEVEL: u8 = 3;
+
+pub struct Options {
+    /// That of `fleet serve`.
+    pub directory: PathBuf,
+    pub agent: Option<PathBuf>,
+    /// How many may wait at the local agent before more are postponed.
+    pub max_waiting: Option<u32>,
+    pub next: Option<PathBuf>,
+    pub verbosity: String,
+}
+
+/// What the remote machines make of a build.
+enum Remote {
+    /// With whatever must be kept while it is away.
+    Accepted(Next, Option<Box<dyn Send>>),
+    Later(String),
+    Never,
+}
+
+struct Hook {
+    options: Options,
+    settings: Settings,
+    /// Absent if we cannot read them, and Nix's hook is left to.
+    machines: Option<Vec<Machine>>,
+    /// Nix's hook for the machines that nobody follows, which are named with it.
+    stock: Option<(String, Next)>,
+    local: Local,
+    explained: HashSet<String>,
+}
+
+pub async fn serve(options: Options) -> Result<ExitCode> {
+    let settings = Settings::read(&mut io::stdin()).context("cannot read Nix's settings")?;
+    let machines = Reader::new(|_| Ok(())).setting(&settings.get("builders"));
+    let machines =
+        machines.inspect_err(|error| say(&format!("{error:#}; Nix chooses the builder")));
+    let max_jobs = settings.get("max-jobs").parse().unwrap_or(1);
+    let local = Local::new(options.agent.clone(), max_jobs, options.max_waiting);
+    let mut hook = Hook {
+        options,
+        settings,
+        machines: machines.ok(),
+        stock: None,
+        local,
+        explained: HashSet::new(),
+    };
+    while let Some(attempt) = Attempt::read(&mut io::stdin())? {
+        let mut wait: Option<String> = match hook.try_remote(&attempt) {
+            Remote::Accepted(next, _reservation) => {
+                drop(hook);
+                return Ok(next.see_through()?);
+            }
+            Remote::Later(reason) => Some(reason),
+            Remote::Never => None,
+        };
+        if attempt.has_local_slot && hook.can_build_here(&attempt) {
+            wait = hook.local.reason_to_postpone(&attempt, wait).await;
+        }
+        if let Some(reason) =
+            wait.as_ref().filter(|_| hook.explained.insert(attempt.derivation.clone()))
+        {
+            say(&format!("{} is postponed: {reason}", label(attempt.hash_and_name().1)));
+        }
+        io::stderr().write_all(if wait.is_some() { b"# postpone\n" } else { b"# decline\n" })?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Hook {
+    fn try_remote(&mut self, attempt: &Attempt) -> Remote {
+        let (system, all) = (self.settings.get("system"), self.settings.get("builders"));
+        let Some(machines) = &self.machines else { return self.leave_to_nix(attempt, all) };
+        let takes = |machine: &&Machine| machine.takes(&attempt.system, &system, &attempt.features);
+        let mut suitable: Vec<&Machine> = machines.iter().filter(takes).collect();
+        if suitable.is_empty() {
+            // Nix's hook explains what each machine lacks.
+            let is_lost = !machines.is_empty() && !self.can_build_here(attempt);
+            return if is_lost { self.leave_to_nix(attempt, all) } else { Remote::Never };
+        }
+        let (hash, name) = attempt.hash_and_name();
+        let mut reasons: Vec<String> = Vec::new();
+        let unfollowed = loop {
+            let question = Question {
+                uris: suitable.iter().map(|machine| machine.uri.clone()).collect(),
+                name: name.to_owned(),
+                hash: hash.to_owned(),
+                features: attempt.features.clone(),
+            };
+            match control::ask(&self.options.directory, &question) {
+                Err(_) => return self.leave_to_nix(attempt, all),
+                Ok((Answer::Wait { reason, refusal, unfollowed }, _)) => {
+                    if let Some(refusal) =
+                        refusal.filter(|_| self.explained.insert(hash.to_owned()))
+                    {
+                        say(&format!("no builder can ever take {}: {refusal}", label(name)));
+                    }
+                    reasons.extend(reason);
+                    break unfollowed;
+                }
+                Ok((Answer::Go { uri, sent }, reservation)) => {
+                    let Some(chosen) = suitable.iter().find(|machine| machine.uri == uri) else {
+                        return self.leave_to_nix(attempt, all);
+                    };
+                    let max_jobs = Some(sent.min(MAX_SLOTS) + SPARE_SLOTS);
+                    let line = Machine { max_jobs, speed: None, ..(*chosen).clone() }.to_string();
+                    match self.start_next(&line).and_then(|next| offer(next, attempt)) {
+                        Some((next, Reply::Accept)) => {
+                            return Remote::Accepted(next, Some(Box::new(reservation)));
+                        }
+                        _ => reasons.push(format!("{}: Nix cannot use it", label(&uri))),
+                    }
+                    suitable.retain(|machine| machine.uri != uri);
+                }
+            }
+        };
+        let rest = join(suitable.iter().filter(|machine| unfollowed.contains(&machine.uri)), "\n");
+        match if rest.is_empty() { Remote::Never } else { self.leave_to_nix(attempt, rest) } {
+            Remote::Never | Remote::Later(_) if !reasons.is_empty() => {
+                Remote::Later(reasons.join("; "))
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn leave_to_nix(&mut self, attempt: &Attempt, builders: String) -> Remote {
+        let kept = self.stock.take().filter(|(known, _)| *known == builders).map(|(_, next)| next);
+        match kept.or_else(|| self.start_next(&builders)).and_then(|next| offer(next, attempt)) {
+            Some((next, Reply::Accept)) => Remote::Accepted(next, None),
+            Some((next, Reply::Postpone)) => {
+                self.stock = Some((builders, next));
+                Remote::Later("every remote machine has its max jobs".to_owned())
+            }
+            Some((next, Reply::Decline)) => {
+                self.stock = self.machines.is_some().then_some((builders, next));
+                Remote::Never
+            }
+            None => Remote::Never,
+        }
+    }
+
+    fn start_next(&self, builders: &str) -> Option<Next> {
+        let Options { next, verbosity, .. } = &self.options;
+        Next::start(next.as_deref(), verbosity, &self.settings, builders)
+            .inspect_err(|error| {
+                say(&format!("cannot run Nix's own hook; name it with --next: {error}"))
+            })
+            .ok()
+    }
+
+    fn can_build_here(&self, attempt: &Attempt) -> bool {
+        let lists = |setting: &str, word: &str| {
+            self.settings.get(setting).split_whitespace().any(|listed| listed == word)
+        };
+        self.settings.get("max-jobs") != "0"
+            && (attempt.system == "builtin"
+                || lists("system", &attempt.system)
+                || lists("extra-platforms", &attempt.system))
+            && attempt.features.iter().all(|feature| lists("system-features", feature))
+    }
+}
+
+/// Whether to build here is ours to say, so Nix's hook is told that there is no slot.
+fn offer(mut next: Next, attempt: &Attempt) -> Option<(Next, Reply)> {
+    let reply = next.offer(&Attempt { has_local_slot: false, ..attempt.clone() });
+    let reply = reply.inspect_err(|error| say(&format!("Nix's own hook failed: {error}"))).ok()?;
+    Some((next, reply))
+}
+
+/// A plain line would go to the daemon's log, and this goes to the client's.
+fn say(line: &str) {
+    let text = format!("buildgovernor: {line}");
+    let message = serde_json::json!({"action": "msg", "level": NIX_INFO_LEVEL, "msg": text});
+    let _ = io::stderr().write_all(format!("@nix {message}\n").as_bytes());
+}

@@ -1,0 +1,90 @@
+//! Nix's own hook, which does the transfer. It inherits descriptors 4 and 5, the build's log.
+
+use std::ffi::OsStr;
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStderr, ChildStdin, Command, ExitCode, Stdio};
+
+use super::wire::{Attempt, Settings};
+use crate::dbus::pass_on;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reply {
+    Accept,
+    Postpone,
+    Decline,
+}
+
+pub struct Next {
+    process: Reaped,
+    input: ChildStdin,
+    output: BufReader<ChildStderr>,
+}
+
+struct Reaped(Child);
+
+impl Drop for Reaped {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+impl Next {
+    /// It is to know only these `builders`.
+    pub fn start(
+        program: Option<&Path>,
+        verbosity: &str,
+        settings: &Settings,
+        builders: &str,
+    ) -> io::Result<Self> {
+        let mut command = program.map_or_else(nix_own_hook, Command::new);
+        command.arg(verbosity).stdin(Stdio::piped()).stderr(Stdio::piped());
+        let mut process = Reaped(command.spawn()?);
+        let pipes = process.0.stdin.take().zip(process.0.stderr.take());
+        let (mut input, output) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
+        // If it has ended already, its output says why.
+        let _ = input.write_all(&settings.encode_with_builders(builders));
+        Ok(Self { process, input, output: BufReader::new(output) })
+    }
+
+    /// Its log is passed on. `decline-permanently` would keep Nix from ever asking us again.
+    pub fn offer(&mut self, attempt: &Attempt) -> io::Result<Reply> {
+        let _ = self.input.write_all(&attempt.encode());
+        loop {
+            let mut line: Vec<u8> = Vec::new();
+            if self.output.read_until(b'\n', &mut line)? == 0 {
+                return Err(io::Error::other("it ended without an answer"));
+            }
+            match line.trim_ascii_end().strip_prefix(b"# ") {
+                Some(b"accept") => return Ok(Reply::Accept),
+                Some(b"postpone") => return Ok(Reply::Postpone),
+                Some(_) => return Ok(Reply::Decline),
+                None => io::stderr().write_all(&line)?,
+            }
+        }
+    }
+
+    /// After it has accepted: joins it to Nix, and ends as it does.
+    pub fn see_through(self) -> io::Result<ExitCode> {
+        let Self { mut process, mut input, mut output } = self;
+        io::stderr().write_all(b"# accept\n")?;
+        std::thread::spawn(move || pass_on(&mut io::stdin(), &mut input));
+        pass_on(&mut output, &mut io::stderr())?;
+        let code = process.0.wait()?.code().and_then(|code| u8::try_from(code).ok());
+        Ok(ExitCode::from(code.unwrap_or(1)))
+    }
+}
+
+/// Every version of `nix` is its hook when it is called by that name. The one that started us is
+/// the one that agrees with our settings, and a daemon may have no other on its path.
+fn nix_own_hook() -> Command {
+    let parent = PathBuf::from(format!("/proc/{}/exe", std::os::unix::process::parent_id()));
+    let is_nix = parent.read_link().is_ok_and(|program| {
+        ["nix", "nix (deleted)"].map(OsStr::new).contains(&program.file_name().unwrap_or_default())
+    });
+    let mut command = Command::new(if is_nix { parent } else { "nix".into() });
+    command.arg0("build-remote");
+    command
+}

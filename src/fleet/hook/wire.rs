@@ -1,0 +1,144 @@
+//! What Nix writes to its build hook. A number is 8 bytes, least first; a string is its length and
+//! its bytes, padded to 8; a list is its length and its strings.
+
+use std::io::{self, Read};
+
+const MAX_STRING_BYTES: u64 = 64 << 20;
+const MAX_ITEMS: u64 = 1 << 16;
+
+/// In Nix's order. They are passed on as bytes, whatever their encoding.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings(Vec<(Vec<u8>, Vec<u8>)>);
+
+/// Nix's question about one derivation.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Attempt {
+    pub has_local_slot: bool,
+    pub system: String,
+    pub derivation: String,
+    pub features: Vec<String>,
+}
+
+impl Settings {
+    pub fn read(input: &mut impl Read) -> io::Result<Self> {
+        let mut settings = Self::default();
+        while read_number(input, 1)? == 1 {
+            settings.0.push((read_bytes(input)?, read_bytes(input)?));
+        }
+        Ok(settings)
+    }
+
+    pub fn get(&self, name: &str) -> String {
+        let value = self.0.iter().rfind(|(known, _)| known == name.as_bytes());
+        value.map(|(_, value)| String::from_utf8_lossy(value).into_owned()).unwrap_or_default()
+    }
+
+    pub fn encode_with_builders(&self, builders: &str) -> Vec<u8> {
+        let others = self.0.iter().filter(|(name, _)| name != b"builders");
+        let others = others.map(|(name, value)| (name.as_slice(), value.as_slice()));
+        let mut bytes: Vec<u8> = Vec::new();
+        for (name, value) in others.chain([(b"builders".as_slice(), builders.as_bytes())]) {
+            put_number(&mut bytes, 1);
+            put_bytes(&mut bytes, name);
+            put_bytes(&mut bytes, value);
+        }
+        put_number(&mut bytes, 0);
+        bytes
+    }
+}
+
+impl Attempt {
+    /// Nothing once Nix has no more to ask.
+    pub fn read(input: &mut impl Read) -> io::Result<Option<Self>> {
+        match read_bytes(input) {
+            Ok(word) if word == b"try" => {}
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
+            _ => return Ok(None),
+        }
+        Ok(Some(Self {
+            has_local_slot: read_number(input, 1)? == 1,
+            system: read_text(input)?,
+            derivation: read_text(input)?,
+            features: (0..read_number(input, MAX_ITEMS)?)
+                .map(|_| read_text(input))
+                .collect::<io::Result<_>>()?,
+        }))
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes: Vec<u8> = Vec::new();
+        put_bytes(&mut bytes, b"try");
+        put_number(&mut bytes, self.has_local_slot.into());
+        put_bytes(&mut bytes, self.system.as_bytes());
+        put_bytes(&mut bytes, self.derivation.as_bytes());
+        put_number(&mut bytes, self.features.len() as u64);
+        self.features.iter().for_each(|feature| put_bytes(&mut bytes, feature.as_bytes()));
+        bytes
+    }
+
+    /// From `/nix/store/HASH-NAME.drv`.
+    pub fn hash_and_name(&self) -> (&str, &str) {
+        let file = self.derivation.rsplit('/').next().unwrap_or_default();
+        let stem = file.strip_suffix(".drv").unwrap_or(file);
+        stem.split_once('-').unwrap_or((stem, stem))
+    }
+}
+
+fn read_number(input: &mut impl Read, most: u64) -> io::Result<u64> {
+    let mut bytes = [0u8; 8];
+    input.read_exact(&mut bytes)?;
+    Some(u64::from_le_bytes(bytes))
+        .filter(|number| *number <= most)
+        .ok_or_else(|| io::Error::other("this is not the protocol of Nix's `build-hook`"))
+}
+
+fn read_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
+    let length = read_number(input, MAX_STRING_BYTES)? as usize;
+    let mut bytes = vec![0u8; length.next_multiple_of(8)];
+    input.read_exact(&mut bytes)?;
+    bytes.truncate(length);
+    Ok(bytes)
+}
+
+fn read_text(input: &mut impl Read) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&read_bytes(input)?).into_owned())
+}
+
+fn put_number(bytes: &mut Vec<u8>, number: u64) {
+    bytes.extend(number.to_le_bytes());
+}
+
+fn put_bytes(bytes: &mut Vec<u8>, string: &[u8]) {
+    put_number(bytes, string.len() as u64);
+    bytes.extend(string);
+    bytes.resize(bytes.len().next_multiple_of(8), 0);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn what_is_passed_on_reads_back(builders: String, system: String, features: Vec<String>, has_local_slot: bool) {
+            let attempt = Attempt { has_local_slot, system, derivation: "/s/a-b-1.drv".into(), features };
+            let settings = Settings(vec![(b"builders".into(), b"old".into()), (b"a".into(), b"b".into())]);
+            let bytes = [settings.encode_with_builders(&builders), attempt.encode()].concat();
+            let input = &mut bytes.as_slice();
+            let read = Settings::read(input).unwrap();
+            prop_assert_eq!((read.get("builders"), read.get("a")), (builders, "b".to_owned()));
+            prop_assert_eq!(attempt.hash_and_name(), ("a", "b-1"));
+            prop_assert_eq!(Attempt::read(input).unwrap(), Some(attempt));
+            prop_assert_eq!(Attempt::read(input).unwrap(), None);
+        }
+    }
+
+    #[test]
+    fn a_vast_length_is_refused() {
+        assert!(Attempt::read(&mut [0xffu8; 16].as_slice()).is_err());
+    }
+}

@@ -1,0 +1,298 @@
+//! Nix's machines file: `#` comments, `;` between entries, `@file` includes and `-` for a default.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
+
+use crate::config::MAX_SPEED;
+use crate::text::label;
+
+/// An expanded file has some 10 KiB for each machine.
+const MAX_BYTES: u64 = 32 << 20;
+const MAX_MACHINES: usize = 4096;
+const MAX_FILES: usize = 256;
+
+/// What is absent or empty here was written as `-`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Machine {
+    pub uri: String,
+    pub systems: Vec<String>,
+    pub key: Option<String>,
+    pub max_jobs: Option<u32>,
+    pub speed: Option<f64>,
+    pub supported: Vec<String>,
+    pub mandatory: Vec<String>,
+    /// In base64.
+    pub host_key: Option<String>,
+}
+
+impl Machine {
+    pub fn parse(entry: &str) -> Result<Self> {
+        if let Some(odd) = entry
+            .chars()
+            .find(|c| (c.is_control() || c.is_whitespace()) && !c.is_ascii_whitespace())
+        {
+            bail!("replace its U+{:04X} with a plain space", u32::from(odd));
+        }
+        ensure!(!entry.contains(['#', ';', '\n']), "a machine cannot have # or ; in it");
+        let columns: Vec<&str> = entry.split_ascii_whitespace().collect();
+        ensure!(
+            !columns.iter().any(|column| column.ends_with(',') || column.starts_with(',')),
+            "a list has a comma at its edge; write it with no spaces, as in kvm,mem:32"
+        );
+        ensure!(
+            columns.len() <= 8,
+            "it has {} columns, and there are 8: URI, systems, key, max jobs, speed, features, mandatory features and host key",
+            columns.len()
+        );
+        let column = |index: usize| columns.get(index).copied().filter(|text| *text != "-");
+        let list = |index: usize| -> Vec<String> {
+            let items = column(index).into_iter().flat_map(|list| list.split(','));
+            items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
+        };
+        let max_jobs = |text: &str| {
+            let wrong =
+                || format!("max jobs (column 4) is `{}`; write a whole number", label(text));
+            text.parse::<u32>().ok().with_context(wrong)
+        };
+        let speed = |text: &str| {
+            let speed = text.parse::<f64>().ok().filter(|speed| (0.0..=MAX_SPEED).contains(speed));
+            speed.with_context(|| {
+                format!("the speed (column 5) is `{}`; write a number such as 2", label(text))
+            })
+        };
+        let machine = Self {
+            uri: column(0)
+                .context("it has no URI; start it with one, such as ssh://host")?
+                .to_owned(),
+            systems: list(1),
+            key: column(2).map(str::to_owned),
+            max_jobs: column(3).map(max_jobs).transpose()?,
+            speed: column(4).map(speed).transpose()?.filter(|speed| *speed > 0.0),
+            supported: list(5),
+            mandatory: list(6),
+            host_key: column(7).map(str::to_owned),
+        };
+        machine.host_key.as_deref().map(decode_host_key).transpose()?;
+        Ok(machine)
+    }
+
+    /// As Nix decides it.
+    pub fn takes(&self, system: &str, own_system: &str, features: &[String]) -> bool {
+        let is_listed =
+            |word: &String| self.supported.contains(word) || self.mandatory.contains(word);
+        self.has_system(system, own_system)
+            && features.iter().all(is_listed)
+            && self.mandatory.iter().all(|word| features.contains(word))
+    }
+
+    pub fn has_system(&self, system: &str, own_system: &str) -> bool {
+        system == "builtin"
+            || self.systems.iter().any(|listed| listed == system)
+            || (self.systems.is_empty() && system == own_system)
+    }
+}
+
+/// The line of a `.pub` file.
+pub fn decode_host_key(encoded: &str) -> Result<String> {
+    let bytes = BASE64_STANDARD_NO_PAD.decode(encoded.trim_end_matches('=')).ok();
+    let key = bytes.and_then(|bytes| Some(String::from_utf8(bytes).ok()?.trim().to_owned()));
+    key.filter(|key| key.contains(' ') && !key.contains(char::is_control)).context(
+        "the host key (column 8) cannot be read; write what `base64 -w0 ssh_host_ed25519_key.pub` prints",
+    )
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let columns: [String; 7] = [
+            self.systems.join(","),
+            self.key.clone().unwrap_or_default(),
+            self.max_jobs.map(|jobs| jobs.to_string()).unwrap_or_default(),
+            self.speed.map(|speed| speed.to_string()).unwrap_or_default(),
+            self.supported.join(","),
+            self.mandatory.join(","),
+            self.host_key.clone().unwrap_or_default(),
+        ];
+        out.write_str(&self.uri)?;
+        columns
+            .iter()
+            .try_for_each(|text| write!(out, " {}", if text.is_empty() { "-" } else { text }))
+    }
+}
+
+/// Reads one list, with all that it includes.
+pub struct Reader {
+    /// Every file that was looked for, even if the list was then refused.
+    pub files: Vec<PathBuf>,
+    machines: Vec<Machine>,
+    /// The chain of includes that is being read.
+    open: Vec<PathBuf>,
+    bytes_left: u64,
+    /// A further demand on each machine.
+    check: fn(&Machine) -> Result<()>,
+}
+
+impl Reader {
+    pub fn new(check: fn(&Machine) -> Result<()>) -> Self {
+        Self {
+            files: Vec::new(),
+            machines: Vec::new(),
+            open: Vec::new(),
+            bytes_left: MAX_BYTES,
+            check,
+        }
+    }
+
+    pub fn file(&mut self, path: &Path) -> Result<Vec<Machine>> {
+        let bytes = self.load(path).with_context(|| format!("cannot read {}", path.display()))?;
+        self.entries(path, &bytes)?;
+        Ok(std::mem::take(&mut self.machines))
+    }
+
+    /// The value of Nix's `builders`, which its hook reads in the root directory.
+    pub fn setting(&mut self, text: &str) -> Result<Vec<Machine>> {
+        self.entries(Path::new("/builders"), text.as_bytes())?;
+        Ok(std::mem::take(&mut self.machines))
+    }
+
+    fn load(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+        self.files.push(std::path::absolute(path)?);
+        if self.files.len() > MAX_FILES {
+            return Err(io::Error::other(format!("a list has at most {MAX_FILES} files")));
+        }
+        let found = path.metadata()?;
+        if !found.is_file() && path != Path::new("/dev/null") {
+            return Err(io::Error::other("it is not a plain file"));
+        }
+        self.bytes_left = (self.bytes_left.checked_sub(found.len()))
+            .ok_or_else(|| io::Error::other("a list has at most 32 MiB in all"))?;
+        let mut bytes: Vec<u8> = Vec::new();
+        File::open(path)?.take(found.len()).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn entries(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+        ensure!(
+            !bytes.contains(&0),
+            "{}:1: the file is UTF-16 or binary; save it as UTF-8",
+            path.display()
+        );
+        self.open.push(path.canonicalize().unwrap_or(path.to_owned()));
+        let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
+        for (index, line) in text.trim_start_matches('\u{feff}').split(['\n', '\r']).enumerate() {
+            let place =
+                |error: anyhow::Error| anyhow!("{}:{}: {error:#}", path.display(), index + 1);
+            let entries = line.split('#').take(1).flat_map(|line| line.split(';')).map(str::trim);
+            for entry in entries.filter(|entry| !entry.is_empty()) {
+                let Some(name) = entry.strip_prefix('@') else {
+                    self.add(entry).map_err(place)?;
+                    continue;
+                };
+                let included = path.parent().unwrap_or(path).join(name.trim());
+                if let Some(bytes) = self.include(&included).map_err(place)? {
+                    self.entries(&included, &bytes)?;
+                }
+            }
+        }
+        self.open.pop();
+        Ok(())
+    }
+
+    fn add(&mut self, entry: &str) -> Result<()> {
+        ensure!(self.machines.len() < MAX_MACHINES, "a list has at most {MAX_MACHINES} machines");
+        ensure!(!entry.contains('\u{fffd}'), "this line is not UTF-8; save the file as UTF-8");
+        let machine = Machine::parse(entry)?;
+        (self.check)(&machine)?;
+        self.machines.push(machine);
+        Ok(())
+    }
+
+    /// Nix passes over a file that does not exist.
+    fn include(&mut self, path: &Path) -> Result<Option<Vec<u8>>> {
+        let name = label(&path.display().to_string());
+        ensure!(
+            !path.canonicalize().is_ok_and(|real| self.open.contains(&real)),
+            "including {name} makes a cycle; remove this `@`"
+        );
+        match self.load(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            loaded => loaded.map(Some).with_context(|| format!("cannot read {name}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn read(files: &[(&str, &str)]) -> Result<Vec<String>, String> {
+        let directory = tempfile::tempdir().unwrap();
+        files
+            .iter()
+            .for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
+        let prefix = format!("{}/", directory.path().display());
+        match Reader::new(|_| Ok(())).file(&directory.path().join(files[0].0)) {
+            Ok(machines) => Ok(machines.iter().map(Machine::to_string).collect()),
+            Err(error) => Err(format!("{error:#}").replace(&prefix, "")),
+        }
+    }
+
+    #[test]
+    fn the_whole_grammar_is_read_however_it_was_saved() {
+        let top = "\u{feff}# a; b\r\none ; ssh-ng://me@two:22\ti686-linux,x /k 4 1.5 kvm,mem:32 big YSBi # c\r\n\r\n@ more;@absent\r@more";
+        assert_eq!(
+            read(&[("top", top), ("more", "three - - - 0")]).unwrap(),
+            [
+                "one - - - - - - -",
+                "ssh-ng://me@two:22 i686-linux,x /k 4 1.5 kvm,mem:32 big YSBi",
+                "three - - - - - - -",
+                "three - - - - - - -"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_malformed_entry_names_its_file_and_line() {
+        for (entry, start) in [
+            ("a - - many", "max jobs (column 4) is `many`"),
+            ("a - - 1 -2", "the speed (column 5) is `-2`"),
+            ("a - - 1 1 kvm, mem:4", "a list has a comma at its edge"),
+            ("a - - 1 1 - - !", "the host key (column 8)"),
+            ("a - - 1 1 - - - more", "it has 9 columns"),
+            ("a\u{a0}-", "replace its U+00A0"),
+            ("- x", "it has no URI"),
+        ] {
+            let error = read(&[("top", "@more"), ("more", &format!("good\n{entry}"))]).unwrap_err();
+            assert!(error.starts_with(&format!("more:2: {start}")), "{error}");
+        }
+    }
+
+    #[test]
+    fn includes_neither_loop_nor_explode() {
+        assert_eq!(
+            read(&[("a", "@b"), ("b", "host\n@./a")]).unwrap_err(),
+            "b:2: including ./a makes a cycle; remove this `@`"
+        );
+        let wide = |next: &str| format!("@{next};").repeat(100);
+        let error = read(&[("a", &wide("b")), ("b", &wide("c")), ("c", &wide("d"))]).unwrap_err();
+        assert!(error.ends_with("a list has at most 256 files"), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(512))]
+
+        #[test]
+        fn what_parses_is_written_back_to_the_same(entry in "(([a-c,-]{1,3}|[0-9.]{1,3}|-|.)[ \t]){1,8}") {
+            if let Ok(machine) = Machine::parse(&entry) {
+                prop_assert_eq!(Machine::parse(&machine.to_string()).unwrap(), machine);
+            }
+        }
+    }
+}

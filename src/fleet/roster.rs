@@ -1,0 +1,251 @@
+//! The builders that are being followed, and asking them for room.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::builder::Fit;
+use super::link::ANSWER_PATIENCE;
+use super::menu::Totals;
+use super::{Builder, Machine, Transport};
+use crate::agent::{Booking, Verdict};
+use crate::dbus::{Client, Refusal};
+use crate::text::{join, label};
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const LAST_RETRY: Duration = Duration::from_secs(15);
+const REASONS_SHOWN: usize = 4;
+
+pub(super) struct Member {
+    pub builder: Builder,
+    /// Rises whenever `builder` changes. It is 0 until the first attempt has had an outcome.
+    pub version: u64,
+    pub client: Option<Client>,
+    /// Our builds there, on their way or running.
+    pub sent: u32,
+    /// When a build was last sent to wait in its line.
+    pub last_queued: Option<Duration>,
+}
+
+#[derive(Clone)]
+pub(super) struct Shared(Arc<Mutex<Member>>);
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, Member> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is(&self, other: &Shared) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+pub struct Roster {
+    /// Each with the task that follows it.
+    members: Vec<(Shared, JoinSet<()>)>,
+    transport: Transport,
+    changes: watch::Sender<()>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Pick {
+    Chosen {
+        uri: String,
+        token: Option<String>,
+    },
+    Later(String),
+    /// With what the agents said, if any had to be asked.
+    Never(Option<String>),
+}
+
+/// What came of asking.
+pub(super) enum Found {
+    /// With the reservation's token, if one was made.
+    Room(Shared, Option<String>),
+    Later(String),
+    Never(Option<String>),
+}
+
+impl Roster {
+    pub fn new(transport: Transport) -> Self {
+        Self { members: Vec::new(), transport, changes: watch::Sender::new(()) }
+    }
+
+    /// Follows each of `machines` until it has answered or failed.
+    pub async fn survey(transport: Transport, machines: Vec<Machine>) -> Result<Self> {
+        let mut roster = Self::new(transport);
+        roster.enrol(machines, &BTreeMap::new())?;
+        roster.settled().await;
+        Ok(roster)
+    }
+
+    /// Connections to machines that have not changed are kept.
+    pub(super) fn enrol(
+        &mut self,
+        machines: Vec<Machine>,
+        remembered: &BTreeMap<String, Totals>,
+    ) -> Result<()> {
+        let builders: Vec<Builder> =
+            machines.into_iter().map(Builder::new).collect::<Result<_>>()?;
+        let mut earlier = std::mem::take(&mut self.members);
+        for mut builder in builders {
+            let same =
+                earlier.iter().position(|(old, _)| old.lock().builder.machine == builder.machine);
+            if let Some(index) = same {
+                self.members.push(earlier.remove(index));
+                continue;
+            }
+            if let Some(totals) = remembered.get(&builder.machine.uri) {
+                let _ = builder.learn_totals(totals.clone());
+            }
+            let version = builder.address.is_none().into();
+            let member = Member { builder, version, client: None, sent: 0, last_queued: None };
+            let (member, mut task) = (Shared(Arc::new(Mutex::new(member))), JoinSet::new());
+            task.spawn(follow(member.clone(), self.transport.clone(), self.changes.clone()));
+            self.members.push((member, task));
+        }
+        self.changes.send_replace(());
+        Ok(())
+    }
+
+    pub(super) fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    pub(super) fn members(&self) -> Vec<Shared> {
+        self.members.iter().map(|(member, _)| member.clone()).collect()
+    }
+
+    pub fn builders(&self) -> Vec<Builder> {
+        self.members.iter().map(|(member, _)| member.lock().builder.clone()).collect()
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.members.iter().all(|(member, _)| member.lock().version > 0)
+    }
+
+    async fn settled(&self) {
+        let _ = self.changes().wait_for(|()| self.is_settled()).await;
+    }
+
+    /// Reserves too, if the booking has a lifetime.
+    pub async fn pick(&self, system: &str, booking: &Booking) -> Pick {
+        let mut members = self.members();
+        members.retain(|member| {
+            let Builder { machine, menu, totals, address, .. } = &member.lock().builder;
+            address.is_some()
+                && machine.has_system(system, &super::own_system())
+                && machine.mandatory.iter().all(|word| booking.needs.contains(word))
+                && (totals.is_none() || menu.knows(&booking.needs))
+        });
+        match find_room(&members, booking).await {
+            Found::Room(member, token) => {
+                Pick::Chosen { uri: member.lock().builder.machine.uri.clone(), token }
+            }
+            Found::Later(reasons) => Pick::Later(reasons),
+            Found::Never(refusal) => Pick::Never(refusal),
+        }
+    }
+}
+
+/// Asks those that seem to have room, the best first, until an agent agrees.
+pub(super) async fn find_room(members: &[Shared], booking: &Booking) -> Found {
+    let (mut reasons, mut refusals) = (Vec::<String>::new(), Vec::<String>::new());
+    let remark = |member: &Shared, reason: &str| {
+        format!("{}: {}", label(&member.lock().builder.machine.uri), label(reason))
+    };
+    let mut hopeful: Vec<&Shared> = Vec::new();
+    for member in members {
+        let fit = {
+            let member = member.lock();
+            member.builder.fit(&booking.needs, member.sent)
+        };
+        match fit {
+            Fit::Now => hopeful.push(member),
+            Fit::Later(reason) => reasons.push(remark(member, &reason)),
+            Fit::Never => {}
+        }
+    }
+    hopeful.sort_by(|left, right| match left.is(right) {
+        true => std::cmp::Ordering::Equal,
+        false => left.lock().builder.rank(&right.lock().builder),
+    });
+    for member in hopeful {
+        let Some(client) = member.lock().client.clone() else {
+            reasons.push(remark(member, "it does not answer"));
+            continue;
+        };
+        match timeout(ANSWER_PATIENCE, ask(&client, booking)).await {
+            Ok(Ok((Verdict::Now, token))) => return Found::Room(member.clone(), token),
+            Ok(Ok((Verdict::Later(reason), _))) => reasons.push(remark(member, &reason)),
+            Ok(Ok((Verdict::Never(reason), _))) => refusals.push(remark(member, &reason)),
+            Ok(Err(refusal)) => reasons.push(remark(member, &refusal.to_string())),
+            Err(_) => {
+                // Its follower gives it back with the next answer.
+                member.lock().client = None;
+                reasons.push(remark(member, "it does not answer"));
+            }
+        }
+    }
+    summary(&reasons).map_or_else(|| Found::Never(summary(&refusals)), Found::Later)
+}
+
+fn summary(remarks: &[String]) -> Option<String> {
+    let shown = join(remarks.iter().take(REASONS_SHOWN), "; ");
+    match remarks.len().saturating_sub(REASONS_SHOWN) {
+        _ if remarks.is_empty() => None,
+        0 => Some(shown),
+        more => Some(format!("{shown}; and {more} more")),
+    }
+}
+
+/// With the token, if a reservation was wanted and made.
+async fn ask(client: &Client, booking: &Booking) -> Result<(Verdict, Option<String>), Refusal> {
+    let verdict = client.fits_booking(booking).await?;
+    if verdict != Verdict::Now || booking.lifetime.is_zero() {
+        return Ok((verdict, None));
+    }
+    Ok((verdict, Some(label(&client.reserve(booking).await?))))
+}
+
+async fn follow(member: Shared, transport: Transport, changes: watch::Sender<()>) {
+    let Builder { address: Some(address), machine, .. } = member.lock().builder.clone() else {
+        return;
+    };
+    let mut pause = FIRST_RETRY;
+    loop {
+        let hear = |client: &Client, view| {
+            let mut member = member.lock();
+            let before = member.builder.view.clone();
+            member.builder.hear(view)?;
+            member.client = Some(client.clone());
+            if before.is_err() {
+                info!("{} offers {}", machine.uri, member.builder.menu.offer);
+            }
+            if before != member.builder.view {
+                member.version += 1;
+                changes.send_replace(());
+            }
+            pause = FIRST_RETRY;
+            Ok(())
+        };
+        let problem = transport.follow(&address, hear).await;
+        {
+            let mut member = member.lock();
+            if member.builder.view.as_ref().err() != Some(&problem) {
+                warn!("{} counts as full: {problem}", machine.uri);
+            }
+            (member.builder.view, member.client) = (Err(problem), None);
+            member.version += 1;
+        }
+        changes.send_replace(());
+        sleep(pause).await;
+        pause = LAST_RETRY.min(pause * 2);
+    }
+}

@@ -1,0 +1,105 @@
+//! `fleet serve`: follows the machines file and its builders, for the files and the build hook.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep, sleep_until};
+use tracing::{error, warn};
+
+use super::control::Desk;
+use super::directory::{Directory, SOCKET};
+use super::formats::Room;
+use super::machines::Reader;
+use super::{Builder, Roster, Transport};
+use crate::host::{AtPath, PathWatch};
+
+/// The files are left alone this long at the start, unless every builder has been heard of.
+const START_PATIENCE: Duration = Duration::from_secs(5);
+const LEAST_INTERVAL: Duration = Duration::from_millis(200);
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+pub async fn serve(machines: &Path, directory: &Path, transport: Transport) -> Result<()> {
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hang_up = signal(SignalKind::hangup())?;
+    let (socket, mut directory) = (directory.join(SOCKET), Directory::open(directory)?);
+    let mut roster = Roster::new(transport);
+    let (mut watch, loaded) = load(machines, &mut roster, &directory)?;
+    loaded?;
+    let listener = listen(&socket)?;
+
+    let (desk, mut changes) = (Arc::new(Desk::default()), roster.changes());
+    let mut not_before = Instant::now() + START_PATIENCE;
+    let (mut is_stale, mut is_starting) = (true, true);
+    loop {
+        if is_starting && roster.is_settled() {
+            not_before = Instant::now();
+        }
+        let mut must_reload = false;
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            _ = hang_up.recv() => must_reload = true,
+            watched = watch.changed() => {
+                watched.context("cannot watch the machines file")?;
+                must_reload = true;
+            }
+            _ = changes.changed() => is_stale = true,
+            () = sleep_until(not_before), if is_stale => {
+                is_stale = !directory.update(roster.members(), Room::Present);
+                if std::mem::take(&mut is_starting) {
+                    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+                }
+                not_before = Instant::now() + if is_stale { RETRY_INTERVAL } else { LEAST_INTERVAL };
+            }
+            accepted = listener.accept() => match accepted {
+                Ok((hook, _)) => drop(tokio::spawn(desk.clone().attend(hook, roster.members()))),
+                Err(error) => {
+                    warn!("cannot accept a build hook: {error}");
+                    sleep(LEAST_INTERVAL).await;
+                }
+            },
+        }
+        if must_reload {
+            let loaded;
+            (watch, loaded) = load(machines, &mut roster, &directory)?;
+            loaded
+                .unwrap_or_else(|refusal| error!("{refusal:#}; the last good list stays in force"));
+        }
+    }
+    // A builder that is full now must not stay so for ever.
+    directory.update(roster.members(), Room::Total);
+    Ok(fs::remove_file(&socket).at(&socket)?)
+}
+
+/// Reads until the files that it read were all being watched. The inner error is the list's.
+fn load(
+    path: &Path,
+    roster: &mut Roster,
+    directory: &Directory,
+) -> Result<(PathWatch, Result<()>)> {
+    let mut watched = vec![std::path::absolute(path)?];
+    loop {
+        let watch = PathWatch::new(watched.clone()).context("cannot watch the machines file")?;
+        let mut reader = Reader::new(Builder::check);
+        let machines = reader.file(path);
+        if reader.files == watched {
+            return Ok((watch, machines.and_then(|list| roster.enrol(list, &directory.offers))));
+        }
+        watched = reader.files;
+    }
+}
+
+/// Whoever may connect can reserve in our name.
+fn listen(socket: &Path) -> Result<UnixListener> {
+    let _ = fs::remove_file(socket);
+    let listener = UnixListener::bind(socket).at(socket)?;
+    fs::set_permissions(socket, fs::Permissions::from_mode(0o600)).at(socket)?;
+    Ok(listener)
+}
