@@ -11,11 +11,13 @@ mod kit;
 mod compare;
 mod devices;
 mod sizing;
+mod fleet;
 mod start_up;
 
 fn main() -> std::process::ExitCode {
     let mut cases = start_up::cases();
     cases.extend(devices::cases());
     cases.extend(sizing::cases());
+    cases.extend(fleet::cases());
     harness::main(cases)
 }

@@ -20,7 +20,7 @@ def _probe(ctx):
 probe_test = rule(_probe, test = True, attrs = {"script": attr.string()})
 "##;
 
-/// The first test keeps the GPU until the other workspace's is in line for it.
+/// The first test keeps the GPU until both workspaces have one in line or running.
 const BUILD: &str = r#"
 load("//:rule.bzl", "probe_test")
 
@@ -37,22 +37,25 @@ for workspace in one two; do (
     touch WORKSPACE
     buildgovernor export bazel-platform >host/BUILD
     buildgovernor export bazelrc --targets targets.json >.bazelrc
-    bazel() { command bazel --batch --output_user_root=$OLDPWD/cache-$workspace "$@"; }
+    echo "common --noenable_bzlmod --repository_disable_download
+        test --test_env=LD_LIBRARY_PATH --test_env=SHARED=$OLDPWD --test_output=errors
+        test --sandbox_add_mount_pair=/tmp --sandbox_writable_path=$OLDPWD" >>.bazelrc
+    bazel() { command bazel --max_idle_secs=10 --output_user_root=$OLDPWD/cache "$@"; }
     bazel query 'tests(//...)' --output=streamed_jsonproto >targets.json
-    bazel test --platforms=//host --test_env=SHARED=$OLDPWD --sandbox_writable_path=$OLDPWD --test_output=errors //:all
+    bazel test --platforms=//host //:all; bazel shutdown
 ) & clients="$clients $!"; done
-until buildgovernor status | grep -q '1 running, [1-9] waiting'; do kill -0 $clients; sleep 0.1; done
+until buildgovernor status | grep -q '1 running, [23] waiting'; do kill -0 $clients; sleep 0.1; done
 touch go
 for client in $clients; do wait $client; done
 sort ran
 "#;
 
 #[test]
-#[ignore = "needs Bazel; scripts/test runs it"]
+#[ignore = "needs Bazel 7; scripts/test-peers runs it"]
 fn two_workspaces_take_turns_on_one_gpu() {
     let files =
         [("c.toml", ONE_GPU), ("rule.bzl", RULE), ("BUILD", BUILD), ("script", TWO_WORKSPACES)];
-    let outcome = shell(&files, "buildgovernor daemon --config c.toml -- sh -e script");
+    let outcome = shell_for(240, &files, "buildgovernor daemon --config c.toml -- sh -e script");
     assert_eq!(outcome.code, Some(0));
     assert_eq!(outcome.stdout.matches("//:tagged\n").count(), 2);
     assert_eq!(outcome.stdout.matches("//:property\n").count(), 2);

@@ -28,7 +28,7 @@ fn the_example_daemon_follows_capacity() {
 }
 
 #[test]
-#[ignore = "needs promtool and curl; scripts/test runs it"]
+#[ignore = "needs promtool and curl; scripts/test-peers runs it"]
 fn promtool_accepts_the_metrics() {
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let config = format!(

@@ -23,13 +23,17 @@ const PRELUDE: &str =
     "await() { until buildgovernor status | grep -qF -- \"$1\"; do sleep 0.02; done; }\n";
 
 fn shell(files: &[(&str, &str)], script: &str) -> Outcome {
+    shell_for(60, files, script)
+}
+
+fn shell_for(most_seconds: u32, files: &[(&str, &str)], script: &str) -> Outcome {
     let directory = tempfile::tempdir().unwrap();
     files
         .iter()
         .for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
     let programs = std::path::Path::new(env!("CARGO_BIN_EXE_buildgovernor")).parent().unwrap();
     let output = Command::new("timeout")
-        .args(["--kill-after=5", "60", "sh", "-ec", script])
+        .args(["--kill-after=5", &most_seconds.to_string(), "sh", "-ec", script])
         .env("PATH", format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()))
         .current_dir(directory.path())
         .stdin(Stdio::null())

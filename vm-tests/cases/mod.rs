@@ -9,6 +9,7 @@ mod config;
 mod dbus;
 mod discovery;
 mod distcc;
+mod fleet;
 mod gpu;
 mod groups;
 mod guix;
@@ -21,6 +22,7 @@ mod nixos;
 mod nixos_guix_sources;
 mod pool;
 mod pressure;
+mod postponement;
 mod proxy;
 mod pure_v1;
 mod queue;
@@ -64,7 +66,9 @@ pub fn all() -> Vec<Case> {
         discovery::cases(),
         broken_nodes::cases(),
         proxy::cases(),
+        postponement::cases(),
         distcc::cases(),
+        fleet::cases(),
         nixos::cases(),
         guix::cases(),
         guix_system::cases(),

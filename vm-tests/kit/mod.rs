@@ -5,6 +5,7 @@ mod build;
 pub mod bus;
 pub mod cgroups;
 pub mod drm;
+pub mod farm;
 pub mod fixture;
 mod jobs;
 pub mod mix;

@@ -1,0 +1,154 @@
+//! Real dispatchers and two unequal builders, over real ssh.
+
+use std::fs;
+use std::path::Path;
+
+use super::guix_kit::guile;
+use super::nixos_guix_sources as sources;
+use crate::harness::{Guest::Current, cases};
+use crate::kit::farm::{Builder, Dispatcher};
+use crate::kit::nix::Derivation;
+use crate::kit::{Process, Shell, assert_contains, sh, wait_until};
+
+cases![
+    two_nix_dispatchers_send_builds_where_they_fit.only(Current).timeout_secs(300),
+    distcc_follows_the_host_list.only(Current),
+    guix_offloads_to_the_free_host_and_postpones_when_all_are_full.only(Current).timeout_secs(400),
+    the_load_decides_whether_a_host_accepts.only(Current),
+];
+
+fn builders() -> (Builder, Builder) {
+    (Builder::start("big", 2, "cpu:4 mem:512M"), Builder::start("small", 3, "cpu:2 mem:128M"))
+}
+
+fn two_nix_dispatchers_send_builds_where_they_fit() {
+    let (big, small) = builders();
+    let [one, two] = ["one", "two"].map(|name| Dispatcher::start(name, &[&big, &small]));
+
+    let mut large = Shell::listen("large");
+    let large_client = one.build(&[&Derivation::new("large", "mem:384M")]);
+    assert!(big.runs(&mut large));
+
+    // There is room for two of these, and both dispatchers see the same two places.
+    let mut shells = ["a", "b", "c"].map(Shell::listen);
+    let [a, b, c] = ["a", "b", "c"].map(|name| Derivation::new(name, "mem:128M"));
+    let clients = [one.build(&[&a, &b]), two.build(&[&c])];
+    let started =
+        |shells: &mut [Shell]| shells.iter_mut().map(Shell::has_started).collect::<Vec<_>>();
+    wait_until("two run and one is postponed", || {
+        started(&mut shells).iter().filter(|has| **has).count() == 2
+            && clients.iter().any(|client| client.log().contains("is postponed: "))
+    });
+    for (builder, grants) in [(&big, 2), (&small, 1)] {
+        let status = builder.status();
+        assert_eq!((status.grants.len(), status.waiting, status.remaining["mem"]), (grants, 0, 0));
+    }
+
+    // Nothing is sent, and nothing fails, while one builder is drained and the other is dead.
+    big.sh("buildgovernor drain");
+    small.sh("buildgovernor drain");
+    let last = started(&mut shells).iter().position(|has| !has).unwrap();
+    shells.swap(0, last);
+    let [last, running @ ..] = &mut shells;
+    running.iter_mut().chain([&mut large]).for_each(Shell::release);
+    large_client.wait().succeeded();
+    let is_back = |shell: &Shell| one.has_built(shell.name()) || two.has_built(shell.name());
+    wait_until("their results are back", || running.iter().all(is_back));
+    small.host.power_off();
+
+    let mut late = Shell::listen("late");
+    let mut late_client = two.build(&[&Derivation::new("late", "mem:64M")]);
+    late_client.wait_for_log("late is postponed: ssh-ng://root@127.0.0.2:2222: drained; ssh-ng");
+    assert!(big.status().is_idle() && !last.has_started());
+
+    big.sh("buildgovernor undrain");
+    for shell in [last, &mut late] {
+        assert!(big.runs(shell));
+        shell.release();
+    }
+    clients.into_iter().chain([late_client]).for_each(|client| drop(client.wait().succeeded()));
+}
+
+fn distcc_follows_the_host_list() {
+    let (big, small) = builders();
+    for builder in [&big, &small] {
+        let address = &builder.address;
+        builder.serve(&format!(
+            "distccd --daemon --no-detach --jobs 1 --listen {address} --allow 127.0.0.0/8"
+        ));
+    }
+    let client = Dispatcher::start("one", &[&big, &small]);
+    let directory = &client.host.directory;
+    fs::write(format!("{directory}/a.c"), "int a;\n").unwrap();
+    std::os::unix::fs::symlink(client.file("distcc-hosts"), format!("{directory}/hosts")).unwrap();
+    let compile = || {
+        sh(&format!(
+            "cd {directory}; DISTCC_DIR=$PWD DISTCC_VERBOSE=1 distcc gcc -c a.c 2>&1 | grep 'completed ok'"
+        ))
+    };
+    for (full, free) in [(&big, &small), (&small, &big)] {
+        wait_until("its distccd listens", || {
+            std::net::TcpStream::connect((free.address.as_str(), 3632)).is_ok()
+        });
+        let hog = full.hold(&format!("cpu:{}", full.status().capacity["cpu"]));
+        client.wait_for_room_on(&[free]);
+        assert_contains(&compile(), &format!("on {}/", free.address));
+        hog.finish();
+    }
+}
+
+fn guix_offloads_to_the_free_host_and_postpones_when_all_are_full() {
+    sources::install();
+    let (big, small) = builders();
+    let dispatcher = Dispatcher::start("one", &[&big, &small]);
+    // All three sign with the one key.
+    sh(&format!(
+        "[ -e /etc/guix/signing-key.pub ] || guix archive --generate-key
+        grep -qs \"$(grep -o '#.*#' /etc/guix/signing-key.pub)\" /etc/guix/acl ||
+            guix archive --authorize </etc/guix/signing-key.pub
+        ln -sf {} /etc/guix/machines.scm",
+        dispatcher.file("machines.scm")
+    ));
+    for builder in [&big, &small] {
+        builder.serve(
+            "unshare --mount sh -c 'mount --bind /run/buildgovernor/gate/full /dev/full; exec guix-daemon --no-offload'",
+        );
+    }
+    dispatcher.host.boot("guix-daemon");
+    let socket = format!("{}/var-guix/daemon-socket/socket", dispatcher.host.directory);
+    wait_until("guix-daemon listens", || Path::new(&socket).exists());
+    let build = |name: &str| {
+        let arguments = format!("mem=128M '' 'busybox cat /dev/buildgovernor/grant' {name}");
+        Process::spawn(
+            name,
+            &format!("env GUIX_DAEMON_SOCKET={socket} {} {arguments}", guile("build.scm")),
+        )
+    };
+
+    let on_big = big.hold("mem:512M");
+    dispatcher.wait_for_room_on(&[&small]);
+    build("first").wait().succeeded().said("to '127.0.0.3'").said("\"mem:128M\"");
+
+    let on_small = small.hold("mem:128M");
+    dispatcher.wait_for_room_on(&[]);
+    let mut second = build("second");
+    second.wait_for_log("waiting for locks or build slots");
+    on_big.finish();
+    second.wait().succeeded().said("to '127.0.0.2'").said("\"mem:128M\"");
+    on_small.finish();
+    fs::remove_file("/etc/guix/machines.scm").unwrap();
+}
+
+/// The agent is shown a load of our choosing. The guest has two cores.
+fn the_load_decides_whether_a_host_accepts() {
+    let status = |load: &str| {
+        fs::write("/tmp/loadavg", format!("{load} 0.00 0.00 1/100 1\n")).unwrap();
+        sh("unshare --mount sh -ec 'mount --bind /tmp/loadavg /proc/loadavg
+            buildgovernor daemon --config /dev/null -- buildgovernor run --no-wait -- buildgovernor status'")
+    };
+    assert_contains(&status("0.25"), "; accepting");
+    assert_contains(
+        &status("2.00"),
+        "not accepting: overloaded (load 1.00, and the threshold is 0.8)",
+    );
+}

@@ -1,0 +1,231 @@
+//! Builders and dispatchers in mount namespaces of the one guest. Each has its own stores, and a
+//! builder has its own agent and sshd too, at its own loopback address.
+
+use std::fs;
+use std::path::Path;
+
+use super::nix::{self, Derivation};
+use super::{Build, Process, Shell, Status, attempt, sh, wait_until};
+
+const ROOT: &str = "/var/lib/farm";
+const PROGRAMS: &str = "/opt/vm-tests/product";
+const PORT: u16 = 2222;
+
+/// The builders share one kernel, and so one load.
+const ALWAYS_WELL: &str = "[health]\noverload_threshold = false\nmax_memory_pressure = false";
+
+/// Dropping it ends all that runs on it.
+pub struct Host {
+    name: &'static str,
+    pub directory: String,
+}
+
+impl Host {
+    fn new(name: &'static str) -> Host {
+        let host = Host { name, directory: format!("{ROOT}/{name}") };
+        if Path::new(&host.directory).exists() {
+            host.power_off();
+        }
+        for part in ["nix", "etc-nix", "gnu", "var-guix"] {
+            fs::create_dir_all(format!("{}/{part}", host.directory)).unwrap();
+        }
+        host
+    }
+
+    /// Starts the process whose namespace is the host's.
+    pub fn boot(&self, command: &str) {
+        let Host { name, directory } = self;
+        sh(&format!(
+            "systemd-run --quiet --collect --unit farm_{name} --slice farm_{name} --service-type exec \
+             -p Delegate=yes -p TemporaryFileSystem=/run -p 'BindPaths={directory}/nix:/nix \
+             {directory}/etc-nix:/etc/nix {directory}/gnu:/gnu/store {directory}/var-guix:/var/guix' {command}"
+        ));
+    }
+
+    pub fn power_off(&self) {
+        let Host { name, directory } = self;
+        attempt(&format!(
+            "systemctl kill --signal KILL farm_{name}.slice || true
+            systemctl stop farm_{name}.slice; rm -rf {directory}"
+        ));
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.power_off();
+    }
+}
+
+pub struct Builder {
+    pub host: Host,
+    pub address: String,
+    /// The prefix that runs a command there.
+    enter: String,
+}
+
+impl Builder {
+    /// It listens on 127.0.0.`number`.
+    pub fn start(name: &'static str, number: u8, features: &str) -> Builder {
+        let (host, address) = (Host::new(name), format!("127.0.0.{number}"));
+        let directory = host.directory.clone();
+        let write =
+            |name: &str, text: String| fs::write(format!("{directory}/{name}"), text).unwrap();
+        write("config.toml", format!("features = '{features}'\n{ALWAYS_WELL}"));
+        // Two stores that lent out the same build users would kill each other's builds.
+        write(
+            "etc-nix/nix.conf",
+            nix::own_config() + "build-users-group =\n!include /run/buildgovernor/nix.conf\n",
+        );
+        write(
+            "sshd_config",
+            format!(
+                "ListenAddress {address}:{PORT}\nAuthorizedKeysFile {ROOT}/key.pub\nStrictModes no\n\
+                 KexAlgorithms curve25519-sha256\nSetEnv PATH={PROGRAMS}:/usr/bin\nPidFile {directory}/sshd.pid\n"
+            ),
+        );
+        if !Path::new(ROOT).join("key").exists() {
+            sh(&format!("ssh-keygen -q -t ed25519 -N '' -f {ROOT}/key"));
+        }
+        host.boot(&format!(
+            "{PROGRAMS}/buildgovernor daemon --config {directory}/config.toml --pid-file {directory}/pid"
+        ));
+        let pid = || fs::read_to_string(format!("{directory}/pid"));
+        wait_until("its agent is ready", || pid().is_ok());
+        let enter = format!("nsenter --mount --target {}", pid().unwrap().trim());
+        let builder = Builder { host, address, enter };
+        builder.serve(&format!(
+            "sh -c 'mkdir /run/sshd; exec /usr/sbin/sshd -D -f {directory}/sshd_config'"
+        ));
+        wait_until("its sshd listens", || Path::new(&directory).join("sshd.pid").exists());
+        builder
+    }
+
+    /// Starts a daemon there.
+    pub fn serve(&self, command: &str) {
+        let (name, enter) = (self.host.name, &self.enter);
+        sh(&format!("systemd-run --quiet --collect --slice farm_{name} {enter} {command}"));
+    }
+
+    #[track_caller]
+    pub fn sh(&self, command: &str) -> String {
+        sh(&format!("{} {command}", self.enter))
+    }
+
+    /// The command that runs another there over ssh.
+    pub fn ssh(&self) -> String {
+        let unchecked = "-oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null";
+        format!("ssh -q {unchecked} -i {ROOT}/key -p {PORT} {}", self.address)
+    }
+
+    pub fn status(&self) -> Status {
+        serde_json::from_str(&self.sh("buildgovernor status --json | tr -d ' \\n'")).unwrap()
+    }
+
+    /// A command of the builder's own, of which no dispatcher knows.
+    #[track_caller]
+    pub fn hold(&self, needs: &str) -> Build {
+        let name = format!("own-{}", self.host.name);
+        let run = format!("{} buildgovernor run --name {name} --need {needs} --", self.enter);
+        let mut build = Build::under(&name, &run);
+        build.wait_until_running();
+        build
+    }
+
+    /// Waits for it to start.
+    #[track_caller]
+    pub fn runs(&self, build: &mut Shell) -> bool {
+        let cgroup = fs::read_to_string(format!("/proc/{}/cgroup", build.pid().as_raw_nonzero()));
+        let agents = format!("/farm_{}.service/buildgovernor/builds/", self.host.name);
+        cgroup.unwrap().contains(&agents)
+    }
+
+    /// With no features: they come from its agent.
+    fn line(&self, host_key: &str) -> String {
+        format!(
+            "ssh-ng://root@{}:{PORT} x86_64-linux {ROOT}/key - - - - {host_key}\n",
+            self.address
+        )
+    }
+}
+
+/// Who chooses among the builders.
+#[derive(Clone, Copy)]
+pub enum Chooser {
+    Hook,
+    StockNix,
+}
+
+pub struct Dispatcher {
+    _fleet: Process,
+    pub host: Host,
+}
+
+impl Dispatcher {
+    /// Returns once it has heard from all of them.
+    pub fn start(name: &'static str, builders: &[&Builder]) -> Dispatcher {
+        let host = Host::new(name);
+        let directory = &host.directory;
+        let host_key = sh("base64 -w0 /etc/ssh/ssh_host_ed25519_key.pub");
+        let lines: String = builders.iter().map(|builder| builder.line(&host_key)).collect();
+        fs::write(format!("{directory}/machines"), lines).unwrap();
+        let serve = format!("--machines {directory}/machines serve --directory {directory}/fleet");
+        let fleet = Process::spawn(name, &format!("buildgovernor fleet {serve}"));
+        let dispatcher = Dispatcher { _fleet: fleet, host };
+        wait_until("it has heard from its builders", || {
+            dispatcher.max_jobs().iter().filter(|jobs| **jobs > 0).count() == builders.len()
+        });
+        dispatcher
+    }
+
+    /// One of those that `fleet serve` keeps.
+    pub fn file(&self, name: &str) -> String {
+        format!("{}/fleet/{name}", self.host.directory)
+    }
+
+    /// Of each builder, as Hydra is told.
+    pub fn max_jobs(&self) -> Vec<u32> {
+        let text = fs::read_to_string(self.file("hydra-machines")).unwrap_or_default();
+        text.lines().map(|line| line.split(' ').nth(3).unwrap().parse().unwrap()).collect()
+    }
+
+    /// Waits until each file says which builders have room. The one for distcc is written last.
+    #[track_caller]
+    pub fn wait_for_room_on(&self, builders: &[&Builder]) {
+        wait_until("the dispatcher knows who has room", || {
+            let hosts = fs::read_to_string(self.file("distcc-hosts")).unwrap();
+            hosts.matches('/').count() == builders.len()
+                && builders.iter().all(|builder| hosts.contains(&builder.address))
+        });
+    }
+
+    pub fn has_built(&self, name: &str) -> bool {
+        let store = fs::read_dir(format!("{}/store/nix/store", self.host.directory));
+        let mut paths = store.unwrap().map(|entry| entry.unwrap().file_name());
+        paths.any(|path| path.to_string_lossy().ends_with(&format!("-{name}")))
+    }
+
+    pub fn build(&self, derivations: &[&Derivation]) -> Process {
+        let list: Vec<_> = derivations.iter().map(|it| it.expression()).collect();
+        self.build_expression(&format!("[ {} ]", list.join(" ")), Chooser::Hook)
+    }
+
+    /// It has no job slots of its own.
+    pub fn build_expression(&self, expression: &str, chooser: Chooser) -> Process {
+        let Host { name, directory } = &self.host;
+        let hook = match chooser {
+            Chooser::Hook => format!(
+                "--option build-hook '{PROGRAMS}/buildgovernor build-hook --directory {directory}/fleet'"
+            ),
+            Chooser::StockNix => String::new(),
+        };
+        let machines = self.file("nix-machines");
+        Process::spawn(
+            name,
+            &format!(
+                "nix-build --no-out-link --store {directory}/store -j0 --builders @{machines} \
+                 --option build-poll-interval 1 {hook} -E '{expression}'"
+            ),
+        )
+    }
+}
