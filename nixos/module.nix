@@ -3,6 +3,7 @@
     ./agent.nix
     ./assertions.nix
     ./distcc.nix
+    ./fleet.nix
     ./guix-daemon.nix
     ./nix-daemon.nix
     ./options.nix

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::compare::compare;
 use crate::harness::{Guest::Current, cases};
 use crate::kit::TOOLS;
-use crate::kit::farm::{Builder, Chooser, Dispatcher};
+use crate::kit::farm::{Builder, Dispatcher, PORT, ROOT};
 
 cases![
     freed_capacity.only(Current).timeout_secs(600),
@@ -38,7 +38,9 @@ fn freed_capacity() {
     };
     let polled = || {
         let asked = Instant::now();
-        let poll = format!("{} buildgovernor status", builder.ssh());
+        let ssh = "ssh -q -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null";
+        let poll =
+            format!("{ssh} -i {ROOT}/key -p {PORT} {} buildgovernor status", builder.address);
         assert!(Command::new("sh").args(["-c", &poll]).output().unwrap().status.success());
         asked.elapsed()
     };
@@ -54,20 +56,20 @@ fn mixed_batch() {
     let big = Builder::start("big", 2, "cpu:4 mem:1");
     let small = Builder::start("small", 3, "cpu:4 mem:256M");
     let dispatcher = Dispatcher::start("one", &[&big, &small]);
-    let time = |round: usize, chooser: Chooser| {
+    let time = |round: usize, options: &str| {
         let sizes = BATCH.iter().flat_map(|(size, count)| vec![size; *count]);
         // Nix goes by name, so each round has another order, and both choosers the same.
         let builds = sizes.enumerate().map(|(index, size)| {
             format!(
-                r#"(derivation {{ name = "job-{}"; system = "x86_64-linux"; builder = "{TOOLS}/sh"; chooser = {}; round = {round};
+                r#"(derivation {{ name = "job-{}"; system = "x86_64-linux"; builder = "{TOOLS}/sh"; stock = {}; round = {round};
                 args = [ "-c" "{TOOLS}/sleep {BUILD_SECONDS}; : >$out" ]; requiredSystemFeatures = [ "mem:{size}" ]; }})"#,
                 (index * (2 * round + 3) + round) % 8,
-                chooser as u8
+                options.is_empty()
             )
         });
         let started = Instant::now();
         let mut client =
-            dispatcher.build_expression(&format!("[ {} ]", String::from_iter(builds)), chooser);
+            dispatcher.build_expression(&format!("[ {} ]", String::from_iter(builds)), options);
         while !client.has_exited() {
             sleep(Duration::from_millis(100));
         }
@@ -76,7 +78,7 @@ fn mixed_batch() {
     };
     let mut ratios: Vec<f64> = Vec::new();
     for round in 0..ROUNDS {
-        let (ours, stock) = (time(round, Chooser::Hook), time(round, Chooser::StockNix));
+        let (ours, stock) = (time(round, &dispatcher.hook_option()), time(round, ""));
         println!("order {round}: {ours:.1?} against {stock:.1?}");
         ratios.push(stock.div_duration_f64(ours));
     }

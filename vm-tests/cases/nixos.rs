@@ -6,6 +6,7 @@ use std::fs;
 use super::nixos_guix_sources::{self as sources, CHECKOUT};
 use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Nix;
+use crate::kit::farm::Builder;
 use crate::kit::nix::{self, Derivation};
 use crate::kit::{
     Build, Outcome, SHARED_DIRECTORY, agent, assert_contains, attempt, sh, wait_until,
@@ -17,6 +18,7 @@ cases![
     every_option_renders_and_text_stays_text.only(Current),
     the_bare_switch_governs_and_a_later_switch_loses_no_build.only(Current),
     a_broken_agent_does_not_stop_a_rebuild.only(Current),
+    a_dispatcher_follows_its_builders.only(Current),
     expanded_features_are_those_that_the_agent_advertises.only(Current),
     test_needs_are_held_only_between_the_check_hooks.only(Current),
 ];
@@ -96,10 +98,11 @@ impl Drop for System {
     fn drop(&mut self) {
         attempt(&format!(
             "set +e
-            systemctl stop buildgovernor-nix-settings.path buildgovernor.service
+            systemctl stop buildgovernor-nix-settings.path buildgovernor.service buildgovernor-fleet.service
             systemctl stop buildgovernor-builds.scope
             umount --lazy /run/buildgovernor/gate
             cd {}; find etc ! -type d -printf '/%p\\n' | xargs rm -f
+            rm -rf /var/lib/buildgovernor-fleet
             rm -rf /run/buildgovernor /run/buildgovernor-nix-settings.seen /etc/systemd/system/buildgovernor*
             systemctl daemon-reload; systemctl reset-failed",
             self.tree
@@ -216,6 +219,21 @@ fn a_broken_agent_does_not_stop_a_rebuild() {
     rebuild.sh("[ ! -e $gate ]");
     rebuild.finish();
     assert_eq!(agent::pid(), 0);
+}
+
+fn a_dispatcher_follows_its_builders() {
+    let builder = Builder::start("big", 2, "cpu:4 mem:512M licence:1");
+    let fleet = format!("{{ enable = true; machines = {:?}; }}", builder.line());
+    let _system = System::boot(&format!("services.buildgovernor.fleet = {fleet};"));
+    nix::assume_daemon_is_fresh();
+    sh("systemctl start buildgovernor-fleet.service");
+    builder.sh("buildgovernor drain");
+
+    let mut build = Nix.submit("licensed", "licence:1");
+    build.client.wait_for_log("licensed is postponed: ssh-ng://root@127.0.0.2:2222: ");
+    builder.sh("buildgovernor undrain");
+    assert!(builder.runs(&mut build));
+    build.finish();
 }
 
 fn expanded_features_are_those_that_the_agent_advertises() {

@@ -2,6 +2,7 @@
 
 (use-modules (buildgovernor configuration)
              (buildgovernor daemon)
+             (buildgovernor fleet)
              (buildgovernor package)
              (buildgovernor service)
              (folding)
@@ -95,6 +96,21 @@
     (test-assert "its user may acquire"
       (string-contains (buildgovernor-configuration->toml config)
                        "\"acquire_users\" = [\"distcc\"]"))))
+
+(test-group "as a dispatcher"
+  (let* ((config (buildgovernor-fleet-configuration
+                  (machines (plain-file "machines" "ssh://big"))))
+         (services (system-services
+                    (cons (service buildgovernor-fleet-service-type config)
+                          %base-services))))
+    (test-assert "Shepherd service"
+      (memq 'buildgovernor-fleet
+            (map shepherd-service-canonical-name (shepherd-services services))))
+    (test-equal "no machine until the file is there"
+      '(())
+      (map (compose primitive-eval gexp->approximate-sexp)
+           (guix-configuration-build-machines
+            (folded-value services guix-service-type))))))
 
 (test-equal "text stays text"
   "\"devices\" = { \"gpu\" = { \"shared\" = [\"/dev/a \\\"b\\\"\"] } }

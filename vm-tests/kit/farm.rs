@@ -7,9 +7,9 @@ use std::path::Path;
 use super::nix::{self, Derivation};
 use super::{Build, Process, Shell, Status, attempt, sh, wait_until};
 
-const ROOT: &str = "/var/lib/farm";
+pub const ROOT: &str = "/var/lib/farm";
 const PROGRAMS: &str = "/opt/vm-tests/product";
-const PORT: u16 = 2222;
+pub const PORT: u16 = 2222;
 
 /// The builders share one kernel, and so one load.
 const ALWAYS_WELL: &str = "[health]\noverload_threshold = false\nmax_memory_pressure = false";
@@ -112,12 +112,6 @@ impl Builder {
         sh(&format!("{} {command}", self.enter))
     }
 
-    /// The command that runs another there over ssh.
-    pub fn ssh(&self) -> String {
-        let unchecked = "-oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null";
-        format!("ssh -q {unchecked} -i {ROOT}/key -p {PORT} {}", self.address)
-    }
-
     pub fn status(&self) -> Status {
         serde_json::from_str(&self.sh("buildgovernor status --json | tr -d ' \\n'")).unwrap()
     }
@@ -141,19 +135,13 @@ impl Builder {
     }
 
     /// With no features: they come from its agent.
-    fn line(&self, host_key: &str) -> String {
+    pub fn line(&self) -> String {
+        let host_key = sh("base64 -w0 /etc/ssh/ssh_host_ed25519_key.pub");
         format!(
             "ssh-ng://root@{}:{PORT} x86_64-linux {ROOT}/key - - - - {host_key}\n",
             self.address
         )
     }
-}
-
-/// Who chooses among the builders.
-#[derive(Clone, Copy)]
-pub enum Chooser {
-    Hook,
-    StockNix,
 }
 
 pub struct Dispatcher {
@@ -166,8 +154,7 @@ impl Dispatcher {
     pub fn start(name: &'static str, builders: &[&Builder]) -> Dispatcher {
         let host = Host::new(name);
         let directory = &host.directory;
-        let host_key = sh("base64 -w0 /etc/ssh/ssh_host_ed25519_key.pub");
-        let lines: String = builders.iter().map(|builder| builder.line(&host_key)).collect();
+        let lines: String = builders.iter().map(|builder| builder.line()).collect();
         fs::write(format!("{directory}/machines"), lines).unwrap();
         let serve = format!("--machines {directory}/machines serve --directory {directory}/fleet");
         let fleet = Process::spawn(name, &format!("buildgovernor fleet {serve}"));
@@ -207,24 +194,23 @@ impl Dispatcher {
 
     pub fn build(&self, derivations: &[&Derivation]) -> Process {
         let list: Vec<_> = derivations.iter().map(|it| it.expression()).collect();
-        self.build_expression(&format!("[ {} ]", list.join(" ")), Chooser::Hook)
+        self.build_expression(&format!("[ {} ]", list.join(" ")), &self.hook_option())
+    }
+
+    pub fn hook_option(&self) -> String {
+        let directory = self.file("");
+        format!("--option build-hook '{PROGRAMS}/buildgovernor build-hook --directory {directory}'")
     }
 
     /// It has no job slots of its own.
-    pub fn build_expression(&self, expression: &str, chooser: Chooser) -> Process {
+    pub fn build_expression(&self, expression: &str, options: &str) -> Process {
         let Host { name, directory } = &self.host;
-        let hook = match chooser {
-            Chooser::Hook => format!(
-                "--option build-hook '{PROGRAMS}/buildgovernor build-hook --directory {directory}/fleet'"
-            ),
-            Chooser::StockNix => String::new(),
-        };
         let machines = self.file("nix-machines");
         Process::spawn(
             name,
             &format!(
                 "nix-build --no-out-link --store {directory}/store -j0 --builders @{machines} \
-                 --option build-poll-interval 1 {hook} -E '{expression}'"
+                 --option build-poll-interval 1 {options} -E '{expression}'"
             ),
         )
     }

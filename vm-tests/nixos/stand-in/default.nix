@@ -70,6 +70,9 @@ let
       section "Service" (
         {
           ExecStart = if service.script == "" then null else "/bin/sh -e ${builtins.toFile name service.script}";
+          Environment =
+            lib.mapAttrsToList (name: value: builtins.toJSON "${name}=${value}") service.environment
+            ++ lib.optional (service.path != [ ]) "PATH=${lib.concatStringsSep ":" (map (it: "${it}/bin") service.path)}";
         }
         // service.serviceConfig
       )

@@ -6,7 +6,7 @@ let
 
   lib = {
     inherit concatStringsSep elem filter head mapAttrs;
-    inherit (modules) mkAfter mkBefore mkDefault mkIf mkOption mkOverride;
+    inherit (modules) mkAfter mkBefore mkDefault mkIf mkMerge mkOption mkOverride;
 
     types = import ./types.nix;
     evalModules = modules.evalModulesWith lib;

@@ -6,6 +6,10 @@ rec {
     _type = "if";
     inherit condition content;
   };
+  mkMerge = contents: {
+    _type = "merge";
+    inherit contents;
+  };
   ranked = rank: content: {
     _type = "ranked";
     inherit rank content;
@@ -37,7 +41,14 @@ rec {
   winners =
     definitions:
     let
-      holding = value: if is "if" value then if value.condition then holding value.content else [ ] else [ value ];
+      holding =
+        value:
+        if is "merge" value then
+          concatMap holding value.contents
+        else if is "if" value then
+          if value.condition then holding value.content else [ ]
+        else
+          [ value ];
       all = map (value: if is "ranked" value then value else ranked 0 value) (concatMap holding definitions);
       best = foldl' (rank: value: if value.rank < rank then value.rank else rank) 9999 all;
       values = catAttrs "content" (filter (value: value.rank == best) all);

@@ -53,6 +53,8 @@ in
     systemd.services = setOf (
       unit
       // {
+        environment = option (attrsOf str) { };
+        path = option (listOf str) [ ];
         script = option types.lines "";
         serviceConfig = section;
         stopIfChanged = option bool true;

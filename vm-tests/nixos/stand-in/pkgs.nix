@@ -32,6 +32,7 @@ let
     buildPackages = pkgs;
     coreutils = "/usr";
     gcc = "/usr";
+    openssh = "/usr";
     stdenv.buildPlatform.canExecute = _: true;
     stdenv.hostPlatform.emulator = _: "env";
 
@@ -57,6 +58,8 @@ let
           PATH = "/usr/bin";
         }
       );
+
+    writeText = name: text: pkgs.runCommandLocal name { inherit text; } ''printf %s "$text" >$out'';
 
     formats.toml = _: {
       type = types.attrsOf tomlValue;
