@@ -46,6 +46,8 @@ fn start_cat(wrapper: &[&str]) -> Child {
         command.args(&words[1..]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     cat.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
     BufReader::new(cat.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    // The kernel reports on a cgroup at most every 10 ms, and a real job outlasts that.
+    thread::sleep(Duration::from_millis(50));
     cat
 }
 
