@@ -101,42 +101,41 @@ fn guix_offloads_to_the_free_host_and_postpones_when_all_are_full() {
     sources::install();
     let (big, small) = builders();
     let dispatcher = Dispatcher::start("one", &[&big, &small]);
-    // All three sign with the one key.
+    // All three sign with the one key, and only the dispatcher has machines.
     sh(&format!(
         "[ -e /etc/guix/signing-key.pub ] || guix archive --generate-key
-        grep -qs \"$(grep -o '#.*#' /etc/guix/signing-key.pub)\" /etc/guix/acl ||
-            guix archive --authorize </etc/guix/signing-key.pub
-        ln -sf {} /etc/guix/machines.scm",
-        dispatcher.file("machines.scm")
+        echo \"(acl (entry $(cat /etc/guix/signing-key.pub) (tag (guix import))))\" >/etc/guix/acl
+        cp /etc/guix/acl /etc/guix/signing-key.* {}",
+        dispatcher.file("")
     ));
     for builder in [&big, &small] {
         builder.serve(
-            "unshare --mount sh -c 'mount --bind /run/buildgovernor/gate/full /dev/full; exec guix-daemon --no-offload'",
+            "unshare --mount sh -c 'mount --bind /run/buildgovernor/gate/full /dev/full
+            exec guix-daemon --no-substitutes'",
         );
     }
-    dispatcher.host.boot("guix-daemon");
+    let as_etc_guix = format!("env GUIX_CONFIGURATION_DIRECTORY={}", dispatcher.file(""));
+    dispatcher.host.boot(&format!("{as_etc_guix} guix-daemon --no-substitutes"));
     let socket = format!("{}/var-guix/daemon-socket/socket", dispatcher.host.directory);
+
+    // The big one has job slots left, and too little memory.
+    let (on_big, on_small) = (big.hold("mem:448M"), small.hold("mem:128M"));
+    dispatcher.wait_for_room_on(&[&big]);
     wait_until("guix-daemon listens", || Path::new(&socket).exists());
-    let build = |name: &str| {
-        let arguments = format!("mem=128M '' 'busybox cat /dev/buildgovernor/grant' {name}");
-        Process::spawn(
-            name,
-            &format!("env GUIX_DAEMON_SOCKET={socket} {} {arguments}", guile("build.scm")),
-        )
-    };
+    let arguments = "mem=128M '' 'busybox cat /dev/buildgovernor/grant' offloaded";
+    let command = format!("env GUIX_DAEMON_SOCKET={socket} {} {arguments}", guile("build.scm"));
+    let mut client = Process::spawn("guix", &command);
+    client.wait_for_log("waiting for locks or build slots");
 
-    let on_big = big.hold("mem:512M");
-    dispatcher.wait_for_room_on(&[&small]);
-    build("first").wait().succeeded().said("to '127.0.0.3'").said("\"mem:128M\"");
-
-    let on_small = small.hold("mem:128M");
-    dispatcher.wait_for_room_on(&[]);
-    let mut second = build("second");
-    second.wait_for_log("waiting for locks or build slots");
-    on_big.finish();
-    second.wait().succeeded().said("to '127.0.0.2'").said("\"mem:128M\"");
     on_small.finish();
-    fs::remove_file("/etc/guix/machines.scm").unwrap();
+    // Each step starts Guix on the builder anew, which is slow under emulation.
+    for step in
+        ["acquired build slot", "sending 2 store items", "drv' to '127.0.0.3'", "\"mem:128M\""]
+    {
+        client.wait_for_log(step);
+    }
+    client.wait().succeeded();
+    on_big.finish();
 }
 
 /// The agent is shown a load of our choosing. The guest has two cores.
