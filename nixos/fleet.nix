@@ -51,10 +51,10 @@ in
     environment.systemPackages = lib.mkIf (cfg.fleet.enable && !cfg.enable) [ cfg.package ];
     systemd.packages = lib.mkIf (cfg.fleet.enable && !cfg.enable) [ cfg.package ];
 
-    nix.extraOptions = lib.concatStringsSep "\n" (
-      lib.optional (cfg.fleet.enable && cfg.fleet.feedNix) "builders = @/var/lib/buildgovernor-fleet/nix-machines"
-      ++ lib.optional cfg.buildHook hookSetting
-    );
+    nix.extraOptions = lib.mkMerge [
+      (lib.mkIf (cfg.fleet.enable && cfg.fleet.feedNix) "builders = @/var/lib/buildgovernor-fleet/nix-machines")
+      (lib.mkIf cfg.buildHook hookSetting)
+    ];
 
     systemd.services = lib.mkMerge [
       (lib.mkIf cfg.fleet.enable {

@@ -10,8 +10,8 @@ mod kit;
 
 mod compare;
 mod devices;
-mod sizing;
 mod fleet;
+mod sizing;
 mod start_up;
 
 fn main() -> std::process::ExitCode {

@@ -6,8 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::locate;
 use crate::agent::{GrantView, HostView, State, Status};
-use crate::feature::MIB;
-use crate::feature::spell_rounded;
+use crate::feature::{MIB, spell_rounded};
 use crate::text::{join, label};
 
 pub async fn status(json: bool) -> Result<()> {

@@ -71,7 +71,10 @@ impl Builder {
         let directory = host.directory.clone();
         let write =
             |name: &str, text: String| fs::write(format!("{directory}/{name}"), text).unwrap();
-        write("config.toml", format!("features = '{features}'\n{ALWAYS_WELL}"));
+        write(
+            "config.toml",
+            format!("features = '{features}'\nhistory = '{directory}/history'\n{ALWAYS_WELL}"),
+        );
         // Two stores that lent out the same build users would kill each other's builds.
         write(
             "etc-nix/nix.conf",
