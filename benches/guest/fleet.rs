@@ -15,7 +15,7 @@ cases![
 ];
 
 /// Long beside the seconds that an emulated ssh and Nix take to start a build.
-const BUILD_SECONDS: u32 = 30;
+const BUILD_SECONDS: u32 = 15;
 const BATCH: [(&str, usize); 3] = [("512M", 2), ("256M", 4), ("128M", 2)];
 const ROUNDS: usize = 3;
 

@@ -18,7 +18,7 @@ builder() {
     printf "features = '$2'\n$3\n" | cat - health >$1.toml
     buildgovernor daemon --config $1.toml -- \
         sh -c "echo \$\$ >$1.pid; echo \$BUILDGOVERNOR_SOCKET >$1.socket; exec sleep 60" &
-    eventually test -s $1.socket
+    echo $! >$1.agent; eventually test -s $1.socket
 }
 hold() {
     on $1 run --need $2 -- sh -c "echo \$\$ >$1-job.pid; exec sleep 60" &
@@ -96,6 +96,14 @@ fn a_host_that_is_dead_or_talks_nonsense_counts_as_full() {
     let jobs = json["builders"].as_array().unwrap().iter().map(|it| it["max_jobs"].as_u64());
     assert_eq!(Vec::from_iter(jobs), [4, 0, 0, 0].map(Some));
     assert!(outcome.stderr.contains("status 75"));
+}
+
+#[test]
+fn a_host_that_falls_silent_counts_as_full_until_it_answers() {
+    let script = "serve; eventually has_jobs '4 2'
+        kill -STOP $(cat big.agent); eventually has_jobs '0 2'
+        kill -CONT $(cat big.agent); eventually has_jobs '4 2'; cat log";
+    assert!(on_farm("big;small", script).stdout.contains("big counts as full: no answer within"));
 }
 
 #[test]

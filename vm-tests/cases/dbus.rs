@@ -18,6 +18,7 @@ cases![
     lease_counts_until_it_is_closed(System, Socket),
     pidfd_is_confined_until_it_exits(System, Socket),
     acquire_names_its_errors,
+    keyed_reservation_is_renewed_and_not_doubled.only(Current),
     reservation_is_claimed_or_expires,
     grants_are_listed_by_the_object_manager,
 ];
@@ -123,6 +124,22 @@ fn reservation_is_claimed_or_expires() {
 
     reserve(500).succeeded();
     agent::wait_for("it expires", Status::is_idle);
+}
+
+fn keyed_reservation_is_renewed_and_not_doubled() {
+    agent::offer(USUAL_OFFER);
+    let call =
+        |arguments: &str| attempt(&format!("busctl call {GOVERNOR} {ROOT} {GOVERNOR} {arguments}"));
+    let reserve = |needs: &str| call(&format!("Reserve 'asua{{sv}}' 1 {needs} 60000 1 key s job"));
+    let token = reserve("mem:512M").succeeded().stdout;
+    assert_eq!(reserve("mem:512M").succeeded().stdout, token);
+    reserve("mem:64M").failed().said("use a key for each job");
+
+    let token = token.split('"').nth(1).unwrap();
+    call(&format!("Renew su {token} 60000")).succeeded().said("true");
+    assert_eq!(agent::status().grants.len(), 1);
+    call(&format!("Renew su {token} 0")).succeeded().said("false");
+    assert!(agent::status().is_idle());
 }
 
 fn grants_are_listed_by_the_object_manager() {

@@ -22,7 +22,8 @@ fn builders() -> (Builder, Builder) {
 }
 
 fn two_nix_dispatchers_send_builds_where_they_fit() {
-    let (big, small) = builders();
+    let (big, mut small) = builders();
+    small.scheme = "ssh";
     let [one, two] = ["one", "two"].map(|name| Dispatcher::start(name, &[&big, &small]));
 
     let mut large = Shell::listen("large");
@@ -58,7 +59,7 @@ fn two_nix_dispatchers_send_builds_where_they_fit() {
 
     let mut late = Shell::listen("late");
     let mut late_client = two.build(&[&Derivation::new("late", "mem:64M")]);
-    late_client.wait_for_log("late is postponed: ssh-ng://root@127.0.0.2:2222: drained; ssh-ng");
+    late_client.wait_for_log("late is postponed: ssh-ng://root@127.0.0.2:2222: drained; ssh:");
     assert!(big.status().is_idle() && !last.has_started());
 
     big.sh("buildgovernor undrain");

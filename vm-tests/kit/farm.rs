@@ -60,6 +60,8 @@ impl Drop for Host {
 pub struct Builder {
     pub host: Host,
     pub address: String,
+    /// Of its store's URI.
+    pub scheme: &'static str,
     /// The prefix that runs a command there.
     enter: String,
 }
@@ -96,7 +98,7 @@ impl Builder {
         let pid = || fs::read_to_string(format!("{directory}/pid"));
         wait_until("its agent is ready", || pid().is_ok());
         let enter = format!("nsenter --mount --target {}", pid().unwrap().trim());
-        let builder = Builder { host, address, enter };
+        let builder = Builder { host, address, scheme: "ssh-ng", enter };
         builder.serve(&format!(
             "sh -c 'mkdir /run/sshd; exec /usr/sbin/sshd -D -f {directory}/sshd_config'"
         ));
@@ -141,8 +143,8 @@ impl Builder {
     pub fn line(&self) -> String {
         let host_key = sh("base64 -w0 /etc/ssh/ssh_host_ed25519_key.pub");
         format!(
-            "ssh-ng://root@{}:{PORT} x86_64-linux {ROOT}/key - - - - {host_key}\n",
-            self.address
+            "{}://root@{}:{PORT} x86_64-linux {ROOT}/key - - - - {host_key}\n",
+            self.scheme, self.address
         )
     }
 }
