@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use rustix::process::{PidfdFlags, pidfd_open};
 use zbus::zvariant::Value;
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::bus::Transport::{self, Socket, System};
