@@ -21,8 +21,8 @@ use policies::{FixedSlots, Governed, LoadThreshold, Policy};
 use workload::Build;
 
 const BUILDS: usize = 10_000;
-/// The policy's constants were chosen on the first five.
-const SEEDS: u64 = 10;
+/// The policy's constants were chosen on other seeds.
+const SEEDS: std::ops::RangeInclusive<u64> = 11..=20;
 
 /// `cargo bench` builds with `cfg(test)`, so the library's tests are compiled here, and not run.
 #[cfg(test)]
@@ -36,8 +36,7 @@ fn main() {
         let mut filters = std::env::args().skip(1).filter(|word| !word.starts_with('-')).peekable();
         filters.peek().is_none() || filters.any(|filter| filter == part)
     };
-    let workloads: Vec<Vec<Build>> =
-        (1..=SEEDS).map(|seed| workload::generate(seed, BUILDS)).collect();
+    let workloads: Vec<Vec<Build>> = SEEDS.map(|seed| workload::generate(seed, BUILDS)).collect();
     if wanted("governed") {
         report("governed", &workloads, Governed::new);
     }
@@ -48,7 +47,7 @@ fn main() {
         report("governed, with no history at all", &unknown, Governed::new);
     }
     if wanted("peers") {
-        for slots in [8, 16, 24, 32, 48, CORES] {
+        for slots in [16, 24, 32, CORES] {
             report(&format!("{slots} fixed slots"), &workloads, || FixedSlots::new(slots));
         }
         report("Guix's load threshold of 0.8, with 64 slots", &workloads, LoadThreshold::new);

@@ -17,7 +17,7 @@ const HEAD_START_PER_PRIORITY: Duration = Duration::from_secs(600);
 const CPU_SECONDS_PER_SECOND_OF_HEAD_START: u32 = 100;
 const MOST_HEAD_START: Duration = Duration::from_secs(60);
 /// A build with no history could be a long one.
-const UNKNOWN_CPU_TIME: Duration = Duration::from_secs(1000);
+const UNKNOWN_CPU_TIME: Duration = Duration::from_secs(300);
 
 /// The needs, and the orders of magnitude of the estimate and of the duration.
 type Lane = (Needs, Option<u32>, Option<u32>);

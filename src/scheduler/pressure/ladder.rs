@@ -9,7 +9,10 @@ use crate::feature::GIB;
 use crate::scheduler::{Grant, Id};
 
 /// The room that is kept for the leader is this, or three times its size, within 3/4 of the pool.
-const LEAST_ROOM_TO_LEAD: u64 = 16 * GIB;
+const LEAST_ROOM_TO_LEAD: u64 = 32 * GIB;
+/// A build under this part of the pool is never frozen for the leader, and an unknown one is
+/// expected to reach it.
+pub(super) const SMALL_PART: u64 = 64;
 const STALLING: f64 = 0.1;
 const THRASHING: f64 = 0.6;
 /// About as fast as one core can fault pages in.
@@ -20,8 +23,8 @@ pub struct Ladder {
     pub plan: Plan,
     pub(super) tracks: BTreeMap<Id, Track>,
     pub(super) foreign_cores: f64,
-    /// What the wild builds may still grow by, besides the leader.
-    pub(super) follower_room: Option<u64>,
+    /// What is left for more unknown builds, if one leads.
+    pub(super) newcomer_room: Option<u64>,
     /// Whether a build of the pool is getting on, so that waiting for it leads somewhere.
     pub(super) has_progress: bool,
     pub(super) is_stalling: bool,
@@ -70,7 +73,7 @@ impl Pool {
     fn hold_on(&self, member: &Member) -> Option<Hold> {
         // A frozen build is thawed only well below the mark, or it would flutter there.
         let slack = if member.was_held { self.bytes / 32 + member.usage.swapped } else { 0 };
-        let is_large = member.is_wild && member.size > self.bytes / 64;
+        let is_large = member.is_wild && member.size > self.bytes / SMALL_PART;
         let to_double =
             if is_large { member.size.min(self.promised.max(self.bytes / 8)) } else { 0 };
         match self.leader.filter(|leader| is_large && leader.id != member.id) {
@@ -100,8 +103,20 @@ impl Pool {
         (self.members.len() > 1 && self.own_room < self.bytes / 2).then_some((member.id, limit))
     }
 
-    fn follower_room(&self) -> Option<u64> {
-        self.follower_share.map(|share| share.saturating_sub(self.followers))
+    /// The followers are taken to double. Newcomers that filled their share would all end up frozen,
+    /// and run one at a time.
+    fn newcomer_room(&self) -> Option<u64> {
+        let leader = self.leader?;
+        let followers =
+            self.members.iter().filter(|member| member.is_wild && member.id != leader.id);
+        let expected = |member: &Member| {
+            if member.is_active {
+                (member.size * 2).max(self.bytes / SMALL_PART)
+            } else {
+                member.size
+            }
+        };
+        Some(self.follower_share?.saturating_sub(followers.map(expected).sum()))
     }
 
     /// How soon builds that grow as fast as they can would reach the next mark.
@@ -109,7 +124,10 @@ impl Pool {
         if self.members.is_empty() {
             return LATEST_LOOK;
         }
-        let for_followers = self.follower_room().filter(|_| self.followers > 0);
+        let for_followers = self
+            .follower_share
+            .filter(|_| self.followers > 0)
+            .map(|share| share.saturating_sub(self.followers));
         let distance =
             self.room.saturating_sub(self.bytes / 8).min(for_followers.unwrap_or(u64::MAX));
         // Of those that keep to their estimates, only one is taken to run away at a time.
@@ -139,7 +157,7 @@ impl Ladder {
             self.tracks.entry(member.id).and_modify(|track| track.allow(member));
         }
         self.foreign_cores = seen.foreign_cores;
-        self.follower_room = pool.follower_room();
+        self.newcomer_room = pool.newcomer_room();
         self.has_progress = active > 0;
         self.is_stalling = seen.stalled >= STALLING;
 

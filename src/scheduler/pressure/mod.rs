@@ -2,8 +2,9 @@
 //!
 //! Without swap, freezing frees nothing. So builds must be stopped while one can still finish: two
 //! that each need two thirds of the pool are both lost once each has half. A build that is unknown,
-//! or far past its estimate, is *wild*. The largest wild build *leads*, and the other wild ones may
-//! grow only while they leave it room to multiply. Whatever does not grow is never frozen.
+//! or far past its estimate, is *wild* until its size settles. The largest wild build *leads*, and
+//! the other wild ones may grow only while they leave it room to multiply. Whatever does not grow
+//! is never frozen.
 //!
 //! When nothing else can run, one frozen build goes on regardless, behind a fence that makes it the
 //! only one that the kernel can kill.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::ladder::SMALL_PART;
 use super::{Hold, Ladder};
 use crate::feature::{CPU, MEM};
 use crate::scheduler::{Grant, Id, Request};
@@ -32,7 +33,7 @@ pub struct Restraints {
     has_progress: bool,
     is_stalling: bool,
     host_room: Option<u64>,
-    follower_room: Option<u64>,
+    newcomer_room: Option<u64>,
     no_core: Option<Restraint>,
 }
 
@@ -45,11 +46,11 @@ impl Ladder {
             promised += unused;
             has_progress |= self.has_progress || track.is_none();
             if grant.request.prediction.is_none() && track.is_none() {
-                unseen_unknowns += unused;
+                unseen_unknowns += unused.max(self.plan.pool_bytes / SMALL_PART);
             }
         }
         let holds = || self.plan.held.iter().filter(|(id, _)| grants.contains_key(id));
-        let for_followers = |room: u64| {
+        let for_newcomers = |room: u64| {
             if holds().next().is_some() { 0 } else { room.saturating_sub(unseen_unknowns) }
         };
         Restraints {
@@ -57,7 +58,7 @@ impl Ladder {
             has_progress,
             is_stalling: self.is_stalling,
             host_room: self.plan.is_squeezed.then(|| self.plan.room.saturating_sub(promised)),
-            follower_room: self.follower_room.map(for_followers),
+            newcomer_room: self.newcomer_room.map(for_newcomers),
             no_core: self.want_of_cores(grants, cores as f64),
         }
     }
@@ -95,7 +96,7 @@ impl Restraints {
         } else if let Some(room) = self.host_room.filter(|room| estimate > *room) {
             Some(Restraint::ForeignMemory(room))
         } else if request.prediction.is_none()
-            && self.follower_room.is_some_and(|room| estimate > room)
+            && self.newcomer_room.is_some_and(|room| estimate > room)
         {
             Some(Restraint::Unknowns)
         } else {

@@ -8,6 +8,7 @@ use crate::scheduler::{Grant, Id};
 
 /// How long a build that uses no CPU is still expected to end, and so return its memory.
 const IDLE_PATIENCE: Duration = Duration::from_secs(20);
+const SOONEST_SETTLED: Duration = Duration::from_secs(60);
 const IDLE_CORES: f64 = 0.02;
 const CPU_WINDOW: Duration = Duration::from_millis(900);
 
@@ -19,6 +20,9 @@ pub(super) struct Track {
     pub cores: Option<f64>,
     window: Window,
     last_active: Duration,
+    first_seen: Duration,
+    /// When it last grew by an eighth, and to what.
+    last_spurt: (Duration, u64),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,10 +59,18 @@ impl Track {
     pub fn new(usage: &Usage, now: Duration) -> Self {
         let window =
             Window { start: now, cpu_demand: usage.cpu_demand.unwrap_or_default(), size: 0 };
-        Self { allowed: 0, cores: None, window, last_active: now }
+        Self {
+            allowed: 0,
+            cores: None,
+            window,
+            last_active: now,
+            first_seen: now,
+            last_spurt: (now, 0),
+        }
     }
 
     pub fn follow(&mut self, member: &mut Member, pool: u64, now: Duration) {
+        member.is_wild &= !self.has_settled(member, now);
         let (Member { usage, size, .. }, window) = (*member, self.window);
         if let Some(cpu_demand) = usage.cpu_demand.filter(|_| now >= window.start + CPU_WINDOW) {
             let cores =
@@ -77,6 +89,16 @@ impl Track {
             self.last_active = now;
         }
         member.is_active = !usage.paused && now < self.last_active + IDLE_PATIENCE;
+    }
+
+    /// Whether it has been free to grow, and has not, for half as long as it took to get this large.
+    fn has_settled(&mut self, member: &Member, now: Duration) -> bool {
+        let (_, reached) = self.last_spurt;
+        if member.was_held || member.usage.paused || member.size > reached + reached / 8 {
+            self.last_spurt = (now, member.size.max(reached));
+        }
+        let (spurt, _) = self.last_spurt;
+        now >= spurt + SOONEST_SETTLED.max(spurt.saturating_sub(self.first_seen) / 2)
     }
 
     /// For a build that is not frozen.

@@ -131,6 +131,15 @@ fn a_follower_is_frozen_while_the_leader_can_still_finish() {
 }
 
 #[test]
+fn a_leader_that_has_stopped_growing_is_kept_no_room() {
+    let mut host = with_unknowns(2);
+    assert_eq!(host.look(&[(0, 300), (1, 290)]).held, [(1, Hold::Behind(0))].into());
+    host.now += Duration::from_secs(61);
+    host.running.get_mut(&0).unwrap().cpu_demand = Some(host.now);
+    assert_eq!(host.look(&[]).held, [].into());
+}
+
+#[test]
 fn tokens_are_withheld_and_frozen_builds_swapped_out_as_the_pool_fills() {
     let mut host = with_unknowns(2);
     host.seen.has_swap = true;
