@@ -55,8 +55,7 @@ impl<'a> Host<'a> {
             * (self.running[&index].cpu_done / (build.ramp * build.cpu_seconds)).min(1.0)
     }
 
-    /// A build that is killed is submitted again, so every policy finishes the same work.
-    pub fn run(mut self, policy: &mut impl Policy) -> Totals {
+    pub fn run<P: Policy>(mut self, policy: &mut P) -> Totals {
         (0..self.builds.len()).for_each(|index| policy.submit(index, None, &mut self));
         let (mut left, mut killed) = (self.builds.len(), 0);
         while left > 0 {
@@ -67,7 +66,11 @@ impl<'a> Host<'a> {
                 self.running.remove(&victim);
                 killed += 1;
                 policy.ended(victim, &mut self);
-                policy.submit(victim, Some(peak), &mut self);
+                if P::TRIES_AGAIN {
+                    policy.submit(victim, Some(peak), &mut self)
+                } else {
+                    left -= 1
+                }
             }
             let is_done = |(index, run): (&usize, &Running)| {
                 (run.cpu_done >= self.builds[*index].cpu_seconds - 1e-6).then_some(*index)

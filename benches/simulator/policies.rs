@@ -13,6 +13,10 @@ use crate::scheduler::{
 const STEP_SECONDS: f64 = 1.0;
 
 pub trait Policy {
+    /// With fixed slots, large builds that are tried again can kill each other for ever. So those
+    /// policies lose a killed build, and are spared the rest of its time.
+    const TRIES_AGAIN: bool = false;
+
     /// `killed_at` is the memory that the build had when an earlier try was killed.
     fn submit(&mut self, index: usize, killed_at: Option<f64>, host: &mut Host<'_>);
     fn ended(&mut self, _index: usize, _host: &mut Host<'_>) {}
@@ -45,6 +49,8 @@ impl Governed {
 }
 
 impl Policy for Governed {
+    const TRIES_AGAIN: bool = true;
+
     fn submit(&mut self, index: usize, killed_at: Option<f64>, host: &mut Host<'_>) {
         let kill = |bytes: f64| Sample {
             peak_bytes: bytes as u64,

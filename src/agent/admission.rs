@@ -142,6 +142,7 @@ impl Agent {
             self.ended.drain(..self.ended.len().saturating_sub(STORIES_KEPT));
         }
         if self.scheduler.is_anyone_waiting() || !self.scheduler.plan().held.is_empty() {
+            self.limit_pool();
             self.look();
         }
         self.feed(Event::Ended(id));

@@ -110,10 +110,8 @@ impl Agent {
             }
         }
         if let Some(of_running_builds) = tmpfs_in_pool {
-            // What finished builds left in a tmpfs stays charged to the pool.
-            let left_behind =
+            seen.left_behind =
                 pool.memory().map_or(0, |memory| memory.tmpfs.saturating_sub(of_running_builds));
-            seen.pool_bytes = seen.pool_bytes.saturating_sub(left_behind);
             seen.stalled = pool.memory_stall().unwrap_or(0.0);
             seen.foreign_cores = self.foreign_cores(now);
         }

@@ -56,7 +56,7 @@ impl Relief {
         wanted.retain(|pid| now < *self.benched.entry(*pid).or_insert(now) + LONGEST_BENCHING);
         // A process that has just ended is the usual failure, and any other leaves the next rung.
         wanted.retain(|pid| frozen.contains(pid) || cgroup.bench(*pid).is_ok());
-        frozen.difference(&wanted).for_each(|pid| drop(cgroup.unbench(*pid)));
+        frozen.difference(&wanted).for_each(|pid| cgroup.unbench(*pid));
         wanted.len()
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use super::Cgroup;
 
-/// Always frozen. It has no controllers, so what is in it stays under the build's limits.
+/// It has no controllers, so what is in it stays under the build's limits.
 const BENCH: &str = "benched";
 
 impl Cgroup {
@@ -13,11 +13,24 @@ impl Cgroup {
         let bench = self.bench_cgroup().ok_or(io::ErrorKind::Unsupported)?;
         bench.create()?;
         bench.freeze()?;
-        if self.holds(pid) { bench.attach_pid(pid) } else { Ok(()) }
+        // One in a cgroup of the build's own making could not be put back there.
+        let own = self
+            .unified()
+            .map(|branch| branch.read("cgroup.procs"))
+            .transpose()?
+            .unwrap_or_default();
+        if own.lines().any(|line| line.parse() == Ok(pid)) {
+            bench.attach_pid(pid)
+        } else {
+            Err(io::ErrorKind::NotFound.into())
+        }
     }
 
-    pub fn unbench(&self, pid: u32) -> io::Result<()> {
-        self.tracker_only().attach_pid(pid)
+    pub fn unbench(&self, pid: u32) {
+        // It cannot come back if the build has given controllers to cgroups of its own.
+        if self.tracker_only().attach_pid(pid).is_err() && self.benched().contains(&pid) {
+            self.bench_cgroup().inspect(|bench| drop(bench.thaw()));
+        }
     }
 
     pub fn benched(&self) -> Vec<u32> {
@@ -25,7 +38,7 @@ impl Cgroup {
     }
 
     pub fn unbench_all(&self) {
-        self.benched().into_iter().for_each(|pid| drop(self.unbench(pid)));
+        self.benched().into_iter().for_each(|pid| self.unbench(pid));
     }
 
     /// Blocks until the kernel has written out what it can.

@@ -120,6 +120,12 @@ impl Tree {
         }
     }
 
+    /// Lets the running builds of the pool go on, and leaves the line as it is.
+    pub fn release_pool(&self) {
+        self.lift_relief();
+        self.pool().children().iter().for_each(|(_, build)| drop(build.thaw()));
+    }
+
     /// For when no agent is left to thaw anything.
     pub fn release_builds(&self) {
         self.lift_relief();

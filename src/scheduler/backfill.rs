@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::request::Position;
-use super::{Grant, Id, Request, Scheduler};
+use super::{Grant, Id, Request, Restraint, Scheduler};
 use crate::feature::{Amounts, MEM};
 
 /// How much longer than last time a build is taken to last, when it wants to slip in.
@@ -71,8 +71,19 @@ impl<'a> Backfill<'a> {
         })
     }
 
-    pub fn hold_room_for(&mut self, id: Id, request: &Request, base: &Amounts) {
+    pub fn hold_room_for(
+        &mut self,
+        id: Id,
+        request: &Request,
+        base: &Amounts,
+        restraint: Option<Restraint>,
+    ) {
         self.pass_entries_before(request.position(id));
+        // It waits for the pool to empty, which smaller builds could put off for ever.
+        if let Some(Restraint::ForeignMemory(_)) = restraint {
+            self.room.insert(MEM.to_owned(), (0, id));
+            self.gap = Some(Duration::ZERO);
+        }
         if self.scheduler.is_under_ceilings(request) && self.hold(request.position(id), base) {
             self.gap = self.gap.or_else(|| Some(self.gap_before(id, request, base)));
         }

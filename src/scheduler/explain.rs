@@ -96,14 +96,14 @@ impl Scheduler {
     }
 
     fn waiter_in_the_way(&self, id: Id, request: &Request) -> Option<Id> {
-        let mut backfill = Backfill::new(self);
+        let (mut backfill, restraints) = (Backfill::new(self), self.restraints());
         let is_ahead =
             |(other, waiting): &(Id, &Request)| waiting.position(*other) < request.position(id);
         for (index, (older, waiting)) in self.queue.heads().take_while(is_ahead).enumerate() {
             if index + 1 == BACKFILL_DEPTH || Queue::share_a_lane(waiting, request) {
                 return Some(older);
             }
-            backfill.hold_room_for(older, waiting, &waiting.base());
+            backfill.hold_room_for(older, waiting, &waiting.base(), restraints.on(waiting));
         }
         backfill.delayed_by(id, request)
     }

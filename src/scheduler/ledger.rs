@@ -80,6 +80,8 @@ pub(super) struct Ledger {
     pub grants: BTreeMap<Id, Grant>,
     held: Amounts,
     pub free_disk: Option<u64>,
+    /// It takes nothing from a declared build, unless the pool has to shrink around running ones.
+    pub left_in_pool: u64,
 }
 
 impl Ledger {
@@ -90,6 +92,7 @@ impl Ledger {
             grants: BTreeMap::new(),
             held: Amounts::default(),
             free_disk: None,
+            left_in_pool: 0,
         }
     }
 
@@ -159,7 +162,9 @@ impl Ledger {
             .filter(|(id, _)| counts(*id))
             .map(|(_, grant)| grant.excess_memory())
             .sum();
-        free.subtract(&Amounts::from_iter([(MEM, excess)]));
+        let has_pool = || self.grants().any(|(id, grant)| grant.request.is_elastic() && counts(id));
+        let left = if self.left_in_pool > 0 && has_pool() { self.left_in_pool } else { 0 };
+        free.subtract(&Amounts::from_iter([(MEM, excess + left)]));
         free
     }
 

@@ -146,6 +146,7 @@ impl Scheduler {
                 for (id, usage) in &seen.builds {
                     self.ledger.observe(*id, with_margin(usage.resident + usage.swapped));
                 }
+                self.ledger.left_in_pool = seen.left_behind;
                 self.ladder.look(&seen, &self.ledger.grants, now);
             }
             Event::DiskFree(bytes) => self.ledger.free_disk = Some(bytes),
@@ -235,10 +236,10 @@ impl Scheduler {
         &self.ladder.plan
     }
 
-    /// Whether `reservation` holds all that `request` would take.
+    /// Whether `reservation` holds all that `request` declares.
     pub fn covers(&self, reservation: Id, request: &Request) -> bool {
         self.grant(reservation).is_some_and(|grant| {
-            request.base().iter().all(|(name, amount)| amount <= grant.held.get(name))
+            request.needs.base.counted().iter().all(|(name, amount)| amount <= grant.held.get(name))
         })
     }
 
@@ -256,15 +257,18 @@ impl Scheduler {
     }
 
     /// Only a request that the reservation covers keeps its place; a larger one joins the line.
-    fn claim(&mut self, id: Id, mut request: Request, reservation: Id, actions: &mut Vec<Action>) {
+    fn claim(&mut self, id: Id, request: Request, reservation: Id, actions: &mut Vec<Action>) {
         if self.expiries.contains_key(&reservation) {
             let covered = self.covers(reservation, &request);
             self.forget(reservation);
+            // A guess that has grown since must not cost it what it was promised.
+            let (mut claim, free) = (request.clone(), self.ledger.free());
+            claim.estimate.clamp_to(&free);
             if covered
-                && self.vet(&mut request).is_ok()
-                && self.has_space_for(&request, &request.base(), &self.ledger.free())
+                && self.vet(&mut claim).is_ok()
+                && self.has_space_for(&claim, &claim.base(), &free)
             {
-                return self.admit(id, request, actions);
+                return self.admit(id, claim, actions);
             }
         }
         self.submit(id, request, actions);
@@ -317,13 +321,14 @@ impl Scheduler {
         let mut backfill = Backfill::new(self);
         for (id, request) in self.queue.heads().take(BACKFILL_DEPTH) {
             let base = request.base();
-            if restraints.on(request).is_none()
+            let restraint = restraints.on(request);
+            if restraint.is_none()
                 && self.has_space_for(request, &base, &free)
                 && backfill.delayed_by(id, request).is_none()
             {
                 return Some(id);
             }
-            backfill.hold_room_for(id, request, &base);
+            backfill.hold_room_for(id, request, &base, restraint);
         }
         None
     }

@@ -92,7 +92,8 @@ pub(super) fn agent_left(shared: &Arc<Shared>) {
 
 pub(super) fn release_waiting_builds(shared: &Shared) {
     let state = shared.lock();
-    if state.when_stopped == WhenStopped::Open {
-        state.tree.release_builds();
+    match state.when_stopped {
+        WhenStopped::Open => state.tree.release_builds(),
+        WhenStopped::Closed => state.tree.release_pool(),
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::track::{Member, Track};
 use super::{Hold, LATEST_LOOK, Observation, Plan, SOONEST_LOOK};
-use crate::feature::GIB;
+use crate::feature::{GIB, MEM};
 use crate::scheduler::{Grant, Id};
 
 /// The room that is kept for the leader is this, or three times its size, within 3/4 of the pool.
@@ -13,6 +13,8 @@ const LEAST_ROOM_TO_LEAD: u64 = 32 * GIB;
 /// A build under this part of the pool is never frozen for the leader, and an unknown one is
 /// expected to reach it.
 pub(super) const SMALL_PART: u64 = 64;
+/// A grant outside the pool may be a server's, and never end.
+const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_secs(2 * 3600);
 const STALLING: f64 = 0.1;
 const THRASHING: f64 = 0.6;
 /// About as fast as one core can fault pages in.
@@ -48,7 +50,7 @@ struct Pool {
 impl Pool {
     fn new(members: Vec<Member>, seen: &Observation) -> Self {
         let resident: u64 = members.iter().map(|member| member.usage.resident).sum();
-        let own_room = seen.pool_bytes.saturating_sub(resident);
+        let own_room = seen.pool_bytes.saturating_sub(resident + seen.left_behind);
         let room = own_room.min(seen.host_room.unwrap_or(u64::MAX));
         let bytes = resident + room;
         let wild = || members.iter().filter(|member| member.is_wild);
@@ -90,6 +92,12 @@ impl Pool {
         let is_past = |member: &Member| member.is_active && member.size > member.estimate;
         let left = 4.0 * self.room as f64 / self.bytes.max(1) as f64;
         if self.members.iter().any(is_past) { (1.0 - left).max(0.0) } else { 0.0 }
+    }
+
+    /// One that keeps to its estimate is left alone until the pool is nearly full.
+    fn is_crowded_by(&self, member: &Member) -> bool {
+        let is_unforeseen = member.is_wild || member.size > member.estimate;
+        member.size > self.room && (is_unforeseen || self.room < self.bytes / 16)
     }
 
     /// Short of the pool's limit, so that it is met first. It never closes in on what the build has
@@ -147,12 +155,26 @@ impl Ladder {
             .filter_map(|member| Some((member.id, pool.hold_on(member)?)))
             .collect();
         let active = pool.members.iter().filter(|member| member.is_active).count();
-        let mut front = pool.leader.filter(|leader| !held.contains_key(&leader.id));
-        if !others_are_active && active == held.len() {
+        if active == held.len() {
             let frozen = pool.members.iter().filter(|member| held.contains_key(&member.id));
-            front = frozen.max_by_key(|member| (member.is_wild, member.size)).copied();
-            held.retain(|id, _| front.is_none_or(|member| member.id != *id));
+            let first = frozen.max_by_key(|member| (member.is_wild, member.size));
+            // What the others return may still save it, so it waits for them at the very end.
+            let goes_on = |member: &&Member| {
+                let since = self.tracks.get(&member.id).and_then(|track| track.first_held);
+                !others_are_active
+                    || pool.room > pool.bytes / 16
+                    || since.is_some_and(|since| now >= since + LONGEST_WAIT_FOR_OTHERS)
+            };
+            if let Some(member) = first.filter(goes_on) {
+                held.remove(&member.id);
+            }
         }
+        // The leader, or else the largest build while it alone runs.
+        let largest =
+            pool.members.iter().filter(|member| member.is_active).max_by_key(|member| member.size);
+        let alone = largest.filter(|_| active == held.len() + 1).copied();
+        let front =
+            pool.leader.into_iter().chain(alone).find(|member| !held.contains_key(&member.id));
         for member in pool.members.iter().filter(|member| !held.contains_key(&member.id)) {
             self.tracks.entry(member.id).and_modify(|track| track.allow(member));
         }
@@ -172,7 +194,7 @@ impl Ladder {
             room: pool.room,
             is_squeezed: pool.room < pool.own_room,
             withheld: pool.shortage().max(if self.is_stalling { 0.5 } else { 0.0 }),
-            thinned: front.filter(|member| member.size > pool.room).map(|member| member.id),
+            thinned: front.filter(|member| pool.is_crowded_by(member)).map(|member| member.id),
             swap_out: held
                 .keys()
                 .copied()
@@ -193,7 +215,10 @@ impl Ladder {
         now: Duration,
     ) -> (Vec<Member>, bool) {
         self.tracks.retain(|id, _| grants.contains_key(id));
-        let (mut members, mut others_are_active): (Vec<Member>, bool) = (Vec::new(), false);
+        let mut members: Vec<Member> = Vec::new();
+        // A lease or a reservation has no processes to look at, and returns its memory all the same.
+        let mut unseen = grants.iter().filter(|(id, _)| !seen.builds.contains_key(id));
+        let mut others_are_active = unseen.any(|(_, grant)| grant.cap(MEM).is_some());
         for (id, usage) in &seen.builds {
             let Some(grant) = grants.get(id) else { continue };
             let mut member = Member::new(*id, *usage, grant, self.plan.held.contains_key(id));

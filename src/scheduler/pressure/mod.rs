@@ -45,6 +45,8 @@ pub struct Observation {
     pub builds: BTreeMap<Id, Usage>,
     /// The limit around the builds that declare no memory.
     pub pool_bytes: u64,
+    /// What finished builds left in a tmpfs, which stays charged to the pool.
+    pub left_behind: u64,
     /// What the host can still give, whoever has the rest.
     pub host_room: Option<u64>,
     /// The cores that are busy with work that is not ours.

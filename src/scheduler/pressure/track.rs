@@ -18,6 +18,7 @@ pub(super) struct Track {
     pub allowed: u64,
     /// Absent until it has been watched for a window, and while a wild build grows fast.
     pub cores: Option<f64>,
+    pub first_held: Option<Duration>,
     window: Window,
     last_active: Duration,
     first_seen: Duration,
@@ -62,6 +63,7 @@ impl Track {
         Self {
             allowed: 0,
             cores: None,
+            first_held: None,
             window,
             last_active: now,
             first_seen: now,
@@ -83,6 +85,7 @@ impl Track {
                 self.last_active = now;
             }
         }
+        self.first_held = self.first_held.or(member.was_held.then_some(now));
         let has_grown = size > self.allowed + MIB.max(pool / 4096);
         member.wants_more = !usage.paused && (member.was_held || has_grown);
         if member.wants_more {

@@ -183,3 +183,59 @@ fn only_a_build_that_thrashes_alone_in_a_full_pool_is_killed_by_us() {
     host.seen.has_swap = true;
     assert_eq!(host.look(&[]).kill, None);
 }
+
+#[test]
+fn a_known_build_that_has_stopped_growing_at_the_limit_is_still_dealt_with() {
+    let mut host = Host::new();
+    let history = [sample(800, 1)];
+    let request = host
+        .scheduler
+        .size(Needs::default(), Applicant { history: &history, ..Applicant::default() });
+    host.send(Event::Submitted { id: 0, request });
+    assert_eq!(host.look(&[(0, 800)]).thinned, None);
+    host.look(&[(0, 1020)]);
+    host.seen.stalled = 0.9;
+    let quiet = host.look(&[]);
+    assert_eq!((quiet.thinned, quiet.kill), (Some(0), Some(0)));
+}
+
+#[test]
+fn a_full_pool_waits_for_a_lease_but_not_for_ever() {
+    let mut host = Host::new();
+    host.seen.pool_bytes = 512 * MIB;
+    host.submit(0, "mem:512M");
+    host.submit(1, "");
+    host.running.remove(&0);
+    assert_eq!(host.look(&[(1, 470)]).held, [].into());
+    assert_eq!(host.look(&[(1, 500)]).held, [(1, Hold::NoRoom)].into());
+    for (hours, held) in [(0, 1), (1, 1), (1, 0)] {
+        host.now += Duration::from_secs(hours * 3600);
+        assert_eq!(host.look(&[]).held.len(), held);
+    }
+}
+
+#[test]
+fn files_left_in_the_pool_keep_a_declared_build_waiting_only_while_the_pool_is_in_use() {
+    let mut host = with_unknowns(1);
+    host.seen.left_behind = 400 * MIB;
+    host.look(&[]);
+    host.submit(1, "mem:768M");
+    assert_eq!(host.scheduler.waiting(), 1);
+    host.send(Event::Ended(0));
+    assert_eq!(host.scheduler.waiting(), 0);
+}
+
+#[test]
+fn small_builds_do_not_pass_one_that_other_programs_keep_out() {
+    let mut host = with_unknowns(1);
+    host.seen.host_room = Some(400 * MIB);
+    host.look(&[]);
+    for (id, mebibytes) in [(1, 500), (2, 10)] {
+        let history = [sample(mebibytes, 1)];
+        let request = host
+            .scheduler
+            .size(Needs::default(), Applicant { history: &history, ..Applicant::default() });
+        host.send(Event::Submitted { id, request });
+    }
+    assert_eq!(host.obstacle(2), Obstacle::Behind(1));
+}

@@ -86,6 +86,23 @@ fn only_a_build_that_ends_in_time_takes_the_room_of_the_first_in_line() {
 }
 
 #[test]
+fn an_estimate_that_has_grown_does_not_forfeit_a_reservation() {
+    let mut scheduler = Scheduler::new(capacity("gpu:1 mem:8"));
+    let reservation = Request { expires: Some(Duration::MAX), ..request(&scheduler, "gpu:1") };
+    scheduler.handle(Event::Submitted { id: 1, request: reservation }, Duration::ZERO);
+    submit(&mut scheduler, 2, "mem:7", Applicant::default());
+    assert_eq!(submit(&mut scheduler, 3, "gpu:1", Applicant::default()), []);
+    let history = [sample(2000, 1)];
+    let request =
+        scheduler.size(Needs::of("gpu:1"), Applicant { history: &history, ..Applicant::default() });
+    assert_eq!(
+        scheduler.handle(Event::Claimed { id: 4, request, reservation: 1 }, Duration::ZERO),
+        [Admit(4)]
+    );
+    assert_eq!(scheduler.remaining().get("mem"), 0);
+}
+
+#[test]
 fn disk_is_admitted_against_free_space() {
     let mut scheduler = Scheduler::new(capacity("disk:100"));
     scheduler.handle(Event::DiskFree(10 * GIB), Duration::ZERO);
