@@ -115,8 +115,9 @@ impl Sample {
             each_more = each_more.max(Some(self.largest_process_bytes));
         }
         let Some(each_more) = each_more else { return self.peak_bytes };
-        // One that left cores unused would not use more either.
-        let jobs = if width < self.cores { jobs.min(width) } else { jobs };
+        // One that left cores unused would not use more either. Jobs that were frozen early may
+        // have been too small to be counted.
+        let jobs = if width < self.cores && !self.was_thinned { jobs.min(width) } else { jobs };
         one_job.saturating_add(each_more.saturating_mul(jobs.saturating_sub(1)))
     }
 }

@@ -95,6 +95,10 @@ impl Snapshot {
         for directory in ["/etc", "/usr/local", "/usr/share/dbus-1"] {
             snapshot.add(Path::new(directory));
         }
+        // The system's own tools keep these copies whenever an account changes.
+        for backup in ["/etc/passwd-", "/etc/shadow-", "/etc/group-", "/etc/gshadow-"] {
+            snapshot.0.remove(Path::new(backup));
+        }
         snapshot
     }
 

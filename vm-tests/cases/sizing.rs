@@ -126,10 +126,11 @@ fn disk_waits_for_free_space() {
 
 fn a_parallel_compile_takes_turns_and_then_gets_fewer_cores() {
     agent::offer(USUAL_OFFER);
-    let project = [mix::c_project("project", 2, 290)];
+    let project = [mix::c_project("project", 4, 290)];
     let first = mix::build(&project, 1, "");
     assert_eq!(first.lost, 0);
     assert_contains(&first.log, "cores 2");
+    assert_contains(&first.log, "its largest processes now take turns");
     let second = mix::build(&project, 2, "");
     assert_eq!(second.lost, 0);
     assert_contains(&second.log, "it gets 1 of 2 cores");

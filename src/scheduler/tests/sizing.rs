@@ -58,6 +58,13 @@ fn cores_are_lowered_only_where_memory_grows_with_them() {
     let link = size("", 1, 4 * GIB);
     assert_eq!((link.job_limit(), link.estimate.get("mem")), (None, 4 * GIB));
     assert_eq!(size("cpu:4", 4, GIB).job_limit(), None);
+    let thinned = Sample {
+        large_processes: 1,
+        largest_process_bytes: GIB,
+        was_thinned: true,
+        ..sample(1024, 1)
+    };
+    assert_eq!(estimate_memory(&[thinned], 2), Some(2304 * MIB));
 }
 
 #[test]
