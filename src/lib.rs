@@ -15,6 +15,7 @@ mod gate;
 mod history;
 mod host;
 mod jobserver;
+mod rate;
 mod sandbox;
 mod scheduler;
 mod text;

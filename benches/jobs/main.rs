@@ -7,7 +7,9 @@ use std::time::Instant;
 use std::{env, fs, thread};
 
 const GOVERNOR: &str = env!("CARGO_BIN_EXE_buildgovernor");
-const ROUNDS: usize = 3;
+const HEATS: usize = 2;
+const ROUNDS: usize = 7;
+const FUNCTIONS_PER_FILE: usize = 120;
 
 #[derive(Clone, Copy)]
 enum Shape {
@@ -17,7 +19,12 @@ enum Shape {
     Narrow(usize),
 }
 
-#[derive(Clone, Copy, PartialEq)]
+struct Timing {
+    seconds: f64,
+    busy_cores: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
 enum Setting {
     Fixed { jobs: usize, cores: usize },
     Governed,
@@ -54,26 +61,39 @@ fn compare(mix: &str, shapes: &[Shape], cores: usize) {
     let fixed = fixed
         .filter(|(jobs, each)| jobs * each >= cores)
         .map(|(jobs, cores)| Setting::Fixed { jobs, cores });
-    let mut best: Vec<(Setting, f64)> =
-        fixed.chain([Setting::Governed]).map(|setting| (setting, f64::MAX)).collect();
-    for _ in 0..ROUNDS {
-        best.iter_mut()
-            .for_each(|(setting, seconds)| *seconds = seconds.min(build_all(&projects, *setting)));
-    }
-    let (_, governed) = best.pop().unwrap();
-    for (setting, seconds) in &best {
-        if let Setting::Fixed { jobs, cores } = setting {
-            println!("{mix}: {jobs} at a time with -j{cores}: {seconds:.2} s");
-        }
-    }
-    let fastest = best.iter().map(|(_, seconds)| *seconds).fold(f64::MAX, f64::min);
+    let best_of_heats = |setting: Setting| {
+        let heats = (0..HEATS).map(|_| build_all(&projects, setting).seconds);
+        (setting, heats.fold(f64::MAX, f64::min))
+    };
+    let (best, _) = fixed.map(best_of_heats).min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
+    // The winner's own time was picked for being low, so it runs again, in turns with the agent.
+    let round = |index: usize| {
+        let mut settings = [Setting::Governed, best];
+        settings.rotate_left(index % 2);
+        let mut timings = settings.map(|setting| build_all(&projects, setting));
+        timings.rotate_left(index % 2);
+        timings
+    };
+    let rounds: Vec<[Timing; 2]> = (0..ROUNDS).map(round).collect();
+    let spread = |figure: fn(&[Timing; 2]) -> f64| {
+        let mut figures: Vec<f64> = rounds.iter().map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        format!("{:.3} ({:.3} to {:.3})", figures[ROUNDS / 2], figures[0], figures[ROUNDS - 1])
+    };
     println!(
-        "=> {mix}: governed {governed:.2} s, {:.3} of the best fixed setting",
-        governed / fastest
+        "=> {mix}: {} times as long as {best:?}; cores busy: {} against {}",
+        spread(|[ours, peer]| ours.seconds / peer.seconds),
+        spread(|[ours, _]| ours.busy_cores),
+        spread(|[_, peer]| peer.busy_cores),
     );
 }
 
-fn build_all(projects: &[PathBuf], setting: Setting) -> f64 {
+fn cpu_seconds_of_children() -> f64 {
+    let stat = procfs::process::Process::myself().unwrap().stat().unwrap();
+    (stat.cutime + stat.cstime) as f64 / procfs::ticks_per_second() as f64
+}
+
+fn build_all(projects: &[PathBuf], setting: Setting) -> Timing {
     let (workers, words): (usize, Vec<String>) = match setting {
         Setting::Fixed { jobs, cores } => (jobs, vec!["make".into(), format!("-j{cores}")]),
         Setting::Governed => {
@@ -82,7 +102,7 @@ fn build_all(projects: &[PathBuf], setting: Setting) -> f64 {
     };
     let queue = Mutex::new(projects.iter());
     let next = || queue.lock().unwrap().next();
-    let started = Instant::now();
+    let (started, cpu_before) = (Instant::now(), cpu_seconds_of_children());
     thread::scope(|scope| {
         for _ in 0..workers {
             scope.spawn(|| {
@@ -98,7 +118,8 @@ fn build_all(projects: &[PathBuf], setting: Setting) -> f64 {
             });
         }
     });
-    started.elapsed().as_secs_f64()
+    let seconds = started.elapsed().as_secs_f64();
+    Timing { seconds, busy_cores: (cpu_seconds_of_children() - cpu_before) / seconds }
 }
 
 fn write_project(parent: &Path, index: usize, shape: Shape) -> PathBuf {
@@ -112,8 +133,11 @@ fn write_project(parent: &Path, index: usize, shape: Shape) -> PathBuf {
     };
     let mut makefile = String::from("CFLAGS = -O2\nall:\n");
     for file in 0..files {
-        fs::write(directory.join(format!("f{file}.c")), (0..250).map(function).collect::<String>())
-            .unwrap();
+        fs::write(
+            directory.join(format!("f{file}.c")),
+            (0..FUNCTIONS_PER_FILE).map(function).collect::<String>(),
+        )
+        .unwrap();
         makefile += &format!("all: f{file}.o\n");
         if matches!(shape, Shape::Narrow(_)) && file > 0 {
             makefile += &format!("f{file}.o: f{}.o\n", file - 1);

@@ -85,6 +85,9 @@ impl Agent {
             self.condemn_for_memory(id, cause, &victim);
         }
         if has_ended {
+            if self.builds.get(&id).is_some_and(|it| !it.exit.is_some_and(|exit| exit.success())) {
+                self.explain_refused_forks(id);
+            }
             self.end(id);
         }
     }

@@ -16,6 +16,7 @@ use crate::cgroup::{Cgroup, Place, Tree, Watch};
 use crate::device::Access;
 use crate::feature::Needs;
 use crate::host::{self, Process, ProcessIdentity};
+use crate::jobserver::FifoRecord;
 use crate::sandbox::{Bind, Log, LogIdentity};
 use crate::scheduler::{Holding, Id, Overrides, Request};
 
@@ -75,6 +76,22 @@ pub(super) struct Record {
     pub overrides: Overrides,
     pub set_by: Option<u32>,
     pub paused_by: Option<u32>,
+    /// The running build that asked for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Id>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub guests: Vec<Guest>,
+    /// Its jobserver's, oldest first. `tokens_issued` counts those of the last.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fifos: Vec<FifoRecord>,
+}
+
+/// Another sandbox that shares a build's grant.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Guest {
+    pub process: ProcessIdentity,
+    pub source: Source,
+    pub mounts: Vec<Bind>,
 }
 
 impl Record {
@@ -175,6 +192,12 @@ impl Agent {
             });
         }
         self.builds.entry(id).or_insert(build)
+    }
+
+    /// Whether `pid` is the first process of a request.
+    pub(super) fn is_tracked(&self, pid: u32) -> bool {
+        let mut processes = self.builds.values().filter_map(|build| build.process.as_ref());
+        processes.any(|known| known.pid() == pid && known.is_alive())
     }
 
     pub(super) fn save(&self, id: Id) {

@@ -4,14 +4,16 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::unistd::Group;
 
-use super::build::Build;
 use super::learning::Petition;
 use super::{Agent, Source};
-use crate::feature::{CPU, MEM, Needs};
+use crate::feature::Needs;
 use crate::history::{Key, package_of};
 use crate::host::{self, Process};
 use crate::scheduler::{Id, Request};
 use crate::text::label;
+
+/// Of all clients together. Each costs a few descriptors, and sandboxes must still get theirs.
+const MAX_REQUESTS: usize = 50_000;
 
 /// As the kernel or the bus reports it.
 #[derive(Clone, Debug)]
@@ -58,7 +60,7 @@ pub enum Verdict {
 
 impl Caller {
     /// Root, or whoever runs an agent that is not root's.
-    fn is_operator(&self) -> bool {
+    pub fn is_operator(&self) -> bool {
         self.uid == 0 || self.uid == rustix::process::geteuid().as_raw()
     }
 
@@ -103,6 +105,10 @@ impl Agent {
             process.as_ref().and_then(|process| self.site.tree.build_of(process.pid()))
         {
             return self.draw_on(parent, &needs);
+        }
+        self.check_room_for_request(caller)?;
+        if process.as_ref().is_some_and(|process| self.is_tracked(process.pid())) {
+            return Err(Denial::Invalid("that process is waiting for a grant already".to_owned()));
         }
         let package = (wish.name.is_some() && !wish.must_not_learn).then(|| package_of(&name));
         let petition = Petition {
@@ -156,6 +162,28 @@ impl Agent {
         )))
     }
 
+    /// How many requests `caller` may have at once.
+    pub fn requests_allowed(&self, caller: &Caller) -> usize {
+        self.may_acquire(caller).map_or(0, |()| self.settings.config.max_requests)
+    }
+
+    pub(super) fn check_room_for_request(&self, caller: &Caller) -> Result<(), Denial> {
+        let most = self.settings.config.max_requests;
+        let of_clients =
+            || self.builds.values().map(|build| &build.record).filter(|it| !it.source.is_sandbox());
+        if self.builds.len() >= most
+            && of_clients().filter(|it| it.uid == caller.uid).count() >= most
+        {
+            Err(Denial::Busy(format!(
+                "this user has {most} requests already; let some end, or raise `max_requests`"
+            )))
+        } else if self.builds.len() >= MAX_REQUESTS {
+            Err(Denial::Busy(format!("the host has {MAX_REQUESTS} requests already; let some end")))
+        } else {
+            Ok(())
+        }
+    }
+
     pub(super) fn parse(&self, words: &[String]) -> Result<Needs, Denial> {
         Needs::parse(words, &self.settings.config.groups)
             .map_err(|error| Denial::Invalid(error.to_string()))
@@ -187,45 +215,6 @@ impl Agent {
             }
             _ => Ok(()),
         }
-    }
-
-    /// A process that is part of a build stays in it. A grant of its own would let it out of its
-    /// limits, and could leave it waiting for what its own build holds.
-    fn draw_on(&mut self, parent: Id, needs: &Needs) -> Result<(Id, OwnedFd), Denial> {
-        let shared = || Ok((parent, std::fs::File::open("/dev/null")?.into()));
-        if self.builds.get(&parent).is_some_and(Build::is_only_observed) {
-            return shared();
-        }
-        self.scheduler
-            .offered()
-            .offer
-            .check(needs)
-            .map_err(|misfit| Denial::Never(misfit.to_string()))?;
-        let grant = self.scheduler.grant(parent).ok_or(Denial::NoSuchGrant(parent))?;
-        let held = &grant.request.needs;
-        let is_lacking = |wanted: &crate::feature::Feature| {
-            let name = wanted.name.as_str();
-            let is_elastic = [CPU, MEM].contains(&name) && grant.cap(name).is_none();
-            let is_named = held.base.names(name)
-                || grant.holding.groups.iter().any(|group| held.has(Some(group), name));
-            match wanted.group.as_deref() {
-                Some(group) => !held.has(Some(group), name),
-                None => {
-                    !is_elastic
-                        && (!is_named
-                            || wanted.amount.is_some_and(|amount| amount > grant.held.get(name)))
-                }
-            }
-        };
-        if let Some(wanted) = needs.features().find(is_lacking) {
-            return Err(Denial::Never(format!(
-                "it needs {wanted}, and runs inside grant {parent}, which has only [{held}]; add it to the outer request"
-            )));
-        }
-        if needs.features().any(|feature| feature.amount.is_some()) {
-            self.say(parent, format!("a command inside this build asked for {needs}; it shares this grant, and has no limits of its own"));
-        }
-        shared()
     }
 }
 

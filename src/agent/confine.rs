@@ -2,25 +2,22 @@
 //! agent finishes what the last one began.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
+use super::Agent;
 use super::build::Build;
-use super::{Agent, Source};
 use crate::cgroup::{Limits, Place};
 use crate::device::Access;
 use crate::feature::{CPU, MEM};
-use crate::gate::{DEVICES, Directory, SANDBOX_PATH};
+use crate::gate::Directory;
 use crate::host;
-use crate::sandbox::{Bind, change_mounts, lower_build_cores};
+use crate::sandbox::lower_build_cores;
 use crate::scheduler::{Grant, Id};
 
 /// Where the kernel must kill and could choose, it takes an undeclared build first.
 const ELASTIC_OOM_SCORE: &str = "1000";
-
-pub(super) const SANDBOX_CONTROL_DIRECTORY: &str = "/dev/buildgovernor-control";
 
 impl Agent {
     pub(super) fn confine_or_kill(&mut self, id: Id) {
@@ -74,7 +71,7 @@ impl Agent {
         cgroup.create()?;
         let (process, source) = (build.process.clone(), build.record.source);
         let has_not_started = build.record.mounts.is_empty();
-        let is_paused = build.record.paused_by.is_some();
+        let (is_paused, is_frozen) = (build.record.paused_by.is_some(), build.is_frozen());
         self.watch(id, &cgroup)?;
         self.enforce(id)?;
         if let Some(process) = process.filter(|process| process.is_alive()) {
@@ -91,14 +88,20 @@ impl Agent {
             }
         }
         if source.is_sandbox() {
+            // It stays in the lobby until the next gate has given it its directory.
+            if self.gate_lost {
+                return Ok(());
+            }
             cgroup.take_all_from(&lobby)?;
             let _ = lobby.remove();
         }
-        if is_paused {
-            cgroup.freeze()?;
-            self.explain_wait(id);
+        if is_frozen {
+            cgroup.freeze()?
         } else {
-            cgroup.thaw()?;
+            cgroup.thaw()?
+        }
+        if is_paused {
+            self.explain_wait(id);
         }
         Ok(())
     }
@@ -138,14 +141,14 @@ impl Agent {
             nodes: access.nodes.clone(),
             groups: grant.request.needs.groups.keys().cloned().collect(),
         };
-        let binds = self.binds(build, &access);
         self.site.gate.publish(directory, build.record.uid).context("cannot make its directory")?;
+        self.furnish(id, &access);
         self.builds.entry(id).and_modify(|build| build.access = Some(access));
-        self.mount(id, binds);
-        self.open_jobserver(id).context("cannot make its jobserver")?;
+        let opened = self.open_jobserver(id).context("cannot make its jobserver");
         self.steer_jobs();
-        self.site.gate.sync();
-        Ok(())
+        // What failed for want of a gate is done again for the next.
+        self.gate_lost |= !self.site.gate.is_answering();
+        if self.gate_lost { Ok(()) } else { opened }
     }
 
     /// An offer of fewer cores than the host has is kept by a CPU set. One quota around all builds
@@ -176,7 +179,8 @@ impl Agent {
             }
             None => Vec::new(),
         };
-        Limits { memory_bytes: grant.cap(MEM), cores, owns_cores: own.is_some() }
+        let tasks = (!build.is_only_observed()).then(|| self.tasks_for_one_build());
+        Limits { memory_bytes: grant.cap(MEM), cores, owns_cores: own.is_some(), tasks }
     }
 
     /// What `grant` may use outside the groups in `except`.
@@ -194,96 +198,5 @@ impl Agent {
             .filter(|unit| unit.group.as_ref().is_none_or(|group| !except.contains(group)));
         let keys: Vec<&str> = units.map(|unit| unit.key.as_str()).collect();
         self.inventory.access(&grant.request.needs, &groups, &keys)
-    }
-
-    fn binds(&self, build: &Build, access: &Access) -> Vec<Bind> {
-        if !build.record.source.is_sandbox() {
-            return Vec::new();
-        }
-        let directory = self.site.gate.path_of(build.record.id);
-        let writable = |source: PathBuf, target: &Path| Bind {
-            source,
-            target: target.to_owned(),
-            read_only: false,
-        };
-        let mut binds: Vec<Bind> = vec![writable(directory.clone(), Path::new(SANDBOX_PATH))];
-        let control = self.settings.paths.build_control().parent().map(Path::to_owned);
-        binds.extend(control.map(|source| Bind {
-            source,
-            target: SANDBOX_CONTROL_DIRECTORY.into(),
-            read_only: true,
-        }));
-        // Guix rang through /dev/full. With the real one back, it does not depend on the gate.
-        binds.extend(
-            (build.record.source == Source::Guix)
-                .then(|| writable("/dev/full".into(), Path::new("/dev/full"))),
-        );
-        binds.extend(access.nodes.iter().map(|node| {
-            writable(directory.join(DEVICES).join(&node.feature).join(node.name()), &node.path)
-        }));
-        binds.extend(access.paths.iter().map(|path| Bind {
-            source: path.source.clone(),
-            target: path.target.clone(),
-            read_only: true,
-        }));
-        binds
-    }
-
-    /// A mount that fails is explained and the build goes on, since it may never need that path.
-    fn mount(&mut self, id: Id, wanted: Vec<Bind>) {
-        let Some(build) = self.builds.get_mut(&id).filter(|build| build.record.mounts != wanted)
-        else {
-            return;
-        };
-        let Some(process) = build.process.clone() else { return };
-        let mounted = &build.record.mounts;
-        let add: Vec<&Bind> = wanted.iter().filter(|bind| !mounted.contains(bind)).collect();
-        let mut remove: Vec<&Path> = mounted
-            .iter()
-            .rev()
-            .filter(|bind| !wanted.contains(bind))
-            .map(|bind| bind.target.as_path())
-            .collect();
-        // Nix has bound the doorbell there, or an earlier gate its directory.
-        remove.extend(
-            add.iter()
-                .map(|bind| bind.target.as_path())
-                .filter(|target| *target == Path::new(SANDBOX_PATH)),
-        );
-        let outcomes = change_mounts(&process, &remove, &add)
-            .unwrap_or_else(|error| add.iter().map(|_| Err(error.kind().into())).collect());
-        let failures: Vec<(&Bind, std::io::Error)> = add
-            .into_iter()
-            .zip(outcomes)
-            .filter_map(|(bind, outcome)| Some((bind, outcome.err()?)))
-            .collect();
-        build.record.mounts = wanted
-            .iter()
-            .filter(|bind| failures.iter().all(|(failed, _)| failed != bind))
-            .cloned()
-            .collect();
-        self.save(id);
-        for (bind, error) in failures.into_iter().filter(|_| process.is_alive()) {
-            self.say(
-                id,
-                format!("{} is not available to this build: {error}", bind.target.display()),
-            );
-        }
-    }
-
-    /// Takes away what a sandbox has from a gate that is gone, so that `enforce` mounts it anew.
-    pub(super) fn unmount_dead_gate(&mut self, id: Id) {
-        let gate = self.settings.paths.gate();
-        let Some(build) = self.builds.get_mut(&id) else { return };
-        // Its clients keep the old FIFO and the tokens in it; those that start later get the new.
-        (build.jobs, build.record.tokens_issued) = (None, 0);
-        let kept = build
-            .record
-            .mounts
-            .iter()
-            .filter(|bind| !bind.source.starts_with(&gate))
-            .cloned()
-            .collect();
-        self.mount(id, kept);
     }
 }

@@ -92,6 +92,7 @@ fn missing_controllers(cgroup: &Cgroup) -> Vec<String> {
         ("memory", "mem is counted, not enforced"),
         ("cpu", "cpu has no quota or weight"),
         ("cpuset", "a build with cpu:n still sees every core"),
+        ("pids", "a build can start any number of processes"),
     ];
     let missing = consequences.into_iter().filter(|(controller, _)| !cgroup.has(controller));
     let mut sentences: Vec<String> = missing

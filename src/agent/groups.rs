@@ -123,7 +123,11 @@ impl Agent {
         );
         let lost: Vec<&GrantedNode> =
             with.nodes.iter().filter(|node| !without.nodes.contains(node)).collect();
-        let handles = if lost.is_empty() { BTreeMap::new() } else { handles_in(&cgroup) };
+        let Some(handles) =
+            (if lost.is_empty() { Some(BTreeMap::new()) } else { handles_in(&cgroup) })
+        else {
+            return Some("it has too many threads and open files to look through".to_owned());
+        };
         let is_open = |node: &&GrantedNode| match node.handles {
             None => handles.contains_key(&node.number),
             Some(_) => {
@@ -154,7 +158,7 @@ impl Agent {
             return BTreeMap::new();
         };
         let nodes = self.access(grant, &BTreeSet::new()).nodes;
-        let seen = if nodes.is_empty() { BTreeMap::new() } else { handles_in(&cgroup) };
+        let seen = (!nodes.is_empty()).then(|| handles_in(&cgroup)).flatten().unwrap_or_default();
         let mut handles: BTreeMap<String, u32> = BTreeMap::new();
         for node in nodes {
             let proxied =
@@ -166,7 +170,7 @@ impl Agent {
     }
 }
 
-fn handles_in(cgroup: &Cgroup) -> BTreeMap<DeviceNumber, u32> {
+fn handles_in(cgroup: &Cgroup) -> Option<BTreeMap<DeviceNumber, u32>> {
     let mut looked_at: BTreeSet<u32> = BTreeSet::new();
     let mut handles: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
     for _ in 0..LOOKS {
@@ -175,9 +179,9 @@ fn handles_in(cgroup: &Cgroup) -> BTreeMap<DeviceNumber, u32> {
         if fresh.is_empty() {
             break;
         }
-        open_handles(&fresh)
+        open_handles(&fresh)?
             .into_iter()
             .for_each(|(number, count)| *handles.entry(number).or_default() += count);
     }
-    handles
+    Some(handles)
 }

@@ -2,7 +2,7 @@
 //! build-control connections.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::Weak;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -14,16 +14,14 @@ use super::build::Build;
 use crate::feature::CPU;
 use crate::gate::JOBSERVER;
 use crate::host;
-use crate::jobserver::{
-    Collector, Followers, Listener, Tokens, most_tokens_held, serve_build_control,
-};
+use crate::jobserver::{Collector, Followers, Jobserver, Listener, Tokens, serve_build_control};
 use crate::scheduler::{Appetite, Grant, Id, share_slots};
 
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Jobs {
     pub slots: u64,
-    tokens: Arc<Tokens>,
+    tokens: Jobserver,
     followers: Followers,
 }
 
@@ -66,10 +64,10 @@ impl Agent {
         let Some(build) = self.builds.get_mut(&id).filter(|build| build.jobs.is_none()) else {
             return Ok(());
         };
-        let tokens = Arc::new(Tokens::open(
-            &self.site.gate.path_of(id).join(JOBSERVER),
-            build.record.tokens_issued,
-        )?);
+        let (record, cgroup) = (&build.record, build.cgroup(&self.site.tree).unwrap_or_default());
+        let path = self.site.gate.path_of(id).join(JOBSERVER);
+        let issued = if record.fifos.is_empty() { record.tokens_issued } else { 0 };
+        let tokens = Jobserver::open(&path, issued, &record.fifos, || cgroup.members())?;
         build.jobs = Some(Jobs { slots: 0, tokens, followers: Followers::default() });
         self.audit_tokens(id);
         // Its FIFO is empty, which would look like hunger before it has run at all.
@@ -77,7 +75,7 @@ impl Agent {
             .builds
             .get(&id)
             .and_then(|build| build.jobs.as_ref())
-            .filter(|jobs| jobs.tokens.issued() == 0)
+            .filter(|jobs| jobs.tokens.records().iter().all(|fifo| fifo.issued == 0))
         {
             jobs.tokens.set_slots(2);
         }
@@ -104,13 +102,16 @@ impl Agent {
         cores -= (cores as f64 * self.scheduler.plan().withheld).round().min(cores as f64) as u64;
         let appetites: Vec<Appetite> = elastic.iter().map(|(_, appetite)| *appetite).collect();
         slots.extend(elastic.iter().map(|(id, _)| *id).zip(share_slots(cores, &appetites)));
-        let owing =
-            slots.into_iter().filter_map(|(id, slots)| self.give_slots(id, slots)).collect();
+        let owing = slots
+            .into_iter()
+            .filter_map(|(id, slots)| self.give_slots(id, slots))
+            .flatten()
+            .collect();
         self.job_control.collector.collect_from(owing, &self.resources.cores);
     }
 
-    /// Returns its tokens if some are still to come back.
-    fn give_slots(&mut self, id: Id, slots: u64) -> Option<std::sync::Weak<Tokens>> {
+    /// Returns those of its FIFOs whose tokens are still to come back.
+    fn give_slots(&mut self, id: Id, slots: u64) -> Option<Vec<Weak<Tokens>>> {
         let build = self.builds.get_mut(&id)?;
         let slots = slots.min(build.core_limit().unwrap_or(slots));
         let jobs = build.jobs.as_mut()?;
@@ -120,12 +121,13 @@ impl Agent {
             self.site.gate.show_jobs(id, slots);
             self.subscribers.touch(id);
         }
-        if std::mem::replace(&mut build.record.tokens_issued, jobs.tokens.issued())
-            != build.record.tokens_issued
-        {
+        let fifos = jobs.tokens.records();
+        if fifos != build.record.fifos {
+            build.record.tokens_issued = fifos.last().map_or(0, |current| current.issued);
+            build.record.fifos = fifos;
             self.store.save(&build.record);
         }
-        jobs.tokens.is_owed().then(|| Arc::downgrade(&jobs.tokens))
+        Some(jobs.tokens.debtors().collect())
     }
 
     pub(super) fn audit_jobservers(&mut self) {
@@ -139,7 +141,7 @@ impl Agent {
         let Some(build) = self.builds.get(&id) else { return };
         let (Some(jobs), Some(first)) = (&build.jobs, build.record.process) else { return };
         let members = || build.cgroup(&self.site.tree).map(|cgroup| cgroup.members());
-        jobs.tokens.audit(|| most_tokens_held(jobs.tokens.fifo(), members(), first.pid));
+        jobs.tokens.audit(members, first.pid);
     }
 
     pub(super) fn listen_for_build_control(&mut self) -> io::Result<()> {

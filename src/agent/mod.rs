@@ -11,6 +11,7 @@ mod clients;
 mod confine;
 mod enforcement;
 mod explain;
+mod furnish;
 mod groups;
 mod handle;
 mod health;
@@ -20,6 +21,7 @@ mod lease;
 mod lookout;
 mod meter;
 mod metrics;
+mod nesting;
 mod nix_settings;
 mod offer;
 mod paths;
@@ -32,6 +34,7 @@ mod site;
 mod steering;
 mod store;
 mod subscribers;
+mod tasks;
 mod view;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -48,6 +51,7 @@ pub use build_hook::BUILD_HOOK;
 pub use clients::{Acquisition, Caller, Denial, Verdict};
 pub use enforcement::unenforced_without_agent;
 pub use handle::Handle;
+pub use nesting::Holdings;
 pub use nix_settings::job_slots;
 pub use offer::Resources;
 pub use paths::{Paths, SOCKET_VARIABLE};
@@ -73,6 +77,11 @@ const IDLE_TICK: Duration = Duration::from_secs(5);
 const BUSY_TICK: Duration = Duration::from_secs(1);
 /// While builds share job slots, or one still uses something of a group that it has left.
 const NUDGE: Duration = Duration::from_millis(200);
+
+/// Chores look into builds, which can make that slow. They get one part of the time in this many.
+const PARTS_OF_TIME: u32 = 4;
+/// An agent whose loop stands still for this long dies, so that any init can start another.
+const HANG_SECONDS: u32 = 25;
 
 #[derive(Clone, Debug, Default)]
 pub struct ExtraUsers {
@@ -182,12 +191,13 @@ impl Agent {
             let next_nudge = if self.needs_nudging() { last_nudge + NUDGE } else { next_tick };
             let (next_glance, now) = (self.lookout.next_glance.unwrap_or(next_tick), host::now());
             if now >= next_tick {
-                (last_tick, last_nudge) = (now, now);
                 self.tick();
+                let rested = now + (host::now() - now) * PARTS_OF_TIME;
+                (last_tick, last_nudge) = (rested.min(now + IDLE_TICK), rested);
             } else if now >= next_nudge {
-                last_nudge = now;
                 self.return_left_groups();
                 self.steer_jobs();
+                last_nudge = now + (host::now() - now) * PARTS_OF_TIME;
             } else if now >= next_glance {
                 self.glance();
             } else {
@@ -197,7 +207,7 @@ impl Agent {
                     outcome = &mut stop => return Ok(outcome),
                 }
             }
-            if std::mem::take(&mut self.gate_lost) {
+            while std::mem::take(&mut self.gate_lost) {
                 self.replace_gate().await?;
             }
         }
@@ -238,8 +248,11 @@ impl Agent {
         }
         self.feed(Event::TimePassed);
         self.remind_waiters();
+        let running: Vec<Id> = self.scheduler.grants().map(|(id, _)| id).collect();
+        running.into_iter().for_each(|id| self.explain_refused_forks(id));
         if self.settings.mode == Mode::Standing {
             let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
+            nix::unistd::alarm::set(HANG_SECONDS);
         }
     }
 }

@@ -20,6 +20,7 @@ pub struct Resources {
     pub cores: Vec<u32>,
     pub cpu: u64,
     pub memory_bytes: u64,
+    pub tasks: u64,
 }
 
 impl Resources {
@@ -30,6 +31,7 @@ impl Resources {
         Ok(Self {
             cores,
             cpu,
+            tasks: host::task_limit(),
             memory_bytes: around.memory_bound().unwrap_or(u64::MAX).min(host::memory_bytes()?),
         })
     }
@@ -98,6 +100,8 @@ impl Agent {
         let devices_changed = self.probe_devices();
         let capacity = self.capacity();
         self.advertise_to_nix(&self.resources.offer(&self.settings.config, &self.inventory));
+        self.limit_tasks_of_all_builds();
+        // The first look is for those that the new offer admits, and the second for its limits.
         self.observe();
         self.feed(Event::Offered(capacity));
         self.look();

@@ -1,35 +1,30 @@
 //! Taking over from an earlier agent, and replacing a gate that has died.
 
-use std::path::Path;
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use tracing::{info, warn};
 
 use super::site::Site;
-use super::{Agent, Mode, Source};
-use crate::gate::{FILE_SYSTEM_TYPE, FULL};
+use super::{Agent, Source};
+use crate::gate::Report;
 use crate::host::Process;
-use crate::sandbox::{Bind, Log, change_mounts, processes_with_mount};
+use crate::sandbox::Log;
 use crate::scheduler::{Id, Scheduler};
 
 impl Agent {
     pub(super) fn join_gate(&mut self) -> Result<()> {
         self.site.gate.configure(&self.site.tree, self.settings.config.when_stopped);
-        let handle = self.handle.clone();
+        let (handle, speaker) = (self.handle.clone(), self.site.gate.pid());
         let relay = move |report| {
             handle.post(move |agent| match report {
+                // The numbers in an earlier gate's reports mean something else to this one.
+                _ if agent.site.gate.pid() != speaker => {}
                 Some(report) => agent.hear(report),
                 None => agent.gate_lost = true,
             });
         };
-        self.site.gate.listen(relay).context("cannot listen to the gate")?;
-        if self.site.gate_is_new
-            && self.settings.mode == Mode::Standing
-            && self.site.gate.unavailable.is_none()
-        {
-            self.reconnect_guix_daemons();
-        }
-        Ok(())
+        self.site.gate.listen(relay).context("cannot listen to the gate")
     }
 
     pub(super) async fn replace_gate(&mut self) -> Result<()> {
@@ -39,11 +34,24 @@ impl Agent {
         self.pool_limits = Default::default();
         self.join_gate()?;
         for id in self.ids_where(|agent, id| agent.scheduler.grant(id).is_some()) {
-            self.builds.entry(id).and_modify(|build| build.proxy_handles.clear());
-            self.unmount_dead_gate(id);
-            self.enforce_or_kill(id);
+            self.forget_dead_gate(id);
+            self.confine_or_kill(id);
+            // Whoever waited to enter a group has been told that the gate is gone.
+            let wishes = self.scheduler.waits_for_groups(id).map(|(group, _)| group.to_owned());
+            for group in wishes.collect::<Vec<String>>() {
+                self.hear(Report::Left { id, group });
+            }
         }
+        self.limit_tasks_of_all_builds();
         Ok(())
+    }
+
+    fn forget_dead_gate(&mut self, id: Id) {
+        self.builds.entry(id).and_modify(|build| {
+            build.proxy_handles.clear();
+            build.jobs = None;
+        });
+        self.unmount_dead_gate(id);
     }
 
     /// Everything that was granted is booked before anything that waits is looked at.
@@ -63,15 +71,21 @@ impl Agent {
         }
         self.site.tree.lift_relief();
         self.remove_strays();
+        self.store.remove_orphans();
         if !self.builds.is_empty() {
             info!("taking over {} builds from the last agent", self.builds.len());
         }
         self.ids_where(|agent, id| agent.scheduler.grant(id).is_some())
             .into_iter()
             .for_each(|id| self.resume_granted(id));
-        self.ids_where(|agent, id| agent.builds.get(&id).is_some_and(|build| !build.is_granted()))
+        // In the order of the line, since each may be admitted as it joins.
+        let waiting = self.builds.values().filter(|build| !build.is_granted()).map(|build| {
+            (build.record.request.as_ref().map_or(i64::MAX, |it| it.turn.rank), build.record.id)
+        });
+        waiting
+            .collect::<BTreeSet<(i64, Id)>>()
             .into_iter()
-            .for_each(|id| self.resume_waiting(id));
+            .for_each(|(_, id)| self.resume_waiting(id));
         self.refresh_offer();
     }
 
@@ -126,28 +140,6 @@ impl Agent {
             warn!("build {id} has no record; it runs on uncounted");
             let _ = cgroup.thaw();
             self.leftovers.push(cgroup);
-        }
-    }
-
-    /// guix-daemon has the old gate's node over its /dev/full, and every build would fail on it.
-    fn reconnect_guix_daemons(&self) {
-        let bind = Bind {
-            source: self.settings.paths.gate().join(FULL),
-            target: "/dev/full".into(),
-            read_only: false,
-        };
-        let daemons = processes_with_mount(FILE_SYSTEM_TYPE, &bind.target)
-            .into_iter()
-            .filter(|process| self.site.tree.build_of(process.pid()).is_none());
-        for daemon in daemons {
-            let outcome = change_mounts(&daemon, &[Path::new(&bind.target)], &[&bind])
-                .and_then(|outcomes| outcomes.into_iter().collect::<std::io::Result<()>>());
-            if let Err(error) = outcome {
-                warn!(
-                    "cannot reconnect the guix-daemon with process {}; restart it: {error}",
-                    daemon.pid()
-                );
-            }
         }
     }
 

@@ -63,6 +63,7 @@ impl Agent {
             }
             return self.book(earlier.clone(), booking.lifetime, Some(earlier.id));
         }
+        self.check_room_for_request(caller)?;
         self.insist(&request, true)?;
         let token = host::random_token()? + &ending.unwrap_or_default();
         let (request, token) = (Some(request), Some(token));

@@ -12,7 +12,7 @@ use crate::config::WhenStopped;
 use crate::feature::{FeatureError, Needs};
 use crate::history::{Key, package_of};
 use crate::host::{self, Process};
-use crate::sandbox::{self, Daemon, Declaration, Log, MoveFirst};
+use crate::sandbox::{self, Daemon, Declaration, Log, MoveFirst, Requester};
 use crate::scheduler::Id;
 
 /// The part of a `uid-range` build's cgroup that is its own. The limits are on the level above.
@@ -31,17 +31,8 @@ impl Agent {
     }
 
     fn catch(&mut self, pid: u32) -> Result<()> {
-        let is_known = self
-            .builds
-            .values()
-            .rev()
-            .filter_map(|build| build.process.as_ref())
-            .any(|known| known.pid() == pid && known.is_alive());
-        let Some(process) =
-            Process::open(pid).ok().filter(|_| !is_known && self.site.tree.build_of(pid).is_none())
-        else {
-            return Ok(());
-        };
+        let is_new = !self.is_tracked(pid) && self.site.tree.build_of(pid).is_none();
+        let Some(process) = Process::open(pid).ok().filter(|_| is_new) else { return Ok(()) };
         let Some(arrival) = sandbox::examine(&process, &self.daemon_uids())? else { return Ok(()) };
 
         let mut record = self.new_record(arrival.name, Source::Nix, arrival.daemon_uid);
@@ -70,6 +61,7 @@ impl Agent {
         if let Some((uid, gid)) = build.record.cgroup_owner {
             (home, move_first) = (cgroup.child(DELEGATED), MoveFirst::Yes);
             home.create()?;
+            cgroup.limit_nesting()?;
             home.delegate_to(uid, gid)?;
         }
         self.watch(id, &cgroup)?;
@@ -97,20 +89,24 @@ impl Agent {
             .inspect_err(|error| warn!("cannot write to the log of {}: {error}", build.record.name))
             .ok();
         build.record.log = build.log.as_ref().map(|log| log.identity);
-        match outcome.context("it could not be held").and_then(|()| self.read_request(id, &process))
-        {
-            Ok(()) => self.submit_sandbox(id),
+        let placed = outcome.context("it could not be held").and_then(|()| {
+            let requester = Requester::of(&process);
+            self.read_request(id, &process, requester.uid)?;
+            self.place_sandbox(id, &requester)
+        });
+        match placed {
+            Ok(()) => {}
             Err(_) if !process.is_alive() => {}
             Err(error) => self.condemn(id, format!("can never run here: {error:#}")),
         }
     }
 
-    fn read_request(&mut self, id: Id, process: &Process) -> Result<()> {
+    fn read_request(&mut self, id: Id, process: &Process, user: Option<u32>) -> Result<()> {
         let Some(build) = self.builds.get(&id) else { return Ok(()) };
         let declaration = Declaration::read(process)?;
         let source = if declaration.daemon == Daemon::Guix { Source::Guix } else { Source::Nix };
         let (name, package) = (&build.record.name, package_of(&build.record.name));
-        let user = sandbox::requester(process).unwrap_or(build.record.uid);
+        let user = user.unwrap_or(build.record.uid);
         let (petition, needs) =
             self.petition_of_derivation(source, name, &declaration.lists, user)?;
         let request =

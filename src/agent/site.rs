@@ -1,5 +1,6 @@
 //! Getting a cgroup subtree and a gate, or finding those of the agent before.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,8 +10,9 @@ use tracing::warn;
 use super::store::Store;
 use super::{Paths, Settings};
 use crate::cgroup::{Cgroup, Scope, Tree, is_scope_active};
-use crate::gate::Gate;
+use crate::gate::{FILE_SYSTEM_TYPE, FULL, Gate};
 use crate::host::{self, Process};
+use crate::sandbox::{Bind, change_mounts, processes_with_mount};
 
 const BUILDS_SCOPE: &str = "buildgovernor-builds.scope";
 const SUBTREE: &str = "buildgovernor";
@@ -117,6 +119,9 @@ async fn standing(settings: &Settings, store: &Store) -> Result<(Tree, Gate, boo
         }
     }
     let gate = Gate::spawn(&socket, &mount_point, false).context("cannot start the gate")?;
+    if gate.unavailable.is_none() {
+        reconnect_guix_daemons(&settings.paths, &stored.clone().unwrap_or_default());
+    }
     let server = gate.process().context("the gate has no process")?;
     let in_scope = settings.config.cgroup.is_none() && host::runs_systemd();
     let tree = match stored {
@@ -129,6 +134,25 @@ async fn standing(settings: &Settings, store: &Store) -> Result<(Tree, Gate, boo
     };
     let tree = tree.inspect_err(|_| gate.stop()).context("cannot set up the builds' cgroups")?;
     Ok((tree, gate, true))
+}
+
+/// guix-daemon has the old gate's node over its /dev/full, and every build would fail on it.
+fn reconnect_guix_daemons(paths: &Paths, tree: &Tree) {
+    let bind =
+        Bind { source: paths.gate().join(FULL), target: "/dev/full".into(), read_only: false };
+    let daemons = processes_with_mount(FILE_SYSTEM_TYPE, &bind.target)
+        .into_iter()
+        .filter(|process| tree.build_of(process.pid()).is_none());
+    for daemon in daemons {
+        let outcome = change_mounts(&daemon, &[Path::new(&bind.target)], &[&bind])
+            .and_then(|outcomes| outcomes.into_iter().collect::<std::io::Result<()>>());
+        if let Err(error) = outcome {
+            warn!(
+                "cannot reconnect the guix-daemon with process {}; restart it: {error}",
+                daemon.pid()
+            );
+        }
+    }
 }
 
 async fn standing_tree(settings: &Settings, gate: &Process, in_scope: bool) -> Result<Tree> {

@@ -108,6 +108,18 @@ impl Store {
         }
     }
 
+    /// Drafts and leases that an agent had made when it died, and had not recorded yet.
+    pub fn remove_orphans(&self) {
+        for path in
+            fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|it| it.path())
+        {
+            let is = |kind: &str| path.extension().is_some_and(|extension| extension == kind);
+            if is("new") || (is("lease") && !path.with_extension("json").exists()) {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+
     pub fn lease_path(&self, id: Id) -> PathBuf {
         self.directory.join(format!("{id}.lease"))
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use super::build::Build;
-use super::confine::SANDBOX_CONTROL_DIRECTORY;
+use super::furnish::SANDBOX_CONTROL_DIRECTORY;
 use super::{Agent, Source, health};
 use crate::device::{Access, Unit};
 use crate::feature::{Amounts, Needs};

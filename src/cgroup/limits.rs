@@ -21,6 +21,8 @@ pub struct Limits {
     pub cores: Vec<u32>,
     /// Whether those cores are its own, with a quota of as many.
     pub owns_cores: bool,
+    /// Processes and threads.
+    pub tasks: Option<u64>,
 }
 
 /// A declared core outweighs a hundred builds that declare none, which makes it a guarantee and
@@ -62,11 +64,23 @@ impl Cgroup {
                 limit_memory_and_swap(branch, bytes).map_err(io::Error::other)?;
             }
         }
+        self.limit_tasks(limits.tasks)?;
         if !limits.cores.is_empty() {
             self.pin_to(&limits.cores)?;
             self.limit_cpu(limits.owns_cores.then_some(limits.cores.len() as u64))?;
         }
         self.set_cpu_weight(cpu_weight(if limits.owns_cores { limits.cores.len() } else { 0 }))
+    }
+
+    pub fn limit_tasks(&self, most: Option<u64>) -> io::Result<()> {
+        let Some(branch) = self.branch("pids") else { return Ok(()) };
+        branch.write("pids.max", &most.map_or("max".to_owned(), |most| most.to_string()))
+    }
+
+    pub fn task_limit_if_reached(&self) -> Option<u64> {
+        let branch = self.branch("pids")?;
+        keyed(&branch.read("pids.events").ok()?, "max").filter(|refusals| *refusals > 0)?;
+        branch.number("pids.max")
     }
 
     fn pin_to(&self, cores: &[u32]) -> io::Result<()> {

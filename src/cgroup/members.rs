@@ -20,6 +20,21 @@ impl Cgroup {
         self.attach_pid(process.pid())
     }
 
+    /// For a process that has run outside it. Each is moved before its children are listed.
+    pub fn attach_family(&self, eldest: &Process) -> io::Result<()> {
+        if self.holds(eldest.pid()) {
+            return Ok(());
+        }
+        self.attach(eldest)?;
+        let mut unvisited: Vec<Process> = eldest.children();
+        while let Some(process) = unvisited.pop() {
+            if !self.holds(process.pid()) && self.attach(&process).is_ok() {
+                unvisited.extend(process.children());
+            }
+        }
+        Ok(())
+    }
+
     pub fn take_all_from(&self, other: &Cgroup) -> io::Result<()> {
         for _ in 0..ROUNDS {
             let members = other.members();

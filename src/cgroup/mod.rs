@@ -28,6 +28,9 @@ pub use watch::{Alert, Watch, Watcher};
 
 use crate::host::AtPath;
 
+const MAX_DEPTH: &str = "15";
+const MAX_DESCENDANTS: &str = "2048";
+
 /// It has no branches where this user may use no hierarchy, and then every operation does nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cgroup {
@@ -161,6 +164,13 @@ impl Cgroup {
             std::os::unix::fs::chown(&path, Some(uid), Some(gid)).at(&path)?;
         }
         Ok(())
+    }
+
+    /// Bounds what a build can make beneath it, all of which we must walk and remove.
+    pub fn limit_nesting(&self) -> io::Result<()> {
+        let Some(branch) = self.unified() else { return Ok(()) };
+        branch.write("cgroup.max.depth", MAX_DEPTH)?;
+        branch.write("cgroup.max.descendants", MAX_DESCENDANTS)
     }
 
     /// The same place in one hierarchy alone: enough to find, freeze and kill, and cheaper to make.

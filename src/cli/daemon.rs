@@ -48,10 +48,11 @@ async fn stand(settings: Settings, pid_file: Option<&Path>) -> Result<()> {
     let mut agent = Agent::start(settings).await?;
     let handle = agent.handle();
     let serve = async {
+        let quotas = dbus::Quotas::default();
         if host::is_root() {
-            dbus::serve_bus(handle.clone()).await;
+            dbus::serve_bus(handle.clone(), quotas.clone()).await;
         }
-        dbus::serve_socket(&socket, handle.clone())?;
+        dbus::serve_socket(&socket, handle.clone(), quotas)?;
         pid_file
             .map(|path| {
                 host::replace_file(path, format!("{}\n", std::process::id()).as_bytes(), 0o644)
@@ -107,7 +108,7 @@ pub fn serve_privately(
         let mut agent = Agent::start(Settings { config, config_path, users, paths, mode }).await?;
         let handle = agent.handle();
         let serve = async {
-            dbus::serve_socket(&socket, handle)?;
+            dbus::serve_socket(&socket, handle, dbus::Quotas::default())?;
             child.start(&socket);
             anyhow::Ok(child.wait().await?)
         };

@@ -1,6 +1,6 @@
 //! Finding the agent.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -33,7 +33,13 @@ pub async fn connect() -> Result<Client> {
     let connected = tokio::time::timeout(ANSWER_PATIENCE, Client::connect(&socket))
         .await
         .map_err(anyhow::Error::from);
-    connected.and_then(|client| Ok(client?)).with_context(|| {
-        format!("the agent at {} does not answer; start its service", socket.display())
-    })
+    connected.and_then(|client| Ok(client?)).with_context(|| silence_of(&socket))
+}
+
+pub fn silence_of(socket: &Path) -> String {
+    let advice = match std::os::unix::net::UnixStream::connect(socket) {
+        Ok(_) => "it is hung, or this user has too many connections to it",
+        Err(_) => "start its service",
+    };
+    format!("the agent at {} does not answer; {advice}", socket.display())
 }

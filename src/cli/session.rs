@@ -11,7 +11,7 @@ use zbus::zvariant::OwnedObjectPath;
 
 use super::child::Ending;
 use super::place_line::PlaceLine;
-use super::{NO_CAPACITY, RUN_FAILED, complain};
+use super::{NO_CAPACITY, RUN_FAILED, complain, locate};
 use crate::agent::Acquisition;
 use crate::dbus::{Client, GrantEvent, GrantEvents, Refusal};
 
@@ -92,10 +92,7 @@ impl Session {
             match Client::connect(&self.socket).await {
                 Ok(client) => return Ok(Some(client)),
                 Err(error) if Instant::now() > deadline || !self.socket.exists() => {
-                    bail!(
-                        "the agent at {} does not answer; start its service: {error}",
-                        self.socket.display()
-                    )
+                    bail!("{}: {error}", locate::silence_of(&self.socket))
                 }
                 Err(_) if !may_wait => return Ok(None),
                 Err(_) => self.tell("waiting for the agent to restart".to_owned()),

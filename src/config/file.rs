@@ -1,6 +1,6 @@
 //! The file's shape, and the checks that turn it into a `Config`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
 use std::path::{Component, PathBuf};
@@ -10,16 +10,17 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
+use super::devices::{DeviceTable, read_devices};
 use super::health::{HealthTable, read_metrics_address};
 use super::source::Source;
-use super::{Config, ConfigError, Device, Rule, Vendor, WhenStopped};
-use crate::feature::{
-    CPU, DISK, Feature, KVM, MEM, Offer, is_valid_name, parse_amount, split_list,
-};
+use super::{Config, ConfigError, Rule, WhenStopped};
+use crate::feature::{Feature, MEM, Offer, is_valid_name, parse_amount, split_list};
 
 const MAX_PRIORITY: u32 = 100;
+/// The most pids that the kernel can have.
+const MAX_COUNT: u64 = 1 << 22;
 
-type Result<T> = std::result::Result<T, ConfigError>;
+pub(super) type Result<T> = std::result::Result<T, ConfigError>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,6 +40,8 @@ struct File {
     cgroup: Option<Spanned<PathBuf>>,
     history: Option<Spanned<PathBuf>>,
     build_directory: Option<Spanned<PathBuf>>,
+    max_tasks: Option<Spanned<i64>>,
+    max_requests: Option<Spanned<i64>>,
     #[serde(default)]
     observe_only: bool,
     #[serde(default)]
@@ -47,26 +50,6 @@ struct File {
     devices: BTreeMap<Spanned<String>, DeviceTable>,
     #[serde(default)]
     rule: Vec<Spanned<RuleTable>>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table such as [devices.gpu]")]
-struct DeviceTable {
-    #[serde(default)]
-    units: Vec<Spanned<Vec<Spanned<PathBuf>>>>,
-    #[serde(default)]
-    shared: Vec<Spanned<PathBuf>>,
-    proxy: Option<Spanned<PathBuf>>,
-    #[serde(default)]
-    paths: Vec<Spanned<PathBuf>>,
-    discover: Option<Spanned<Discover>>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected true, or a list from \"nvidia\", \"amd\" and \"intel\"")]
-enum Discover {
-    All(bool),
-    Only(Vec<String>),
 }
 
 #[derive(Deserialize)]
@@ -164,6 +147,12 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Config> {
     config.cgroup = path(&file.cgroup)?;
     config.history = path(&file.history)?;
     config.build_directory = path(&file.build_directory)?;
+    let count = |written: &Option<Spanned<i64>>| {
+        written.as_ref().map(|count| read_count(source, count)).transpose()
+    };
+    config.max_tasks = count(&file.max_tasks)?;
+    config.max_requests =
+        count(&file.max_requests)?.map_or(config.max_requests, |most| most as usize);
     read_devices(source, &file.devices, &mut config)?;
     config.rules = file
         .rule
@@ -171,6 +160,14 @@ pub(super) fn parse(source: &Source<'_>) -> Result<Config> {
         .map(|rule| read_rule(source, rule, &config.groups))
         .collect::<Result<_>>()?;
     Ok(config)
+}
+
+fn read_count(source: &Source<'_>, written: &Spanned<i64>) -> Result<u64> {
+    let count =
+        u64::try_from(*written.get_ref()).ok().filter(|count| (1..=MAX_COUNT).contains(count));
+    count.ok_or_else(|| {
+        source.error(written.span(), format_args!("write a number from 1 to {MAX_COUNT}"))
+    })
 }
 
 fn read_groups(source: &Source<'_>, list: &Spanned<List>) -> Result<Vec<String>> {
@@ -261,125 +258,7 @@ fn read_rule(source: &Source<'_>, table: &Spanned<RuleTable>, groups: &[String])
     })
 }
 
-fn read_devices(
-    source: &Source<'_>,
-    tables: &BTreeMap<Spanned<String>, DeviceTable>,
-    config: &mut Config,
-) -> Result<()> {
-    let mut listed: BTreeSet<PathBuf> = BTreeSet::new();
-    for (key, table) in tables {
-        let fail = |message: String| source.error(key.span(), message);
-        let name = match Feature::parse(key.get_ref(), &config.groups) {
-            Ok(Feature { group: None, name, amount: None })
-                if ![CPU, MEM, DISK].contains(&name.as_str()) =>
-            {
-                name
-            }
-            _ => {
-                return Err(fail(format!(
-                    "`{}` cannot name a device; use a plain name such as `gpu`",
-                    key.get_ref()
-                )));
-            }
-        };
-        let device = read_device(source, table, &mut listed)?;
-        let count = offered_count(&name, &device, &config.features).map_err(fail)?;
-        config.features.set(&name, count);
-        config.devices.insert(name, device);
-    }
-    if config.features.amount(KVM).is_some() && !listed.contains(&PathBuf::from("/dev/kvm")) {
-        let kvm = config.devices.entry(KVM.to_owned()).or_default();
-        if *kvm == (Device { paths: kvm.paths.clone(), ..Device::default() }) {
-            kvm.shared.push("/dev/kvm".into());
-        }
-    }
-    Ok(())
-}
-
-fn read_device(
-    source: &Source<'_>,
-    table: &DeviceTable,
-    listed: &mut BTreeSet<PathBuf>,
-) -> Result<Device> {
-    let mut file_names: BTreeSet<PathBuf> = BTreeSet::new();
-    let mut node = |written: &Spanned<PathBuf>| -> Result<PathBuf> {
-        let path = read_path(source, written)?;
-        let problem = if !listed.insert(path.clone()) {
-            "is listed twice; a node belongs to one unit, or to one `shared` list"
-        } else if !file_names.insert(path.file_name().unwrap_or_default().into()) {
-            "has the same file name as another node of this device; name one of them by a symbolic link"
-        } else {
-            return Ok(path);
-        };
-        Err(source.error(written.span(), format_args!("{} {problem}", path.display())))
-    };
-    let mut device = Device::default();
-    for unit in &table.units {
-        if unit.get_ref().is_empty() {
-            return Err(source.error(
-                unit.span(),
-                "this unit is empty; list its nodes, as in [\"/dev/dri/renderD128\"]",
-            ));
-        }
-        device.units.push(unit.get_ref().iter().map(&mut node).collect::<Result<_>>()?);
-    }
-    device.shared = table.shared.iter().map(&mut node).collect::<Result<_>>()?;
-    device.proxy = table.proxy.as_ref().map(&mut node).transpose()?;
-    device.paths = table.paths.iter().map(|path| read_path(source, path)).collect::<Result<_>>()?;
-    if let Some(discover) = &table.discover {
-        let vendor = |name: &String| {
-            Vendor::ALL
-                .into_iter()
-                .find(|vendor| vendor.name().eq_ignore_ascii_case(name.trim()))
-                .ok_or_else(|| {
-                    source.error(
-                        discover.span(),
-                        format_args!(
-                            "`{name}` is no known vendor; use \"nvidia\", \"amd\" or \"intel\""
-                        ),
-                    )
-                })
-        };
-        device.discover = match discover.get_ref() {
-            Discover::All(true) => Vendor::ALL.to_vec(),
-            Discover::All(false) => Vec::new(),
-            Discover::Only(names) => names.iter().map(vendor).collect::<Result<_>>()?,
-        };
-    }
-    Ok(device)
-}
-
-/// How much of a device is offered, given what `features` says of it.
-fn offered_count(
-    name: &str,
-    device: &Device,
-    features: &Offer,
-) -> std::result::Result<Option<u64>, String> {
-    let stated = features.amount(name);
-    let units = device.units.len() as u64;
-    let discovers = !device.discover.is_empty();
-    if device.proxy.is_some() && (units > 0 || discovers) {
-        Err(format!("`{name}` has both a proxy and units; make them two devices"))
-    } else if device.proxy.is_some() && stated.is_none() {
-        Err(format!(
-            "`{name}` is proxied but not counted; add its number of handles to `features`, as in \"{name}:2\""
-        ))
-    } else if discovers && stated.is_some() {
-        Err(format!(
-            "`{name}` is discovered, so the host decides its count; take it out of `features`"
-        ))
-    } else if units > 0 && stated.is_some_and(|stated| stated != units) {
-        Err(format!(
-            "`{name}` has {units} units, but `features` says otherwise; take it out of `features`"
-        ))
-    } else if *device == Device::default() {
-        Err(format!("`{name}` lists nothing; give it `units`, `shared`, `proxy` or `discover`"))
-    } else {
-        Ok(if units > 0 { Some(units) } else { stated })
-    }
-}
-
-fn read_path(source: &Source<'_>, written: &Spanned<PathBuf>) -> Result<PathBuf> {
+pub(super) fn read_path(source: &Source<'_>, written: &Spanned<PathBuf>) -> Result<PathBuf> {
     let path = written.get_ref();
     let plain = path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
     if !plain {

@@ -1,5 +1,6 @@
 //! The configuration file, judged alone. What depends on the host is filled in by `Config::offer`.
 
+mod devices;
 mod file;
 mod health;
 mod rule;
@@ -41,6 +42,8 @@ pub struct Config {
     pub history: Option<PathBuf>,
     pub observe_only: bool,
     pub build_directory: Option<PathBuf>,
+    pub max_tasks: Option<u64>,
+    pub max_requests: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -102,6 +105,8 @@ impl Default for Config {
             history: None,
             observe_only: false,
             build_directory: None,
+            max_tasks: None,
+            max_requests: 10_000,
         }
     }
 }

@@ -16,9 +16,11 @@ use zbus::zvariant::{self, DynamicType, OwnedObjectPath, OwnedValue, Type, Value
 use zbus::{Connection, Message, MessageStream};
 
 use super::objects::grant_path;
-use super::{BUS, BUSY, GRANT_INTERFACE, NAME, PATH, PROPERTIES};
+use super::{BUS, BUSY, GRANT_INTERFACE, NAME, PATH, PROPERTIES, TOO_FAST};
 use crate::agent::{Acquisition, State, Status};
 use crate::history::{Entry, MAX_PAGE, Page};
+
+const TOO_FAST_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
 pub struct Client {
@@ -112,10 +114,7 @@ impl Client {
     /// 0 once it is admitted.
     pub async fn place(&self, grant: &OwnedObjectPath) -> zbus::Result<u32> {
         let arguments = (GRANT_INTERFACE, "Place");
-        let reply = self
-            .connection
-            .call_method(Some(NAME), grant, Some(PROPERTIES), "Get", &arguments)
-            .await?;
+        let reply = self.call_at(grant, PROPERTIES, "Get", &arguments).await?;
         Ok(reply.body().deserialize::<OwnedValue>()?.try_into()?)
     }
 
@@ -203,11 +202,7 @@ impl Client {
         method: &str,
         arguments: &(impl Serialize + DynamicType),
     ) -> Result<(), Refusal> {
-        Ok(self
-            .connection
-            .call_method(Some(NAME), grant_path(id), Some(GRANT_INTERFACE), method, arguments)
-            .await
-            .map(drop)?)
+        Ok(self.call_at(&grant_path(id), GRANT_INTERFACE, method, arguments).await.map(drop)?)
     }
 
     pub(super) async fn call<T: DeserializeOwned + Type>(
@@ -215,12 +210,29 @@ impl Client {
         method: &str,
         arguments: &(impl Serialize + DynamicType),
     ) -> Result<T, Refusal> {
-        Ok(self
-            .connection
-            .call_method(Some(NAME), PATH, Some(NAME), method, arguments)
-            .await?
-            .body()
-            .deserialize()?)
+        Ok(self.call_at(PATH, NAME, method, arguments).await?.body().deserialize()?)
+    }
+
+    /// Slows down to the user's rate.
+    pub(super) async fn call_at(
+        &self,
+        path: &str,
+        interface: &str,
+        method: &str,
+        arguments: &(impl Serialize + DynamicType),
+    ) -> zbus::Result<Message> {
+        loop {
+            match self
+                .connection
+                .call_method(Some(NAME), path, Some(interface), method, arguments)
+                .await
+            {
+                Err(zbus::Error::MethodError(name, ..)) if name == TOO_FAST => {
+                    tokio::time::sleep(TOO_FAST_PAUSE).await
+                }
+                outcome => return outcome,
+            }
+        }
     }
 }
 
@@ -242,7 +254,9 @@ impl GrantEvents {
 fn event_in(message: &Message, grant: &OwnedObjectPath) -> Option<GrantEvent> {
     let (header, body) = (message.header(), message.body());
     let is_from_grant = header.path() == Some(grant);
-    let Some(member) = header.member() else { return Some(GrantEvent::Replied) };
+    let Some(member) = header.member() else {
+        return header.error_name().is_none().then_some(GrantEvent::Replied);
+    };
     match member.as_str() {
         "Notice" if is_from_grant => body.deserialize().ok().map(GrantEvent::Notice),
         "InterfacesRemoved" => (body.deserialize::<(OwnedObjectPath, Vec<String>)>().ok()?.0

@@ -1,6 +1,8 @@
 //! Serving one connection: calls in, and replies and signals out.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
@@ -9,28 +11,40 @@ use zbus::fdo::ConnectionCredentials;
 use zbus::message::{Flags, Type};
 use zbus::{Connection, Message, MessageStream};
 
-use super::BUS;
-use super::methods::{Call, Failure};
+use super::failure::Failure;
+use super::methods::Call;
 use super::objects::signal_for;
+use super::{BUS, Quotas, quota};
 use crate::agent::{Caller, Change, Handle, SubscriberId};
 
-const MAX_CALLS_IN_PROGRESS: usize = 1024;
+/// Past this many calls in progress, a socket is not read, and calls from the bus are refused.
+const MAX_SOCKET_CALLS: usize = 16;
+const MAX_BUS_CALLS: usize = 4096;
+/// How long a call that came too fast still counts as in progress, since refusing has a cost too.
+const PENALTY: Duration = Duration::from_secs(1);
+const SENDERS_REMEMBERED: usize = 1024;
 
 pub(super) struct Peer {
     pub agent: Handle,
+    pub quotas: Quotas,
     connection: Connection,
     subscriber: SubscriberId,
     /// Absent on the bus, where each call has its own.
     caller: Option<Caller>,
+    /// By unique name, which a bus never gives out twice.
+    senders: Mutex<HashMap<String, Caller>>,
 }
 
 impl Peer {
-    pub async fn caller(&self, call: &Message) -> Result<Caller, Failure> {
+    async fn caller(&self, call: &Message) -> Result<Caller, Failure> {
         if let Some(caller) = &self.caller {
             return Ok(caller.clone());
         }
         let unknown = || Failure::standard("AccessDenied", "the bus does not say who you are");
         let sender = call.header().sender().ok_or_else(unknown)?.to_string();
+        if let Some(known) = self.senders().get(&sender) {
+            return Ok(known.clone());
+        }
         let reply = self
             .connection
             .call_method(
@@ -38,14 +52,33 @@ impl Peer {
                 "/org/freedesktop/DBus",
                 Some(BUS),
                 "GetConnectionCredentials",
-                &(sender,),
+                &(&sender,),
             )
             .await?;
         let credentials: ConnectionCredentials = reply.body().deserialize()?;
-        Ok(Caller {
+        let caller = Caller {
             uid: credentials.unix_user_id().ok_or_else(unknown)?,
             groups: credentials.unix_group_ids().cloned().unwrap_or_default(),
-        })
+        };
+        let mut senders = self.senders();
+        if senders.len() >= SENDERS_REMEMBERED {
+            senders.clear();
+        }
+        senders.insert(sender, caller.clone());
+        Ok(caller)
+    }
+
+    fn senders(&self) -> MutexGuard<'_, HashMap<String, Caller>> {
+        self.senders.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn answer(&self, message: &Message) -> Result<Message, Failure> {
+        let caller = self.caller(message).await?;
+        if !self.quotas.wait(&caller).is_zero() {
+            return Err(Failure::too_fast());
+        }
+        self.quotas.charge(&caller, quota::CALL);
+        Call { message, peer: self, caller }.answer().await
     }
 
     /// The bus's subscription is everybody's, so no caller may narrow it.
@@ -61,10 +94,22 @@ impl Peer {
 }
 
 /// Returns when the connection is lost, or falls too far behind.
-pub(super) async fn serve(calls: MessageStream, caller: Option<Caller>, agent: Handle) {
+pub(super) async fn serve(
+    calls: MessageStream,
+    caller: Option<Caller>,
+    agent: Handle,
+    quotas: Quotas,
+) {
     let Some((subscriber, changes)) = agent.ask(|agent| agent.subscribe()).await else { return };
-    let peer = Arc::new(Peer { agent, connection: Connection::from(&calls), subscriber, caller });
-    let (replies, queued) = mpsc::channel::<Message>(MAX_CALLS_IN_PROGRESS);
+    let peer = Arc::new(Peer {
+        agent,
+        quotas,
+        connection: Connection::from(&calls),
+        subscriber,
+        caller,
+        senders: Mutex::default(),
+    });
+    let (replies, queued) = mpsc::channel::<Message>(MAX_SOCKET_CALLS);
     tokio::select! {
         () = read(calls, &peer, replies) => {}
         _ = write(&peer.connection, changes, queued) => {}
@@ -72,15 +117,18 @@ pub(super) async fn serve(calls: MessageStream, caller: Option<Caller>, agent: H
     peer.agent.post(move |agent| agent.unsubscribe(subscriber));
 }
 
-/// Never waits for a call, since one may itself be waiting for a message from the bus.
+/// On the bus it never waits for a call, since that may itself be waiting for a message.
 async fn read(mut messages: MessageStream, peer: &Arc<Peer>, replies: mpsc::Sender<Message>) {
+    let is_socket = peer.caller.is_some();
     let mut in_progress: JoinSet<()> = JoinSet::new();
     while let Some(Ok(message)) = messages.next().await {
         while in_progress.try_join_next().is_some() {}
         if message.message_type() != Type::MethodCall {
             continue;
         }
-        if in_progress.len() >= MAX_CALLS_IN_PROGRESS {
+        if is_socket && in_progress.len() >= MAX_SOCKET_CALLS {
+            in_progress.join_next().await;
+        } else if in_progress.len() >= MAX_BUS_CALLS {
             let _ = Failure::standard("LimitsExceeded", "too many calls are in progress")
                 .reply_to(&message)
                 .map(|reply| replies.try_send(reply));
@@ -88,15 +136,16 @@ async fn read(mut messages: MessageStream, peer: &Arc<Peer>, replies: mpsc::Send
         }
         let (peer, replies) = (peer.clone(), replies.clone());
         in_progress.spawn(async move {
-            let reply = Call { message: &message, peer: &peer }
-                .answer()
-                .await
-                .or_else(|failure| failure.reply_to(&message));
-            if let Some(reply) = reply
-                .ok()
-                .filter(|_| !message.primary_header().flags().contains(Flags::NoReplyExpected))
+            let outcome = peer.answer(&message).await;
+            let was_too_fast = outcome.as_ref().is_err_and(Failure::is_too_fast);
+            let wants_reply = !message.primary_header().flags().contains(Flags::NoReplyExpected);
+            if let (Ok(reply), true) =
+                (outcome.or_else(|failure| failure.reply_to(&message)), wants_reply)
             {
                 let _ = replies.send(reply).await;
+            }
+            if is_socket && was_too_fast {
+                tokio::time::sleep(PENALTY).await;
             }
         });
     }

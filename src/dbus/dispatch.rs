@@ -32,8 +32,7 @@ impl Client {
     }
 
     pub async fn host(&self) -> anyhow::Result<HostView> {
-        let reply =
-            self.connection.call_method(Some(NAME), PATH, Some(PROPERTIES), "GetAll", &(NAME,));
+        let reply = self.call_at(PATH, PROPERTIES, "GetAll", &(NAME,));
         let mut all = Received(reply.await?.body().deserialize()?);
         Ok(HostView {
             capacity: all.amounts("Capacity")?,

@@ -12,25 +12,32 @@ use zbus::connection::Builder;
 use zbus::fdo::RequestNameFlags;
 use zbus::{Guid, MessageStream};
 
-use super::{NAME, connection};
+use super::intake::{self, Descriptors};
+use super::{NAME, Quotas, connection, quota};
 use crate::agent::{Caller, Handle};
 use crate::host::{self, PathWatch};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
+/// Of one user, besides one for each request that it may make.
+const MAX_CONNECTIONS: usize = 64;
+const QUEUED_MESSAGES: usize = 4;
 const BUS_SOCKET: &str = "/run/dbus/system_bus_socket";
 const FIRST_BUS_RETRY: Duration = Duration::from_millis(250);
 const LAST_BUS_RETRY: Duration = Duration::from_secs(300);
 
 /// The socket stays when the agent stops, which is how `run` knows to wait for the next.
-pub fn serve_socket(path: &Path, agent: Handle) -> io::Result<()> {
+pub fn serve_socket(path: &Path, agent: Handle, quotas: Quotas) -> io::Result<()> {
     let listener = host::listen_for_anyone(path)?;
     let guid = Guid::generate();
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => {
-                    drop(tokio::spawn(serve_peer(stream, guid.clone(), agent.clone())))
-                }
+                Ok((stream, _)) => drop(tokio::spawn(serve_peer(
+                    stream,
+                    guid.clone(),
+                    agent.clone(),
+                    quotas.clone(),
+                ))),
                 Err(error) => {
                     warn!("cannot accept a client: {error}");
                     sleep(Duration::from_secs(1)).await;
@@ -41,21 +48,37 @@ pub fn serve_socket(path: &Path, agent: Handle) -> io::Result<()> {
     Ok(())
 }
 
-async fn serve_peer(stream: UnixStream, guid: Guid<'static>, agent: Handle) {
-    let handshake = async {
-        let credentials = stream.peer_cred()?;
-        let mut groups = supplementary_groups(&stream)?;
-        groups.push(credentials.gid());
-        let connection = Builder::unix_stream(stream).server(guid)?.p2p().build().await?;
-        zbus::Result::Ok((
-            MessageStream::from(connection),
-            Caller { uid: credentials.uid(), groups },
-        ))
+async fn serve_peer(
+    stream: UnixStream,
+    guid: Guid<'static>,
+    agent: Handle,
+    quotas: Quotas,
+) -> Option<()> {
+    let credentials = stream.peer_cred().ok()?;
+    let mut caller = Caller { uid: credentials.uid(), groups: supplementary_groups(&stream).ok()? };
+    caller.groups.push(credentials.gid());
+    let requests = if caller.is_operator() {
+        usize::MAX
+    } else {
+        let caller = caller.clone();
+        agent.ask(move |agent| agent.requests_allowed(&caller)).await?
     };
+    let _seat = quotas.seat(&caller, requests.saturating_add(MAX_CONNECTIONS))?;
+    let wait = quotas.wait(&caller);
+    quotas.charge(&caller, quota::CALL);
+    if !wait.is_zero() {
+        sleep(wait).await;
+    }
+    let descriptors = if requests > 0 { Descriptors::Taken } else { Descriptors::Replaced };
+    let builder = Builder::socket(intake::limit(stream, caller.uid, descriptors));
+    let handshake = builder.server(guid).ok()?.p2p().max_queued(QUEUED_MESSAGES).build();
     match timeout(HANDSHAKE_PATIENCE, handshake).await {
-        Ok(Ok((calls, caller))) => connection::serve(calls, Some(caller), agent).await,
+        Ok(Ok(connection)) => {
+            connection::serve(connection.into(), Some(caller), agent, quotas).await
+        }
         _ => debug!("a client did not finish its handshake"),
     }
+    Some(())
 }
 
 /// Those that the peer had when it connected.
@@ -85,7 +108,7 @@ fn supplementary_groups(stream: &UnixStream) -> io::Result<Vec<u32>> {
 }
 
 /// Returns after the first attempt, and goes on trying whenever there is no connection.
-pub async fn serve_bus(agent: Handle) {
+pub async fn serve_bus(agent: Handle, quotas: Quotas) {
     let mut joined = join_bus().await;
     if let Err(error) = &joined {
         warn!("not on the system bus yet, so only the socket works: {error}");
@@ -95,7 +118,7 @@ pub async fn serve_bus(agent: Handle) {
         let mut pause = FIRST_BUS_RETRY;
         loop {
             if let Ok(calls) = joined {
-                connection::serve(calls, None, agent.clone()).await;
+                connection::serve(calls, None, agent.clone(), quotas.clone()).await;
                 warn!("lost the system bus; reconnecting");
                 pause = FIRST_BUS_RETRY;
             }

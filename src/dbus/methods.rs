@@ -1,7 +1,7 @@
 //! Answering one method call.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -9,57 +9,27 @@ use zbus::Message;
 use zbus::zvariant::{self, DynamicType, OwnedObjectPath, OwnedValue, Type, Value};
 
 use super::connection::Peer;
+use super::failure::Failure;
 use super::objects::{
     Object, Properties, grant_interfaces, grant_path, grant_properties, host_properties,
 };
-use super::{BUS, BUSY, GRANT_INTERFACE, NAME, NEVER_FITS, OBJECT_MANAGER, PROPERTIES};
+use super::{BUS, GRANT_INTERFACE, NAME, OBJECT_MANAGER, PROPERTIES, quota};
 use crate::agent::{Acquisition, Agent, Booking, Caller, Denial, Verdict};
+use crate::history::MAX_PAGE;
 use crate::scheduler::Id;
 use crate::text::label;
 
 const MAX_CALL_BYTES: usize = 64 << 10;
+/// This many builds of history count as one more call.
+const ROWS_PER_CALL: u32 = 20;
 const HISTORY_PATIENCE: Duration = Duration::from_secs(10);
 
-#[derive(Debug)]
-pub(super) struct Failure {
-    name: String,
-    message: String,
-}
-
 type Reply = Result<Message, Failure>;
-
-impl Failure {
-    pub fn standard(name: &str, message: impl ToString) -> Self {
-        Self { name: format!("{BUS}.Error.{name}"), message: message.to_string() }
-    }
-
-    pub fn reply_to(&self, call: &Message) -> zbus::Result<Message> {
-        Message::error(&call.header(), self.name.as_str())?.build(&(&self.message,))
-    }
-}
-
-impl From<Denial> for Failure {
-    fn from(denial: Denial) -> Self {
-        match denial {
-            Denial::Never(_) => Self { name: NEVER_FITS.to_owned(), message: denial.to_string() },
-            Denial::Busy(message) => Self { name: BUSY.to_owned(), message },
-            Denial::Invalid(_) => Self::standard("InvalidArgs", denial),
-            Denial::Forbidden(_) => Self::standard("AccessDenied", denial),
-            Denial::NoSuchGrant(_) => Self::standard("UnknownObject", denial),
-            Denial::Failed(_) => Self::standard("Failed", denial),
-        }
-    }
-}
-
-impl From<zbus::Error> for Failure {
-    fn from(error: zbus::Error) -> Self {
-        Self::standard("Failed", error)
-    }
-}
 
 pub(super) struct Call<'a> {
     pub message: &'a Message,
     pub peer: &'a Peer,
+    pub caller: Caller,
 }
 
 impl Call<'_> {
@@ -89,7 +59,7 @@ impl Call<'_> {
             (_, "AddMatch" | "RemoveMatch") if is(BUS) => self.reply(&()),
             (None, _) => Err(Failure::standard("UnknownObject", "there is no such object")),
             (Some(object), "Introspect") if is("org.freedesktop.DBus.Introspectable") => {
-                let grants = self.ask(|agent| Ok(agent.grant_ids())).await?;
+                let grants = self.query(|agent| Ok(agent.grant_ids())).await?;
                 self.reply(&(object.introspect(grants.into_iter()),))
             }
             (Some(object), "Get") if is(PROPERTIES) => {
@@ -106,7 +76,7 @@ impl Call<'_> {
                 Err(Failure::standard("PropertyReadOnly", "no property can be set"))
             }
             (Some(Object::Governor), "GetManagedObjects") if is(OBJECT_MANAGER) => {
-                let grants = self.ask(|agent| Ok(agent.grant_views())).await?;
+                let grants = self.query(|agent| Ok(agent.grant_views())).await?;
                 self.reply(&(grants
                     .iter()
                     .map(|grant| (grant_path(grant.id), grant_interfaces(grant)))
@@ -122,12 +92,12 @@ impl Call<'_> {
         match member {
             "Fits" => {
                 let needs: Vec<String> = self.arguments()?;
-                self.reply_with_verdict(self.ask(move |agent| agent.fits(&needs)).await?)
+                self.reply_with_verdict(self.query(move |agent| agent.fits(&needs)).await?)
             }
             "FitsDerivation" => {
                 let (name, features): (String, Vec<String>) = self.arguments()?;
                 self.reply_with_verdict(
-                    self.ask(move |agent| agent.fits_derivation(&name, &features)).await?,
+                    self.query(move |agent| agent.fits_derivation(&name, &features)).await?,
                 )
             }
             "Acquire" => self.acquire().await,
@@ -146,7 +116,7 @@ impl Call<'_> {
                     is_derivation: options.take("derivation")? == Some(true),
                 };
                 options.finish()?;
-                let caller = self.peer.caller(self.message).await?;
+                let caller = self.caller.clone();
                 self.reply(&(self.ask(move |agent| agent.reserve(&caller, booking)).await?,))
             }
             "Renew" => {
@@ -158,11 +128,14 @@ impl Call<'_> {
                 let (id, subscriber) = (self.named_grant()?, self.peer.own_subscription()?);
                 self.reply(&self.ask(move |agent| agent.follow(subscriber, id)).await?)
             }
-            "Status" => self.reply_in_json(&self.ask(|agent| Ok(agent.status())).await?),
+            "Status" => self.reply_in_json(&self.query(|agent| Ok(agent.status())).await?),
             "History" => {
                 let (before, count): (u64, u32) = self.arguments()?;
                 let before = if before == 0 { u64::MAX } else { before };
-                let page = self.ask(move |agent| Ok(agent.history_page(before, count))).await?;
+                let page = self.query(move |agent| Ok(agent.history_page(before, count))).await?;
+                self.peer
+                    .quotas
+                    .charge(&self.caller, quota::CALL * (count.min(MAX_PAGE) / ROWS_PER_CALL));
                 let page =
                     tokio::time::timeout(HISTORY_PATIENCE, page).await.ok().and_then(Result::ok);
                 let page =
@@ -175,7 +148,7 @@ impl Call<'_> {
             }
             "Why" => {
                 let name = label(&self.arguments::<String>()?);
-                let stories = self.ask(move |agent| Ok(agent.stories(&name))).await?;
+                let stories = self.query(move |agent| Ok(agent.stories(&name))).await?;
                 self.reply(&(stories
                     .into_iter()
                     .map(|story| (story.id, story.name, story.state.name(), story.lines))
@@ -214,7 +187,7 @@ impl Call<'_> {
         &self,
         change: impl FnOnce(&mut Agent, &Caller) -> Result<(), Denial> + Send + 'static,
     ) -> Reply {
-        let caller = self.peer.caller(self.message).await?;
+        let caller = self.caller.clone();
         self.reply(&self.ask(move |agent| change(agent, &caller)).await?)
     }
 
@@ -251,7 +224,7 @@ impl Call<'_> {
             .then(|| self.peer.own_subscription())
             .transpose()?;
         options.finish()?;
-        let caller = self.peer.caller(self.message).await?;
+        let caller = self.caller.clone();
         let (id, lease) = self
             .ask(move |agent| {
                 follower.inspect(|subscriber| agent.narrow(*subscriber));
@@ -269,7 +242,7 @@ impl Call<'_> {
                 Ok(host_properties(&self.ask(|agent| Ok(agent.host_view())).await?))
             }
             (Object::Grant(id), GRANT_INTERFACE | "") => Ok(grant_properties(
-                &self.ask(move |agent| agent.inspect(id).ok_or(Denial::NoSuchGrant(id))).await?,
+                &self.query(move |agent| agent.inspect(id).ok_or(Denial::NoSuchGrant(id))).await?,
             )),
             _ if interface.is_empty() || interface.starts_with(BUS) => Ok(Properties::new()),
             _ => Err(Failure::standard("UnknownInterface", "this object has no such interface")),
@@ -286,6 +259,25 @@ impl Call<'_> {
             .ask(job)
             .await
             .ok_or_else(|| Failure::standard("Disconnected", "the agent is stopping"))??)
+    }
+
+    /// As `ask`, for a question whose cost grows with the builds, and is charged to the caller.
+    async fn query<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Agent) -> Result<T, Denial> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let (quotas, caller) = (self.peer.quotas.clone(), self.caller.clone());
+        let metered = move |agent: &mut Agent| {
+            // Many can be on their way before the first is charged for.
+            if quotas.wait(&caller) > quota::CALL {
+                return Ok(None);
+            }
+            let started = Instant::now();
+            let outcome = job(agent);
+            quotas.charge(&caller, started.elapsed() * quota::PARTS_OF_TIME);
+            outcome.map(Some)
+        };
+        self.ask(metered).await?.ok_or_else(Failure::too_fast)
     }
 
     fn arguments<T: DeserializeOwned + Type>(&self) -> Result<T, Failure> {

@@ -6,13 +6,17 @@
 mod client;
 mod connection;
 mod dispatch;
+mod failure;
+mod intake;
 mod listeners;
 mod methods;
 mod objects;
+mod quota;
 mod relay;
 
 pub use client::{Client, GrantEvent, GrantEvents, Refusal};
 pub use listeners::{serve_bus, serve_socket};
+pub use quota::Quotas;
 pub use relay::{pass_on, relay, screen};
 
 pub const NAME: &str = "org.buildgovernor.Governor1";
@@ -32,3 +36,4 @@ const OBJECT_MANAGER: &str = "org.freedesktop.DBus.ObjectManager";
 
 const NEVER_FITS: &str = "org.buildgovernor.Governor1.Error.NeverFits";
 const BUSY: &str = "org.buildgovernor.Governor1.Error.Busy";
+const TOO_FAST: &str = "org.buildgovernor.Governor1.Error.TooFast";

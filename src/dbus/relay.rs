@@ -13,6 +13,8 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use super::intake::bytes_after;
+
 /// zbus would set aside up to 128 MiB on the word of a header.
 const MAX_MESSAGE_BYTES: u64 = 1 << 20;
 
@@ -56,25 +58,15 @@ pub async fn screen(
 ) -> Result<()> {
     let mut header = [0u8; 16];
     while from.read_exact(&mut header).await.is_ok() {
-        let rest = bytes_after(header)?;
+        let Some(rest) = bytes_after(header) else {
+            bail!(
+                "it answers `{}`, which is not D-Bus; make its login shell print nothing",
+                header.escape_ascii()
+            );
+        };
+        ensure!(rest <= MAX_MESSAGE_BYTES, "it sends a message beyond the limit of 1 MiB");
         to.write_all(&header).await?;
         tokio::io::copy(&mut (&mut from).take(rest), &mut to).await?;
     }
     Ok(())
-}
-
-fn bytes_after(header: [u8; 16]) -> Result<u64> {
-    let [order, _, _, version, b0, b1, b2, b3, _, _, _, _, f0, f1, f2, f3] = header;
-    let read: fn([u8; 4]) -> u32 = match (order, version) {
-        (b'l', 1) => u32::from_le_bytes,
-        (b'B', 1) => u32::from_be_bytes,
-        _ => bail!(
-            "it answers `{}`, which is not D-Bus; make its login shell print nothing",
-            header.escape_ascii()
-        ),
-    };
-    let bytes =
-        u64::from(read([f0, f1, f2, f3])).next_multiple_of(8) + u64::from(read([b0, b1, b2, b3]));
-    ensure!(bytes <= MAX_MESSAGE_BYTES, "it sends a message beyond the limit of 1 MiB");
-    Ok(bytes)
 }

@@ -12,31 +12,40 @@ use crate::cgroup::DeviceNumber;
 /// A virtual machine lives on after the handle that made it is closed.
 const KVM: DeviceNumber = DeviceNumber { block: false, major: 10, minor: 232 };
 
+/// At threads, descriptors and mappings, of which a build can make millions.
+const MOST_LOOKS: usize = 200_000;
+
 /// Counts descriptors. A device that is only mapped, or only has a virtual machine, counts once.
-pub fn open_handles(pids: &[u32]) -> BTreeMap<DeviceNumber, u32> {
+/// Nothing, if there is too much to look at.
+pub fn open_handles(pids: &[u32]) -> Option<BTreeMap<DeviceNumber, u32>> {
     let mut handles: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
-    for (number, count) in pids.iter().flat_map(|pid| handles_of_process(*pid)) {
-        *handles.entry(number).or_default() += count;
+    let mut looks_left = MOST_LOOKS;
+    for pid in pids {
+        for (number, count) in handles_of_process(*pid, &mut looks_left)? {
+            *handles.entry(number).or_default() += count;
+        }
     }
-    handles
+    Some(handles)
 }
 
-fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+fn entries(directory: impl AsRef<Path>, looks_left: &mut usize) -> Option<Vec<PathBuf>> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let paths: Vec<PathBuf> = entries.take(*looks_left).map(|entry| entry.path()).collect();
+    *looks_left = looks_left.checked_sub(paths.len() + 1)?;
+    Some(paths)
 }
 
 /// Each thread is asked, since the first may have exited and others may have tables of their own.
-fn handles_of_process(pid: u32) -> BTreeMap<DeviceNumber, u32> {
+fn handles_of_process(pid: u32, looks_left: &mut usize) -> Option<BTreeMap<DeviceNumber, u32>> {
     let mut most: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
     let mut mappings: Vec<PathBuf> = Vec::new();
-    for thread in entries(format!("/proc/{pid}/task")) {
+    for thread in entries(format!("/proc/{pid}/task"), looks_left)? {
         if mappings.is_empty() {
-            mappings.extend(entries(
-                Path::new("/proc").join(thread.file_name().unwrap_or_default()).join("map_files"),
-            ));
+            let own = Path::new("/proc").join(thread.file_name().unwrap_or_default());
+            mappings = entries(own.join("map_files"), looks_left)?;
         }
         let mut counts: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
-        for link in entries(thread.join("fd")) {
+        for link in entries(thread.join("fd"), looks_left)? {
             if let Some(number) = device_behind(&link) {
                 *counts.entry(number).or_default() += 1;
             } else if fs::read_link(&link)
@@ -52,7 +61,7 @@ fn handles_of_process(pid: u32) -> BTreeMap<DeviceNumber, u32> {
     for number in mappings.iter().filter_map(|link| device_behind(link)) {
         most.entry(number).or_insert(1);
     }
-    most
+    Some(most)
 }
 
 fn device_behind(link: &Path) -> Option<DeviceNumber> {

@@ -196,5 +196,5 @@ fn a_discovered_unit_keeps_its_place_while_it_is_away() {
 #[test]
 fn open_descriptors_are_seen() {
     let _open = [(); 2].map(|()| fs::File::open("/dev/full").unwrap());
-    assert_eq!(open_handles(&[std::process::id()]).get(&memory_device(7)), Some(&2));
+    assert_eq!(open_handles(&[std::process::id()]).unwrap().get(&memory_device(7)), Some(&2));
 }

@@ -95,6 +95,10 @@ impl Gate {
         self.server.as_ref().map(|server| &server.process)
     }
 
+    pub fn pid(&self) -> Option<u32> {
+        self.process().map(Process::pid)
+    }
+
     pub fn runs_another_program(&self) -> bool {
         let program = |link: &Path| link.metadata().ok().map(|file| (file.dev(), file.ino()));
         self.process().is_some_and(|process| {
@@ -134,7 +138,7 @@ impl Gate {
     pub fn publish(&mut self, directory: Directory, owner: u32) -> io::Result<()> {
         if self.unavailable.is_none() {
             self.tell(&Command::Publish(directory));
-            self.sync();
+            self.is_answering();
             return Ok(());
         }
         let path = self.path_of(directory.id);
@@ -148,9 +152,12 @@ impl Gate {
         [fifo, path].iter().try_for_each(|each| std::os::unix::fs::lchown(each, Some(owner), None))
     }
 
-    /// Returns once the gate has taken in all that it was told.
-    pub fn sync(&mut self) {
+    /// Returns once the gate has taken in all that it was told, or is found dead.
+    pub fn is_answering(&mut self) -> bool {
         self.tell(&Command::Sync);
+        let Some(server) = &mut self.server else { return true };
+        let answer = server.commands.read_line(&mut String::new());
+        answer.inspect_err(|error| server.give_up(error)).is_ok_and(|length| length > 0)
     }
 
     pub fn show_jobs(&mut self, id: u64, count: u64) {
@@ -199,16 +206,18 @@ impl Gate {
     /// A failure is no error for the caller: the next gate is told everything again.
     fn tell(&mut self, command: &Command) {
         let Some(server) = &mut self.server else { return };
-        let mut outcome =
+        let sent =
             protocol::line(command).and_then(|line| server.commands.get_mut().write_all(&line));
-        if matches!(command, Command::Sync) {
-            outcome =
-                outcome.and_then(|()| server.commands.read_line(&mut String::new()).map(drop));
+        sent.unwrap_or_else(|error| server.give_up(&error));
+    }
+}
+
+impl Server {
+    fn give_up(&self, error: &io::Error) {
+        if error.kind() == io::ErrorKind::WouldBlock {
+            warn!("the gate does not answer; replacing it");
         }
-        if let Some(error) = outcome.err().filter(|_| server.process.is_alive()) {
-            warn!("the gate does not answer ({error}); replacing it");
-            server.process.signal(Signal::KILL);
-        }
+        self.process.signal(Signal::KILL);
     }
 }
 

@@ -8,9 +8,9 @@ mod vitals;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use procfs::{Current, LoadAverage, Meminfo};
@@ -24,6 +24,8 @@ pub use kernel_log::KernelLog;
 pub use path_watch::PathWatch;
 pub use process::{Process, ProcessIdentity, is_busy, private_memory};
 pub use vitals::Vitals;
+
+const USUAL_PID_MAX: u64 = 32_768;
 
 /// Time since boot, which means the same to the next agent.
 pub fn now() -> Duration {
@@ -53,6 +55,14 @@ pub fn runs_systemd() -> bool {
 
 pub fn memory_bytes() -> io::Result<u64> {
     Ok(Meminfo::current().map_err(io::Error::other)?.mem_total)
+}
+
+/// The most processes and threads that there can be.
+pub fn task_limit() -> u64 {
+    let setting = |name: &str| {
+        fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok()
+    };
+    ["pid_max", "threads-max"].into_iter().filter_map(setting).min().unwrap_or(USUAL_PID_MAX)
 }
 
 /// The cores that this process may run on.
@@ -102,6 +112,11 @@ pub fn leave_mount_namespace() -> io::Result<()> {
     // SAFETY: descriptors stay shared with any other thread.
     unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS)? };
     Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+}
+
+/// Leads to the very file that is open, whatever has become of its name.
+pub fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// A reader sees the old contents or the new, never a part.

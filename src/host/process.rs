@@ -84,6 +84,26 @@ impl Process {
         self.ensure_alive().map(|()| bytes)
     }
 
+    pub fn threads(&self) -> Vec<u32> {
+        let entries = fs::read_dir(self.proc_path("task")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    pub fn children_of_thread(&self, thread: u32) -> Vec<u32> {
+        let list = self.read(&format!("task/{thread}/children")).unwrap_or_default();
+        String::from_utf8_lossy(&list)
+            .split_whitespace()
+            .filter_map(|pid| pid.parse().ok())
+            .collect()
+    }
+
+    pub fn children(&self) -> Vec<Process> {
+        let pids = self.threads().into_iter().flat_map(|thread| self.children_of_thread(thread));
+        let is_ours =
+            |child: &Process| child.stat().is_ok_and(|it| it.ppid.unsigned_abs() == self.pid());
+        pids.filter_map(|pid| Self::open(pid).ok()).filter(is_ours).collect()
+    }
+
     /// Called after using the pid, this shows that it still meant this process.
     pub fn ensure_alive(&self) -> io::Result<()> {
         if self.is_alive() { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }

@@ -4,12 +4,18 @@
 //! stands for a job, and a job is at least a thread of a process that has the FIFO open, or of one
 //! beneath it. What is out beyond that number has been lost.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 
 use procfs::FromRead;
 use procfs::process::Stat;
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+use super::fifos::FifoIdentity;
+
+/// A build with more processes or descriptors than these is taken to have lost nothing.
+const MOST_MEMBERS: usize = 4096;
+pub(super) const MOST_LOOKS: usize = 100_000;
 
 #[derive(Clone, Copy, Debug)]
 struct Member {
@@ -18,7 +24,10 @@ struct Member {
 }
 
 /// With no `members`, as where there is no cgroup, it looks beneath `first` among all processes.
-pub fn most_tokens_held(fifo: &File, members: Option<Vec<u32>>, first: u32) -> u64 {
+pub(super) fn most_tokens_held(fifo: FifoIdentity, members: Option<Vec<u32>>, first: u32) -> u64 {
+    if members.as_ref().is_some_and(|members| members.len() > MOST_MEMBERS) {
+        return u64::MAX;
+    }
     let all = || {
         fs::read_dir("/proc")
             .into_iter()
@@ -56,16 +65,11 @@ pub fn most_tokens_held(fifo: &File, members: Option<Vec<u32>>, first: u32) -> u
     };
     let tops: Vec<u32> =
         members.iter().filter(|(pid, member)| is_top(pid, member)).map(|(pid, _)| *pid).collect();
-    // Not asking the file system, which may be one that the build serves and never answers.
-    let identity = |file: rustix::fs::Statx| (file.stx_dev_major, file.stx_dev_minor, file.stx_ino);
-    let ours = statx(fifo, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO)
-        .map(identity)
-        .ok();
+    let looks: Cell<usize> = Cell::new(0);
     let has_fifo = |pid: u32| match fs::read_dir(format!("/proc/{pid}/fd")) {
-        Ok(links) => links.flatten().any(|link| {
-            statx(CWD, link.path(), AtFlags::STATX_DONT_SYNC, StatxFlags::INO).map(identity).ok()
-                == ours
-        }),
+        Ok(links) => links
+            .flatten()
+            .any(|link| looks.replace(looks.get() + 1) > MOST_LOOKS || fifo.is_at(&link.path())),
         Err(error) => error.kind() != std::io::ErrorKind::NotFound,
     };
     jobs_beneath_clients(&members, tops, has_fifo).saturating_sub(1)

@@ -4,11 +4,12 @@
 mod audit;
 mod build_control;
 mod collector;
+mod fifos;
 mod makeflags;
 mod tokens;
 
-pub use audit::most_tokens_held;
 pub use build_control::{Followers, Listener, serve_build_control};
 pub use collector::Collector;
+pub use fifos::{FifoRecord, Jobserver};
 pub use makeflags::export_jobserver;
 pub use tokens::Tokens;

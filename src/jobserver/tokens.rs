@@ -7,7 +7,6 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::host::AtPath;
-use crate::scheduler::Appetite;
 
 /// Every pipe has room for this many, so writing them never blocks.
 const MAX_TOKENS: u64 = 4096;
@@ -53,8 +52,8 @@ impl Tokens {
         self.books().issued.saturating_sub(self.unused())
     }
 
-    pub fn appetite(&self) -> Appetite {
-        if self.unused() == 0 { Appetite::Hungry } else { Appetite::Uses(self.in_use() + 1) }
+    pub fn is_empty(&self) -> bool {
+        self.unused() == 0
     }
 
     pub fn set_slots(&self, slots: u64) {

@@ -5,7 +5,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
@@ -67,11 +66,10 @@ impl Log {
         {
             return Err(io::Error::other("it is not the daemon's pipe or pseudo-terminal"));
         }
-        let reopened = format!("/proc/self/fd/{}", handle.as_raw_fd());
         let file = File::options()
             .write(true)
             .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-            .open(reopened)?;
+            .open(crate::host::path_of(&handle))?;
         let (lines, queued) = mpsc::channel(QUEUED_LINES);
         tokio::spawn(write_lines(crate::host::register(file, Interest::WRITABLE)?, queued));
         Ok(Self { lines, identity })

@@ -32,8 +32,9 @@ pub fn is_first_of_its_namespace(pid: u32) -> bool {
 pub fn examine(process: &Process, daemon_uids: &[u32]) -> io::Result<Option<Arrival>> {
     let owners = user_namespace_owners(process)?;
     let trusted = match owners[..] {
-        // Deeper than this, it is something inside a container or another sandbox.
-        [] | [0] => true,
+        // Deeper than this, it is something inside a container or another sandbox. A set-uid
+        // helper makes such namespaces for anyone, but a daemon's sandbox is still root when it rings.
+        [] | [0] => process.status()?.ruid == 0,
         [.., outermost] => daemon_uids.contains(&outermost),
     };
     if !trusted || !is_first_of_its_namespace(process.pid()) {

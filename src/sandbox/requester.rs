@@ -1,36 +1,91 @@
 //! Who asked for a build. Both daemons fork a worker for each client, which is the sandbox's parent
-//! and has that client's connection.
+//! and has that client's connection. Under recursive Nix the worker also serves its own builds,
+//! with a thread for each connection.
 
+use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use crate::host::Process;
 
 /// Both daemons call theirs `daemon-socket/socket`.
-const SOCKET_NAME: &str = "socket";
+const DAEMON_SOCKET: &str = "socket";
+const RECURSIVE_SOCKET: &str = ".nix-socket";
 /// The connection is older than the descriptors of the worker's builds.
 const DESCRIPTORS_SEARCHED: i32 = 32;
 
-/// With no daemon in between, it is whoever runs the worker.
-pub fn requester(sandbox: &Process) -> Option<u32> {
-    let worker = Process::open(sandbox.stat().ok()?.ppid.unsigned_abs()).ok()?;
-    (0..DESCRIPTORS_SEARCHED)
-        .find_map(|descriptor| client_on(&worker, descriptor))
-        .or_else(|| Some(worker.status().ok()?.ruid))
+#[derive(Debug, Default)]
+pub struct Requester {
+    /// With no daemon in between, it is whoever runs the worker.
+    pub uid: Option<u32>,
+    /// The process that waits for the build.
+    pub client: Option<Process>,
+    pub is_recursive: bool,
 }
 
-fn client_on(worker: &Process, descriptor: i32) -> Option<u32> {
+/// The far end of a connection, when that was made.
+#[derive(Clone, Copy)]
+struct Peer {
+    uid: u32,
+    pid: u32,
+}
+
+impl Requester {
+    pub fn of(sandbox: &Process) -> Self {
+        let parent = sandbox.stat().and_then(|stat| Process::open(stat.ppid.unsigned_abs()));
+        let Ok(worker) = parent else { return Self::default() };
+        let peer = (0..DESCRIPTORS_SEARCHED)
+            .find_map(|descriptor| peer_on(&worker, descriptor, DAEMON_SOCKET));
+        let recursive = recursive_client(&worker, sandbox);
+        Self {
+            uid: peer.map(|peer| peer.uid).or_else(|| Some(worker.status().ok()?.ruid)),
+            is_recursive: recursive.is_some(),
+            client: recursive.or_else(|| Some(peer?.started_by(worker.stat().ok()?.starttime)?.1)),
+        }
+    }
+}
+
+impl Peer {
+    /// With its start. One that began after its connection was served has only the same pid.
+    fn started_by(self, served_ticks: u64) -> Option<(u64, Process)> {
+        let process = Process::open(self.pid).ok()?;
+        let started = process.stat().ok()?.starttime;
+        (started <= served_ticks && process.status().ok()?.euid == self.uid)
+            .then_some((started, process))
+    }
+}
+
+/// Nothing says which connection a thread serves, so it is taken to be that of the last client to
+/// have started before it.
+fn recursive_client(worker: &Process, sandbox: &Process) -> Option<Process> {
+    let has_sandbox = |thread: &u32| worker.children_of_thread(*thread).contains(&sandbox.pid());
+    if has_sandbox(&worker.pid()) {
+        return None;
+    }
+    let thread = worker.threads().into_iter().find(has_sandbox)?;
+    let served: procfs::process::Stat = worker.parse(&format!("task/{thread}/stat")).ok()?;
+    let descriptors = fs::read_dir(worker.proc_path("fd")).ok()?.flatten();
+    descriptors
+        .filter_map(|link| {
+            peer_on(worker, link.file_name().to_str()?.parse().ok()?, RECURSIVE_SOCKET)
+        })
+        .filter_map(|peer| peer.started_by(served.starttime))
+        .max_by_key(|(started, client)| (*started, client.pid()))
+        .map(|(_, client)| client)
+}
+
+fn peer_on(worker: &Process, descriptor: i32, socket_name: &str) -> Option<Peer> {
     let file = worker.proc_path(&format!("fd/{descriptor}")).metadata().ok()?;
     let copy = file
         .file_type()
         .is_socket()
         .then(|| pidfd_getfd(worker, descriptor, PidfdGetfdFlags::empty()))?;
     let stream = UnixStream::from(copy.ok()?);
-    let is_accepted = stream.local_addr().ok()?.as_pathname()?.ends_with(SOCKET_NAME)
+    let is_accepted = stream.local_addr().ok()?.as_pathname()?.ends_with(socket_name)
         && stream.peer_addr().is_ok();
-    let peer =
-        nix::sys::socket::getsockopt(&stream, nix::sys::socket::sockopt::PeerCredentials).ok()?;
-    is_accepted.then_some(peer.uid())
+    let peer = getsockopt(&stream, PeerCredentials).ok()?;
+    is_accepted.then_some(Peer { uid: peer.uid(), pid: peer.pid().unsigned_abs() })
 }

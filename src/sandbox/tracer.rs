@@ -37,16 +37,24 @@ pub fn freeze_at_exec(
     std::thread::Builder::new().name("tracer".to_owned()).stack_size(STACK_BYTES).spawn(
         move || {
             let pid = Pid::from_raw(process.pid() as i32);
-            let attach_if =
-                |when: MoveFirst| if move_first == when { home.attach(&process) } else { Ok(()) };
-            let seized =
-                seize(&process, pid).and_then(|late| attach_if(MoveFirst::Yes).map(|()| late));
+            let seized = seize(&process, pid).and_then(|late| {
+                if late {
+                    frozen.freeze().and_then(|()| home.attach_family(&process))?;
+                } else if move_first == MoveFirst::Yes {
+                    home.attach(&process)?;
+                }
+                Ok(late)
+            });
             let late = seized.as_ref().ok().copied();
             let _ = report_start.send(seized.map(drop));
             let Some(late) = late else { return };
-            // Between two agents, a sandbox that is being set up is frozen.
-            let thaw = |()| if late { Ok(()) } else { frozen.thaw() };
-            match attach_if(MoveFirst::No).and_then(thaw).and_then(|()| wait_for_exec(pid, late)) {
+            let let_it_set_up = || match move_first {
+                _ if late => Ok(()),
+                // Between two agents, a sandbox that is being set up is frozen.
+                MoveFirst::Yes => frozen.thaw(),
+                MoveFirst::No => home.attach(&process).and_then(|()| frozen.thaw()),
+            };
+            match let_it_set_up().and_then(|()| wait_for_exec(pid, late)) {
                 Ok(Outcome::Exited) => {}
                 Ok(Outcome::Stopped) => {
                     done(frozen.freeze().and_then(|()| Ok(ptrace::detach(pid, None)?)))

@@ -3,7 +3,7 @@
 //! A request counts as having arrived a bounded time before it did, and never goes ahead of another
 //! user's first. So only finitely many can ever come to stand before any one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,6 +27,8 @@ pub(super) struct Queue {
     requests: BTreeMap<Id, Arc<Request>>,
     lanes: BTreeMap<Lane, BTreeSet<Position>>,
     heads: BTreeMap<Position, Arc<Request>>,
+    /// Sorted. Requests come near its back and leave near its front, so little has to move.
+    line: VecDeque<Position>,
     /// By priority and user.
     owners: BTreeMap<(i32, u32), BTreeSet<Position>>,
 }
@@ -55,6 +57,7 @@ impl Queue {
     pub fn push(&mut self, id: Id, request: Request) {
         let (position, request) = (request.position(id), Arc::new(request));
         self.requests.insert(id, request.clone());
+        self.line.insert(self.ahead_of(position), position);
         self.owners.entry(owner(&request)).or_default().insert(position);
         self.edit_lane(&request, |lane| lane.insert(position));
     }
@@ -62,6 +65,7 @@ impl Queue {
     pub fn remove(&mut self, id: Id) -> Option<Request> {
         let request = self.requests.remove(&id)?;
         let position = request.position(id);
+        self.line.remove(self.ahead_of(position));
         let line = self.owners.entry(owner(&request)).or_default();
         line.remove(&position);
         if line.is_empty() {
@@ -81,7 +85,7 @@ impl Queue {
     }
 
     pub fn ahead_of(&self, position: Position) -> usize {
-        self.owners.values().map(|line| line.range(..position).count()).sum()
+        self.line.partition_point(|other| *other < position)
     }
 
     pub fn share_a_lane(one: &Request, other: &Request) -> bool {

@@ -35,6 +35,13 @@ pub struct Turn {
     pub rank: i64,
 }
 
+impl Turn {
+    /// In a class of its own, so that no other user's turn is counted from it.
+    pub fn go_first(&mut self) {
+        (self.priority, self.rank) = (i32::MAX, i64::MIN);
+    }
+}
+
 /// The line is in this order.
 pub(super) type Position = (i64, Id);
 

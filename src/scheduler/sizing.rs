@@ -126,10 +126,13 @@ impl Sample {
 pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
     let was_killed = |sample: &&Sample| sample.outcome == Outcome::OutOfMemory;
     let mut needs: Vec<u64> = history.iter().map(|sample| sample.memory_with(jobs)).collect();
+    // The first of all stands until two disagree with it, or one tiny sample would undo it.
+    let first = if let [_, first] = needs[..] { first } else { 0 };
     needs.sort_unstable();
     let largest = needs.pop()?;
-    let usual =
-        largest.min(needs.pop().map_or(u64::MAX, |next| next.saturating_mul(MOST_OUTLYING)));
+    let usual = largest
+        .min(needs.pop().map_or(u64::MAX, |next| next.saturating_mul(MOST_OUTLYING)))
+        .max(first);
     let kills = history.iter().filter(was_killed).count() as u64;
     // A kill says only that it needs more than it had, until a build gets to the end.
     let unfinished = history.iter().take_while(|sample| !sample.outcome.is_complete());

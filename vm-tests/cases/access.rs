@@ -1,10 +1,13 @@
 //! Anyone may read. Root and the group `buildgovernor` may acquire.
 
-use crate::harness::cases;
-use crate::kit::Via::Run;
+use rustix::process::{PidfdFlags, pidfd_open};
+
+use crate::harness::{Guest::Current, cases};
+use crate::kit::Via::{Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::{GOVERNOR, GRANT, ROOT};
-use crate::kit::{Build, MIB, TOOLS, as_user, attempt, cgroups, sh};
+use crate::kit::bus::{Bus, GOVERNOR, GRANT, ROOT, Transport};
+use crate::kit::nix::Derivation;
+use crate::kit::{Build, MIB, Process, TOOLS, as_user, attempt, cgroups, sh, wait_until};
 
 cases![
     stranger_may_read,
@@ -13,6 +16,9 @@ cases![
     only_root_may_cancel_for_others,
     gate_directory_is_its_owners_alone,
     users_own_sandbox_is_not_believed,
+    member_cannot_move_or_steer_anothers_process.only(Current),
+    build_cannot_reach_anothers_directory_or_token.only(Current),
+    reused_pid_is_not_taken_for_a_build.only(Current),
 ];
 
 fn stranger_may_read() {
@@ -67,17 +73,97 @@ fn gate_directory_is_its_owners_alone() {
     build.finish();
 }
 
-/// Any user can be PID 1 of a namespace, look at the doorbell and call exec, as a sandbox does.
+/// Any user can be PID 1 of a namespace, mount a chroot, look at the doorbell and call exec, as a
+/// sandbox does. A set-uid helper even gives it namespaces that root has made.
 fn users_own_sandbox_is_not_believed() {
     agent::offer(USUAL_OFFER);
-    let imitation = format!(
-        "name=imitation requiredSystemFeatures=mem:512M unshare --map-root-user --pid --fork \
-         --mount {TOOLS}/sh -c 'test -e /run/buildgovernor/gate/doorbell; exec \"$@\"' -"
+    let chroot = "/tmp/0abc-imitation.drv.chroot";
+    sh(&format!("mkdir -p {chroot}"));
+    let step = |script: &str| format!("{TOOLS}/sh -c '{script}; exec \"$@\"' -");
+    let (mount, ring) = (
+        step(&format!("mount -t tmpfs none {chroot}")),
+        step(&format!("test -e {}", agent::DOORBELL)),
     );
-    let mut build = Build::under("imitation", &as_user("stranger", &imitation));
-    assert_eq!(build.sh("echo $$"), "1");
-    assert!(agent::status().is_idle());
+    let unshare = "env requiredSystemFeatures=mem:512M unshare --pid --fork --mount";
+    let imitations = [
+        as_user("stranger", &format!("{unshare} --map-root-user {mount} {ring}")),
+        format!("{unshare} {mount} {}", as_user("stranger", &ring)),
+    ];
+    for imitation in imitations {
+        let mut build = Build::under("imitation", &imitation);
+        assert_eq!(build.sh("echo $$"), "1");
+        assert!(agent::status().is_idle());
+        build.finish();
+    }
+    let mut roots = Build::under("imitation", &format!("{unshare} {mount} {ring}"));
+    roots.wait_until_running();
+    assert_eq!(agent::status().remaining["mem"], 0, "who does it is all that differs");
+    roots.finish();
+}
+
+fn member_cannot_move_or_steer_anothers_process() {
+    agent::offer(USUAL_OFFER);
+    let (roots, bystander) =
+        (Run.running("roots", "mem:64M"), Process::spawn("bystander", "sleep 600"));
+    let cgroup = cgroups::of_process(bystander.pid());
+    let pidfd = pidfd_open(bystander.pid(), PidfdFlags::empty()).unwrap();
+    for transport in [Transport::System, Transport::Socket] {
+        let option = ("pidfd", zbus::zvariant::Fd::from(&pidfd).into());
+        let refusal = Bus::connect_as("member", transport).acquire(&["mem:64M"], &[option]);
+        assert!(refusal.unwrap_err().to_string().contains("another user's process"));
+    }
+    assert_eq!(cgroups::of_process(bystander.pid()), cgroup);
+    for command in ["pause roots", "cancel roots", "set --grant roots cpu:1"] {
+        attempt(&as_user("member", &format!("buildgovernor {command}"))).failed().said("only root");
+    }
+    roots.finish();
+}
+
+fn build_cannot_reach_anothers_directory_or_token() {
+    agent::offer(USUAL_OFFER);
+    let (mut victim, mut members) = (Run.running("victim", "mem:64M"), members_build());
+    let mut sandbox = Build::of(
+        &Derivation::new("sandbox", ""),
+        "--option extra-sandbox-paths /run/buildgovernor/gate",
+    );
+    let (token, directory) =
+        (victim.sh("echo $BUILDTOKEN"), agent::status().grant("victim").directory());
+    assert_eq!(token.len(), 32);
+    for build in [&mut members, &mut sandbox] {
+        for entry in ["grant", "jobserver", "dev", "groups"] {
+            build.attempt(&format!("stat {directory}/{entry}")).failed().said("Permission denied");
+        }
+        assert_eq!(build.sh("ls /run/buildgovernor/gate/grants | wc -l"), "1");
+    }
+    let all = format!(
+        "sh -c 'buildgovernor status --json; buildgovernor why victim; grep -rs . /run/buildgovernor
+        busctl call {GOVERNOR} {ROOT} org.freedesktop.DBus.ObjectManager GetManagedObjects'"
+    );
+    let seen = sh(&as_user("member", &all));
+    assert!(seen.contains("victim") && !seen.contains(&token));
+    [victim, members, sandbox].into_iter().for_each(|build| drop(build.finish()));
+}
+
+fn reused_pid_is_not_taken_for_a_build() {
+    agent::offer(USUAL_OFFER);
+    let mut build = Nix.running("ended", "mem:64M");
+    let first = sh(&format!("ps -o ppid= -p {}", build.pid().as_raw_nonzero()));
+    sh("systemctl stop buildgovernor.service");
     build.finish();
+    let mut heir = None;
+    wait_until("another process has the pid", || {
+        std::fs::write(
+            "/proc/sys/kernel/ns_last_pid",
+            (first.parse::<u32>().unwrap() - 1).to_string(),
+        )
+        .unwrap();
+        heir.insert(Process::spawn("heir", "sleep 600")).pid().as_raw_nonzero().to_string() == first
+    });
+    let mut heir = heir.unwrap();
+    let cgroup = cgroups::of_process(heir.pid());
+    sh("systemctl start buildgovernor.service");
+    assert!(agent::status().is_idle());
+    assert!(!heir.has_exited() && cgroups::of_process(heir.pid()) == cgroup);
 }
 
 fn members_build() -> Build {

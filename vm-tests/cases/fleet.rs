@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-use super::guix_kit::guile;
-use super::nixos_guix_sources as sources;
 use crate::harness::{Guest::Current, cases};
 use crate::kit::farm::{Builder, Dispatcher};
+use crate::kit::guix::guile;
 use crate::kit::nix::Derivation;
+use crate::kit::sources;
 use crate::kit::{Process, Shell, assert_contains, sh, wait_until};
 
 cases![

@@ -1,34 +1,18 @@
 //! Stock guix-daemon under systemd, connected by `buildgovernor setup`.
 
-use std::os::unix::net::UnixStream;
-
-use super::guix_kit::Declared::{Features, Nothing, Property};
-use super::guix_kit::Kind::{self, Root, Rootless};
-use super::guix_kit::{GuixBuild, STOCK_BUILD_USERS, Store, client};
 use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{Nix, Run};
 use crate::kit::drm::{self, GPUS};
-use crate::kit::{agent, sh, wait_until};
+use crate::kit::guix::Declared::{Features, Nothing, Property};
+use crate::kit::guix::Kind::{self, Root, Rootless};
+use crate::kit::guix::{GuixBuild, STOCK_BUILD_USERS, client, connect, wait_for_daemon};
+use crate::kit::{Status, agent, sh};
 
 cases![
     builds_are_governed(Root, Rootless).only(Current),
     waiting_builds_do_not_exhaust_the_build_users.only(Current),
-    the_daemon_starts_when_the_agent_cannot.only(Current),
+    it_builds_through_a_restart_and_without_the_agent.only(Current),
 ];
-
-fn connect(kind: Kind, features: &str, rest: &str) -> Store {
-    let store = Store::new(kind);
-    sh("systemctl start guix-daemon.service");
-    agent::configure(features, rest);
-    wait_for_daemon();
-    store
-}
-
-fn wait_for_daemon() {
-    wait_until("guix-daemon listens", || {
-        UnixStream::connect("/var/guix/daemon-socket/socket").is_ok()
-    });
-}
 
 /// One case, because changing the kind of daemon takes longer than the builds.
 fn builds_are_governed(kind: Kind) {
@@ -37,10 +21,7 @@ fn builds_are_governed(kind: Kind) {
     check_one_ledger_with_nix_and_run();
     check_caps_and_refusals();
     // The daemon's /dev/full dies with the gate, and the next builds need the agent to replace it.
-    sh(
-        "gate=$(pgrep --full '^buildgovernor gate'); kill -KILL $gate; while [ -e /proc/$gate ]; do sleep 0.1; done",
-    );
-    agent::status();
+    agent::kill(&["gate"]);
     check_devices();
 }
 
@@ -98,8 +79,19 @@ fn waiting_builds_do_not_exhaust_the_build_users() {
     queued.wait().succeeded();
 }
 
-fn the_daemon_starts_when_the_agent_cannot() {
+fn it_builds_through_a_restart_and_without_the_agent() {
     let _store = connect(Rootless, agent::USUAL_OFFER, "");
+    // A stock guix-daemon takes its builds with it.
+    let ended = GuixBuild::running("ended", Features("mem=512M"));
+    sh("systemctl restart guix-daemon.service");
+    ended.client.wait().failed();
+    agent::wait_for("its grant is returned", Status::is_idle);
+    wait_for_daemon();
+    client(&["governed"], Nothing, "[ -e /dev/buildgovernor/grant ]").wait().succeeded();
+
+    sh("systemctl stop buildgovernor.service");
+    client(&["after-a-stop"], Nothing, "[ ! -e /dev/buildgovernor ]").wait().succeeded();
+
     // The state after booting with a bad configuration.
     sh(&format!(
         "systemctl stop guix-daemon.service buildgovernor.service

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::guix_kit::Declared::{Features, Nothing};
-use super::guix_kit::Kind::{self, Root, Rootless};
-use super::guix_kit::{GuixBuild, Store, client, guile};
-use super::nixos_guix_sources as sources;
 use crate::harness::{Guest::Current, cases};
+use crate::kit::guix::Declared::{Features, Nothing};
+use crate::kit::guix::Kind::{self, Root, Rootless};
+use crate::kit::guix::{GuixBuild, Store, client, guile};
+use crate::kit::sources;
 use crate::kit::{MIB, Process, agent, assert_contains, attempt, sh, wait_until};
 
 cases![

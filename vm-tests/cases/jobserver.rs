@@ -1,10 +1,10 @@
 //! Real make and ninja follow a grant's jobserver. The old guest has make 4.3, the current one 4.4.
 
-use super::guix_kit::guile;
-use super::nixos_guix_sources::{self as sources, CHECKOUT};
 use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Run;
+use crate::kit::guix::guile;
 use crate::kit::nix::Derivation;
+use crate::kit::sources::{self, CHECKOUT};
 use crate::kit::{Build, Project, agent, sh, wait_until};
 
 cases![
@@ -17,6 +17,7 @@ cases![
     killed_clients_lose_no_token,
     stalled_client_gets_no_extra_token,
     tokens_survive_a_restart,
+    a_running_make_is_steered_after_the_gate_has_died,
     nix_hook_follows_the_jobserver.only(Current),
     guix_hook_follows_the_jobserver.only(Current),
 ];
@@ -152,6 +153,22 @@ fn tokens_survive_a_restart() {
     wait_until("the tokens are there", || idle.sh("probe unread $gate/jobserver") == "2");
     idle.finish();
     cancel(busy);
+}
+
+fn a_running_make_is_steered_after_the_gate_has_died() {
+    agent::offer(OFFER);
+    let (mut build, mut project) = building("busy", "cpu:2", "make");
+    project.assert_runs(2);
+    for (victims, jobs) in [(&["gate"][..], 3), (&["daemon", "gate"], 4)] {
+        agent::kill(victims);
+        sh(&format!("buildgovernor set --grant busy cpu:{jobs}"));
+        project.assert_runs(jobs);
+    }
+    wait_until("the new FIFO is empty", || build.sh("probe unread $gate/jobserver") == "0");
+    build.sh("kill -KILL $!");
+    project.forget_jobs();
+    wait_until("it gets the tokens", || build.sh("probe unread $gate/jobserver") == "3");
+    cancel(build);
 }
 
 /// A sandbox that has the guest's own dynamic programs.

@@ -5,6 +5,7 @@ mod access;
 mod arrival;
 mod broken_nodes;
 mod build_control;
+mod chaos;
 mod config;
 mod dbus;
 mod discovery;
@@ -13,19 +14,20 @@ mod fleet;
 mod gpu;
 mod groups;
 mod guix;
-mod guix_kit;
 mod guix_system;
+mod hostile;
 mod jobserver;
 mod kvm;
 mod limits;
+mod nesting;
 mod nixos;
-mod nixos_guix_sources;
 mod pool;
 mod postponement;
 mod pressure;
 mod proxy;
 mod pure_v1;
 mod queue;
+mod quotas;
 mod refusal;
 mod release;
 mod restart;
@@ -55,6 +57,9 @@ pub fn all() -> Vec<Case> {
         release::cases(),
         dbus::cases(),
         access::cases(),
+        quotas::cases(),
+        hostile::cases(),
+        nesting::cases(),
         restart::cases(),
         absence::cases(),
         steering::cases(),
@@ -71,6 +76,7 @@ pub fn all() -> Vec<Case> {
         fleet::cases(),
         nixos::cases(),
         guix::cases(),
+        chaos::cases(),
         guix_system::cases(),
     ];
     topics.into_iter().flatten().collect()

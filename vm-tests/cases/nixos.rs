@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use super::nixos_guix_sources::{self as sources, CHECKOUT};
 use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Nix;
 use crate::kit::farm::Builder;
 use crate::kit::nix::{self, Derivation};
+use crate::kit::sources::{self, CHECKOUT};
 use crate::kit::{
     Build, Outcome, SHARED_DIRECTORY, agent, assert_contains, attempt, sh, wait_until,
 };

@@ -1,20 +1,28 @@
 //! No build is lost when the agent or the gate goes away.
 
-use std::path::Path;
+use rustix::process::{Signal, kill_process};
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::Bus;
 use crate::kit::bus::Transport::System;
+use crate::kit::bus::{Bus, GOVERNOR, ROOT};
+use crate::kit::drm::{self, GPUS};
 use crate::kit::{MIB, Status, attempt, cgroups, sh, wait_until};
 
 cases![
     orderly_restart,
     agent_killed,
     gate_killed,
+    both_killed,
+    upgrade.only(Current),
+    build_daemon_restarts.only(Current),
+    bus_restarts.only(Current),
     build_that_ends_meanwhile_is_released,
     leases_outlive_it,
+    build_admitted_as_the_gate_dies_gets_its_directory.only(Current),
+    the_line_keeps_its_order.only(Current),
+    units_and_groups_outlive_both.only(Current),
 ];
 
 fn orderly_restart() {
@@ -24,23 +32,100 @@ fn orderly_restart() {
 }
 
 fn agent_killed() {
-    builds_survive(|| {
-        let old = agent::pid();
-        sh(&format!("kill -KILL {old}"));
-        wait_until("systemd starts another", || ![0, old].contains(&agent::pid()));
-    });
+    builds_survive(|| agent::kill(&["daemon"]));
 }
 
 fn gate_killed() {
-    const FIND_GATE: &str = "pgrep --full '^[^ ]*(buildgovernor|exe) gate'";
+    builds_survive(|| agent::kill(&["gate"]));
+}
+
+fn both_killed() {
+    builds_survive(|| agent::kill(&["daemon", "gate"]));
+}
+
+/// The old gate serves on while there are builds, and is replaced once there are none.
+fn upgrade() {
+    let mut gate = None;
     builds_survive(|| {
-        let old = sh(FIND_GATE);
-        sh(&format!("kill -KILL {old}"));
-        wait_until("another gate is serving", || {
-            ![old.as_str(), ""].contains(&attempt(FIND_GATE).stdout.trim())
-                && Path::new("/run/buildgovernor/gate/doorbell").exists()
-        });
+        gate = agent::process("gate");
+        sh("cd /usr/local/bin; cp buildgovernor next; mv next buildgovernor
+            systemctl restart buildgovernor.service");
     });
+    assert_eq!(agent::process("gate"), gate);
+    agent::wait_for("it is idle", Status::is_idle);
+    sh("systemctl restart buildgovernor.service");
+    assert_ne!(agent::process("gate"), gate);
+    Nix.running("newest", "mem:64M").finish();
+}
+
+fn build_daemon_restarts() {
+    builds_survive(|| drop(sh("systemctl restart nix-daemon.service")));
+}
+
+fn bus_restarts() {
+    agent::offer(USUAL_OFFER);
+    let lease = Bus::connect(System).acquire(&["mem:256M"], &[]).unwrap();
+    let (running, waiting) =
+        (Nix.running("running", "mem:256M"), Run.waiting("waiting", "mem:512M"));
+    let agent = agent::pid();
+    sh("systemctl restart dbus.service");
+    let count = format!("busctl get-property {GOVERNOR} {ROOT} {GOVERNOR} Waiting");
+    wait_until("the agent is on the new bus", || attempt(&count).stdout == "u 1\n");
+    assert_eq!((Bus::connect(System).state(&lease), agent::pid()), ("granted".to_owned(), agent));
+    drop(lease);
+    running.finish();
+    waiting.finish();
+}
+
+/// The gate is stopped, so that it dies while the agent is in the middle of two admissions.
+fn build_admitted_as_the_gate_dies_gets_its_directory() {
+    agent::offer(USUAL_OFFER);
+    let first = Run.running("first", "mem:512M");
+    let waiting = [Nix.waiting("nix-waiting", "mem:256M"), Run.waiting("run-waiting", "mem:256M")];
+    let (gate, cgroups_before) = (agent::process("gate").unwrap(), cgroups::of_builds());
+    kill_process(gate, Signal::STOP).unwrap();
+    first.finish();
+    wait_until("an admission has begun", || {
+        cgroups::of_builds().iter().any(|cgroup| !cgroups_before.contains(cgroup))
+    });
+    let _ = kill_process(gate, Signal::KILL);
+    for mut build in waiting {
+        build.sh("grep waiting $gate/grant && test -p $gate/jobserver");
+        assert!(!build.finish().stderr.contains("not available"));
+    }
+}
+
+fn the_line_keeps_its_order() {
+    agent::configure(USUAL_OFFER, "[[rule]]\nname = 'urgent'\npriority = 5");
+    let first = Nix.running("first", "mem:512M");
+    let (mut usual, mut urgent) =
+        (Run.waiting("usual", "mem:512M"), Run.waiting("urgent", "mem:512M"));
+    sh("systemctl stop buildgovernor.service");
+    first.finish();
+    sh("systemctl start buildgovernor.service");
+    urgent.wait_until_running();
+    usual.assert_waiting();
+    urgent.finish();
+    usual.finish();
+}
+
+fn units_and_groups_outlive_both() {
+    agent::configure(USUAL_OFFER, &drm::config(1));
+    let use_gpu = format!("probe drm {}", GPUS[0].node);
+    let (mut holder, mut tester) =
+        (Nix.running("holder", "gpu:1"), Run.running("tester", "test.gpu:1"));
+    tester.begin(&format!("buildgovernor run --group test -- {use_gpu}"));
+    tester.client.wait_for_log("waiting for test.gpu:1");
+    for victims in [&["gate"][..], &["daemon", "gate"]] {
+        agent::kill(victims);
+        assert_eq!(holder.sh(&use_gpu), GPUS[0].driver);
+        let status = agent::status();
+        assert_eq!(status.units[0].holder, Some(status.grant("holder").id));
+    }
+    tester.assert_blocked();
+    holder.finish();
+    tester.end().succeeded().said(GPUS[0].driver);
+    tester.finish();
 }
 
 /// Holds a running and a waiting build of each kind across `disruption`, and then starts another.
@@ -57,6 +142,7 @@ fn builds_survive(disruption: impl FnOnce()) {
     });
     for build in &mut running {
         assert_eq!(cgroups::memory_limit(build.pid()), Some(256 * MIB));
+        build.sh("grep running $gate/grant");
     }
 
     let [first, second] = running;

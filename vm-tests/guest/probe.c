@@ -4,7 +4,9 @@
 #include <fcntl.h>
 #include <linux/kvm.h>
 #include <poll.h>
+#include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +14,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -130,6 +133,61 @@ static void spin(char **arguments) {
     printf("%.2f\n", used / (now() - start));
 }
 
+static void end_well(int number) { _exit(number != SIGUSR1); }
+
+/* linger NAME: succeeds on SIGUSR1, and is listed as "Linger NAME" once it is ready for that. */
+static void linger(char **arguments) {
+    signal(SIGUSR1, end_well);
+    arguments[-1][0] = 'L';
+    for (;;)
+        pause();
+}
+
+static void *sleep_for_good(void *unused) {
+    pause();
+    return unused;
+}
+
+static void *look_for_good(void *path) {
+    for (struct stat found;;)
+        stat(path, &found);
+    return path;
+}
+
+static void start_threads(int count, void *(*work)(void *), void *argument) {
+    pthread_attr_t small;
+    pthread_attr_init(&small);
+    pthread_attr_setstacksize(&small, 1 << 16);
+    for (pthread_t thread; count > 0; count--)
+        if (pthread_create(&thread, &small, work, argument) != 0)
+            errx(1, "cannot start a thread");
+}
+
+/* threads COUNT: has that many at once. */
+static void threads(char **arguments) { start_threads(atoi(arguments[0]), sleep_for_good, NULL); }
+
+/* flood PATH THREADS: each looks at the path, over and over. */
+static void flood(char **arguments) {
+    start_threads(atoi(arguments[1]), look_for_good, arguments[0]);
+    pause();
+}
+
+/* count-looks PATH SECONDS: prints how often it could look at the path in that time. */
+static void count_looks(char **arguments) {
+    struct stat found;
+    int count = 0;
+    for (double end = now() + atof(arguments[1]); now() < end; count++)
+        must(stat(arguments[0], &found), arguments[0]);
+    printf("%d\n", count);
+}
+
+/* bomb: every process forks until it cannot. */
+static void bomb(char **arguments) {
+    (void)arguments;
+    while (fork() >= 0) {}
+    pause();
+}
+
 /* open NODE */
 static void open_only(char **arguments) { open_node(arguments[0]); }
 
@@ -203,7 +261,9 @@ static const struct {
     int argument_count;
     void (*run)(char **arguments);
 } commands[] = {
-    {"ask", 2, ask},
+    {"ask", 2, ask},           {"linger", 1, linger},
+    {"threads", 1, threads},   {"flood", 2, flood},
+    {"bomb", 0, bomb},         {"count-looks", 2, count_looks},
     {"unread", 1, unread},     {"work", 3, work},
     {"obey", 1, obey},         {"allocate", 1, allocate},
     {"hold", 1, hold},         {"spin", 2, spin},

@@ -24,6 +24,8 @@ pub fn run(cases: &[Case]) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let shell = env::var("VM_SHELL").ok();
+    let seed: u64 =
+        env::var("VM_SEED").map_or(1, |seed| seed.parse().expect("VM_SEED is a number"));
     let mut arguments = Arguments::from_args();
     // One thread is also the main one, which QEMU's parent-death signal is tied to.
     arguments.test_threads = Some(1);
@@ -45,7 +47,7 @@ pub fn run(cases: &[Case]) -> ExitCode {
             continue;
         }
         for case in cases.iter().filter(|case| case.guests.contains(&guest)) {
-            let script = format!("exec /opt/vm-tests/cases --inside {}", case.name);
+            let script = format!("VM_SEED={seed} exec /opt/vm-tests/cases --inside {}", case.name);
             add(&case.name, script, case.timeout);
         }
     }

@@ -5,7 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::process::Command;
 
-use super::{Status, nix, sh, wait_until};
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{Status, command_lines, nix, sh, wait_until};
 
 pub const CONFIG: &str = "/etc/buildgovernor/config.toml";
 
@@ -14,6 +16,8 @@ pub const USUAL_OFFER: &str = "cpu:2 mem:512M";
 
 /// Starts a bare feature that is unique to each configuration, and shows when that is in force.
 pub const MARKER: &str = "configuration-";
+
+pub const DOORBELL: &str = "/run/buildgovernor/gate/doorbell";
 
 const INSTALLED_MARK: &str = "/run/vm-tests.installed";
 
@@ -92,6 +96,28 @@ pub fn pid() -> i32 {
     pid.parse().unwrap()
 }
 
+/// The agent's process for `daemon`, and the gate's for `gate`.
+pub fn process(command: &str) -> Option<Pid> {
+    let is_it = |line: &str| {
+        let mut words = line.split(' ');
+        words.next().is_some_and(|it| it.ends_with("buildgovernor"))
+            && words.next() == Some(command)
+    };
+    command_lines().find(|(_, line)| is_it(line)).map(|(pid, _)| pid)
+}
+
+/// Kills those of `process`, and returns once others are serving.
+#[track_caller]
+pub fn kill(commands: &[&str]) {
+    println!("(killing {commands:?})");
+    let old: Vec<Pid> = commands.iter().map(|command| process(command).unwrap()).collect();
+    old.iter().for_each(|pid| kill_process(*pid, Signal::KILL).unwrap());
+    wait_until("others have started", || {
+        commands.iter().all(|command| process(command).is_some_and(|new| !old.contains(&new)))
+    });
+    wait_for("they serve", |_| Path::new(DOORBELL).exists());
+}
+
 #[track_caller]
 pub fn status() -> Status {
     try_status().expect("the agent answers")
@@ -103,7 +129,7 @@ pub fn wait_for(what: &str, mut condition: impl FnMut(&Status) -> bool) {
     wait_until(what, || try_status().is_ok_and(|status| condition(&status)));
 }
 
-fn try_status() -> Result<Status, String> {
+pub fn try_status() -> Result<Status, String> {
     let mut command = Command::new("buildgovernor");
     let output = command.args(["status", "--json"]).output().unwrap();
     if !output.status.success() {

@@ -36,6 +36,19 @@ pub struct Acquired {
 }
 
 impl Bus {
+    /// The other end takes a connection's user from the moment at which it is made.
+    pub fn connect_as(user: &str, transport: Transport) -> Bus {
+        let user = ::nix::unistd::User::from_name(user).unwrap().unwrap();
+        let name = std::ffi::CString::new(user.name).unwrap();
+        let groups = ::nix::unistd::getgrouplist(&name, user.gid).unwrap();
+        ::nix::unistd::setgroups(&groups).unwrap();
+        ::nix::unistd::seteuid(user.uid).unwrap();
+        let bus = Bus::connect(transport);
+        ::nix::unistd::seteuid(0.into()).unwrap();
+        ::nix::unistd::setgroups(&[]).unwrap();
+        bus
+    }
+
     pub fn connect(transport: Transport) -> Bus {
         let mut builder = tokio::runtime::Builder::new_current_thread();
         let runtime = builder.enable_all().build().unwrap();

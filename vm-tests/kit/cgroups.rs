@@ -50,6 +50,13 @@ impl Peak {
     }
 }
 
+/// Its place in the unified hierarchy. Empty once it has gone.
+pub fn of_process(pid: Pid) -> String {
+    let all =
+        fs::read_to_string(format!("/proc/{}/cgroup", pid.as_raw_nonzero())).unwrap_or_default();
+    all.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default().to_owned()
+}
+
 /// The tightest memory limit around a process, in bytes.
 pub fn memory_limit(pid: Pid) -> Option<u64> {
     let (prefix, hierarchy, file) = match Guest::here() {

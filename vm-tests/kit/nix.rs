@@ -66,7 +66,9 @@ pub fn build_expression(label: &str, expression: &str, options: &str) -> Process
 /// The nix.conf of a user who has not heard of the agent.
 pub fn own_config() -> String {
     let experiments = match Guest::here() {
-        Guest::Current => "extra-experimental-features = cgroups auto-allocate-uids\n",
+        Guest::Current => {
+            "extra-experimental-features = cgroups auto-allocate-uids recursive-nix\n"
+        }
         Guest::Old => "",
     };
     format!(

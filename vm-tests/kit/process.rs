@@ -1,5 +1,6 @@
 //! Shell commands, echoed with their output so that a failure reads as a transcript.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
@@ -31,6 +32,15 @@ pub fn attempt(script: &str) -> Outcome {
 /// Prefixes a command so that it runs as `member` (of the group `buildgovernor`) or `stranger`.
 pub fn as_user(user: &str, command: &str) -> String {
     format!("setpriv --reuid {user} --regid {user} --init-groups env HOME=/home/{user} {command}")
+}
+
+/// Every live process, with its arguments joined by spaces.
+pub fn command_lines() -> impl Iterator<Item = (Pid, String)> {
+    fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let line = fs::read_to_string(entry.path().join("cmdline")).ok()?;
+        Some((pid, line.trim_end_matches('\0').replace('\0', " ")))
+    })
 }
 
 #[derive(Debug)]

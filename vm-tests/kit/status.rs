@@ -27,6 +27,7 @@ pub struct Grant {
     pub source: String,
     pub state: String,
     pub held: BTreeMap<String, u64>,
+    pub estimated: Vec<String>,
     pub groups: Vec<String>,
     pub handles: BTreeMap<String, u64>,
     pub reason: String,

@@ -1,6 +1,7 @@
 //! The tree inside one grant's directory, apart from FUSE.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::cgroup::DeviceNumber;
 use crate::device::GrantedNode;
@@ -31,6 +32,8 @@ pub(super) enum Entry {
 pub(super) struct Listing {
     pub directory: Directory,
     pub jobs: u64,
+    /// Shared by all who have it open.
+    grant_file: Arc<str>,
     /// Every entry that was ever shown. Its place is its number, which the kernel remembers.
     numbered: Vec<Entry>,
     shown: Vec<bool>,
@@ -38,6 +41,7 @@ pub(super) struct Listing {
 
 impl Listing {
     pub fn show(&mut self, directory: Directory) {
+        self.grant_file = directory.grant_file.as_str().into();
         self.directory = directory;
         let mut current: Vec<Entry> = vec![Entry::Top];
         let mut visited: usize = 0;
@@ -67,11 +71,11 @@ impl Listing {
     }
 
     /// Of a file that is only read.
-    pub fn text(&self, entry: &Entry) -> String {
+    pub fn text(&self, entry: &Entry) -> Arc<str> {
         if *entry == Entry::Jobs {
-            format!("{}\n", self.jobs)
+            format!("{}\n", self.jobs).into()
         } else {
-            self.directory.grant_file.clone()
+            self.grant_file.clone()
         }
     }
 

@@ -23,9 +23,13 @@ impl Visits {
         }
     }
 
+    pub fn is_under_way(&self) -> bool {
+        self.openers > 0
+    }
+
     pub fn report(&self, id: u64, group: &str) -> Report {
         let group = group.to_owned();
-        if self.openers > 0 {
+        if self.is_under_way() {
             Report::Entering { id, group, visit: self.current }
         } else {
             Report::Left { id, group }

@@ -26,6 +26,15 @@ const FULL_NUMBER: DeviceNumber = DeviceNumber { block: false, major: 1, minor: 
 pub(super) struct Caller {
     pub thread: u32,
     pub uid: Option<u32>,
+    /// The one that it is a part of.
+    pub build: Option<u64>,
+}
+
+impl Caller {
+    /// A build reaches its own directory. Root reaches any, unless it is itself a build.
+    fn may_reach(self, id: u64) -> bool {
+        self.build.map_or(self.uid == Some(0), |own| own == id)
+    }
 }
 
 pub(super) fn is_doorbell(inode: INodeNo) -> bool {
@@ -41,12 +50,6 @@ fn in_grant(id: u64, entry: usize) -> INodeNo {
 }
 
 impl State {
-    /// A build reaches its own directory. Root reaches any, unless it is itself a build.
-    fn admits(&self, caller: Caller) -> impl Fn(u64) -> bool + use<> {
-        let own = self.tree.build_of(caller.thread);
-        move |id| own.map_or(caller.uid == Some(0), |own| own == id)
-    }
-
     /// The grant and entry of an inode in a grant's directory.
     pub fn reach(&self, caller: Caller, inode: INodeNo) -> Result<(u64, &Entry), Errno> {
         let (id, number) = split(inode);
@@ -56,7 +59,7 @@ impl State {
             .filter(|grant| grant.listing.is_shown(number))
             .ok_or(Errno::ENOENT)?
             .listing;
-        if !self.admits(caller)(id) {
+        if !caller.may_reach(id) {
             return Err(Errno::EACCES);
         }
         Ok((id, listing.entry(number).ok_or(Errno::ENOENT)?))
@@ -72,14 +75,12 @@ impl State {
                 .map(|(name, inode)| (name.to_owned(), INodeNo(inode)))
                 .into(),
             DOORBELL => BTreeMap::new(),
-            GRANTS => {
-                let admits = self.admits(caller);
-                self.grants
-                    .keys()
-                    .filter(|id| admits(**id))
-                    .map(|id| (id.to_string(), in_grant(*id, 0)))
-                    .collect()
-            }
+            GRANTS => self
+                .grants
+                .keys()
+                .filter(|id| caller.may_reach(**id))
+                .map(|id| (id.to_string(), in_grant(*id, 0)))
+                .collect(),
             _ => {
                 let (id, entry) = self.reach(caller, parent)?;
                 let listing = &self.grants.get(&id).ok_or(Errno::ENOENT)?.listing;

@@ -6,6 +6,8 @@ mod entries;
 mod file_system;
 mod groups;
 mod inodes;
+mod open_files;
+mod pace;
 mod proxy;
 mod state;
 mod terminal;

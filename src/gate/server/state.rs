@@ -42,6 +42,12 @@ pub(super) struct Grant {
 
 const MAX_COMPLAINTS: usize = 8;
 
+impl Grant {
+    pub fn is_visiting(&self, group: &str) -> bool {
+        self.visits.get(group).is_some_and(Visits::is_under_way)
+    }
+}
+
 impl Agent {
     pub fn report(&self, report: Report) {
         if let Some(agent) = &self.0 {

@@ -7,8 +7,8 @@ use super::{Hold, Ladder};
 use crate::feature::{CPU, MEM};
 use crate::scheduler::{Grant, Id, Request};
 
-/// Half a core over, so that a build is being set up while the others still run.
-const SPARE_CORES: f64 = 0.5;
+/// Builds that share a core end together, where a line leaves cores idle beside its last build.
+const BUILDS_PER_CORE: f64 = 2.0;
 /// Once this part of the pool is promised, more builds on full cores only hold memory for longer.
 const MEMORY_THAT_MATTERS: f64 = 0.25;
 const FULL: f64 = 0.95;
@@ -65,7 +65,7 @@ impl Ladder {
 
     fn want_of_cores(&self, grants: &BTreeMap<Id, Grant>, cores: f64) -> Option<Restraint> {
         let foreign = self.foreign_cores.min(cores - 1.0).max(0.0);
-        let (mut taken, mut in_use, mut charged): (f64, f64, u64) = (foreign, foreign, 0);
+        let (mut taken, mut in_use, mut charged): (f64, f64, u64) = (0.0, foreign, 0);
         for (id, grant) in grants {
             let track = self.tracks.get(id);
             // A build that declares no cores runs at least one job, and gives way with the others.
@@ -78,7 +78,8 @@ impl Ladder {
             charged += grant.charged(MEM);
         }
         let memory_matters = charged as f64 > self.plan.pool_bytes as f64 * MEMORY_THAT_MATTERS;
-        let is_full = taken >= cores + SPARE_CORES || (memory_matters && in_use >= cores * FULL);
+        let is_crowded = taken >= (cores - foreign) * BUILDS_PER_CORE * FULL;
+        let is_full = is_crowded || (memory_matters && in_use >= cores * FULL);
         is_full.then_some(Restraint::Cores { foreign: foreign.round() as u64 })
     }
 }

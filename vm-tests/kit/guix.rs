@@ -1,10 +1,11 @@
 //! The two kinds of stock guix-daemon, and builds that need no substitutes.
 
 use std::fs;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use super::nixos_guix_sources::{self as sources, CHECKOUT};
-use crate::kit::{Outcome, Process, agent, attempt, sh};
+use super::sources::{self, CHECKOUT};
+use super::{Outcome, Process, agent, attempt, sh, wait_until};
 
 /// As many as Guix's manual and its installer make.
 pub const STOCK_BUILD_USERS: usize = 10;
@@ -53,6 +54,21 @@ impl Drop for Store {
             empty_store_for("guix-daemon")
         ));
     }
+}
+
+/// A daemon of this kind under systemd, and an agent that `setup` has connected to it.
+pub fn connect(kind: Kind, features: &str, rest: &str) -> Store {
+    let store = Store::new(kind);
+    sh("systemctl start guix-daemon.service");
+    agent::configure(features, rest);
+    wait_for_daemon();
+    store
+}
+
+pub fn wait_for_daemon() {
+    wait_until("guix-daemon listens", || {
+        UnixStream::connect("/var/guix/daemon-socket/socket").is_ok()
+    });
 }
 
 fn empty_store_for(owner: &str) -> String {

@@ -1,0 +1,174 @@
+//! Requests that come from inside a build, which then waits for them.
+//!
+//! Such a request must never wait for what its parent holds. A command shares its parent's grant,
+//! and so does a recursive Nix build that fits in it. Any other sandbox gets a grant of its own if
+//! it, and every child that is waiting, fits beside all the parents; those go to the front of the
+//! line, so they wait only for builds that wait for nothing.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+
+use super::build::{Build, Guest};
+use super::{Agent, Denial};
+use crate::feature::{Amounts, CPU, Feature, MEM, Needs};
+use crate::host::Process;
+use crate::sandbox::{Requester, lower_build_cores};
+use crate::scheduler::{Grant, Id};
+
+/// What a parent has to share.
+pub struct Holdings<'a> {
+    pub id: Id,
+    pub needs: &'a Needs,
+    pub held: &'a Amounts,
+    /// Those that it is inside now.
+    pub groups: Vec<&'a String>,
+}
+
+impl<'a> Holdings<'a> {
+    fn of(id: Id, grant: &'a Grant) -> Self {
+        let groups = grant.holding.groups.iter().collect();
+        Self { id, needs: &grant.request.needs, held: &grant.held, groups }
+    }
+
+    /// The error says why `wanted` cannot run in this grant.
+    pub fn cover(&self, wanted: &Needs) -> Result<(), String> {
+        let Self { id, needs, .. } = self;
+        wanted.features().find(|wanted| !self.has(wanted)).map_or(Ok(()), |wanted| {
+            Err(format!(
+                "it needs {wanted}, and runs inside grant {id}, which has only [{needs}]; add it to the outer request"
+            ))
+        })
+    }
+
+    fn has(&self, Feature { group, name, amount }: &Feature) -> bool {
+        if group.is_some() {
+            return self.needs.has(group.as_deref(), name);
+        }
+        let is_named = self.needs.base.names(name)
+            || self.groups.iter().any(|group| self.needs.has(Some(group), name));
+        self.is_elastic_in(name) || (is_named && amount.unwrap_or(0) <= self.held.get(name))
+    }
+
+    fn is_elastic_in(&self, name: &str) -> bool {
+        [CPU, MEM].contains(&name) && self.needs.base.amount(name).is_none()
+    }
+}
+
+impl Agent {
+    /// For a process that is part of a build. A grant of its own would let it out of its limits.
+    pub(super) fn draw_on(&mut self, parent: Id, needs: &Needs) -> Result<(Id, OwnedFd), Denial> {
+        if !self.builds.get(&parent).is_some_and(Build::is_only_observed) {
+            let offer = &self.scheduler.offered().offer;
+            offer.check(needs).map_err(|misfit| Denial::Never(misfit.to_string()))?;
+            let grant = self.scheduler.grant(parent).ok_or(Denial::NoSuchGrant(parent))?;
+            Holdings::of(parent, grant).cover(needs).map_err(Denial::Never)?;
+            if needs.features().any(|feature| feature.amount.is_some()) {
+                self.say(parent, format!("a command inside this build asked for {needs}; it shares this grant, and has no limits of its own"));
+            }
+        }
+        Ok((parent, File::open("/dev/null")?.into()))
+    }
+
+    /// For a sandbox whose record has its request.
+    pub(super) fn place_sandbox(&mut self, id: Id, requester: &Requester) -> Result<()> {
+        let parent = requester
+            .client
+            .as_ref()
+            .and_then(|client| self.site.tree.build_of(client.pid()).filter(|_| client.is_alive()));
+        let family = parent.and_then(|parent| {
+            let build = self.builds.get(&id)?;
+            let holdings = Holdings::of(parent, self.scheduler.grant(parent)?);
+            Some((holdings, build, build.record.request.as_ref()?))
+        });
+        let Some((holdings, build, request)) = family.filter(|(.., it)| it.waived.is_none()) else {
+            self.submit_sandbox(id);
+            return Ok(());
+        };
+        let is_ours = |wanted: &Feature| {
+            wanted.amount.is_some() || self.inventory.devices.contains_key(&wanted.name)
+        };
+        let wanted: Needs = request.needs.features().filter(is_ours).collect();
+        let (parent, covered) = (holdings.id, holdings.cover(&wanted));
+        let can_move = build.record.cgroup_owner.is_none();
+        let is_guaranteed = wanted.features().all(|it| !holdings.is_elastic_in(&it.name));
+        let should_share = requester.is_recursive && can_move && covered.is_ok() && is_guaranteed;
+        if !should_share && self.can_wait_beside_parents(id, parent) {
+            self.builds.entry(id).and_modify(|build| {
+                build.record.parent = Some(parent);
+                build.record.request.iter_mut().for_each(|request| request.turn.go_first());
+            });
+            self.submit_sandbox(id);
+            return Ok(());
+        }
+        covered.map_err(anyhow::Error::msg)?;
+        anyhow::ensure!(
+            can_move,
+            "a `uid-range` build cannot share grant {parent}, which leaves it no room; lower the outer request"
+        );
+        self.lodge(id, parent).context("it could not be moved into its parent's grant")
+    }
+
+    fn can_wait_beside_parents(&self, id: Id, parent: Id) -> bool {
+        let records = || self.builds.values().map(|build| &build.record);
+        let parents: BTreeSet<Id> = records().filter_map(|it| it.parent).chain([parent]).collect();
+        let mut room = self.scheduler.capacity();
+        for grant in parents.iter().filter_map(|parent| self.scheduler.grant(*parent)) {
+            room.subtract(
+                &grant.held.iter().map(|(name, _)| (name, grant.charged(name))).collect(),
+            );
+        }
+        records()
+            .filter(|it| it.id == id || (it.parent.is_some() && it.holding.is_none()))
+            .filter_map(|it| it.request.as_ref())
+            .all(|request| request.base().fits_in(&room) && request.needs.peak().fits_in(&room))
+    }
+
+    /// Makes the sandbox `id` a part of `parent`, and ends it as a build of its own.
+    fn lodge(&mut self, id: Id, parent: Id) -> Result<()> {
+        let child = self.builds.get(&id).context("it has ended")?;
+        let (source, lobby) =
+            (child.record.source, child.cgroup(&self.site.tree).unwrap_or_default());
+        let process = child.process.clone().context("it has no process")?;
+        let guest = Guest { process: process.identity()?, source, mounts: Vec::new() };
+        let host = self.builds.get_mut(&parent).context("its parent has ended")?;
+        let cgroup = host.cgroup(&self.site.tree).unwrap_or_default();
+        if let Some(cores) = self.scheduler.grant(parent).and_then(|grant| host.cores(grant)) {
+            let _ = lower_build_cores(&process, cores);
+        }
+        host.record.guests.retain(|known| {
+            known.process != guest.process && Process::find(known.process).is_some()
+        });
+        host.record.guests.push(guest);
+        let line = format!(
+            "{} ({parent}) asked for this build, which shares its grant and has no limits of its own",
+            host.record.name
+        );
+        self.enforce_or_kill(parent);
+        self.say(id, line);
+        cgroup.take_all_from(&lobby)?;
+        self.end(id);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_parent_covers_what_it_holds_and_any_amount_of_what_it_has_no_cap_on() {
+        let (needs, test) = (Needs::of("mem:2 kvm test.gpu:1"), "test".to_owned());
+        let held = needs.base.counted();
+        let outside = Holdings { id: 1, needs: &needs, held: &held, groups: Vec::new() };
+        let covered = |holdings: &Holdings, list| holdings.cover(&Needs::of(list)).is_ok();
+        assert!(covered(&outside, "mem:2 cpu:64 kvm test.gpu:1"));
+        for more in ["mem:3", "gpu:1", "kvm:1", "bench.gpu:1"] {
+            assert!(!covered(&outside, more), "{more}");
+        }
+        let held = needs.peak();
+        assert!(covered(&Holdings { held: &held, groups: vec![&test], ..outside }, "gpu:1"));
+    }
+}

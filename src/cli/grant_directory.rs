@@ -1,0 +1,81 @@
+//! A grant's gate directory, from inside. Only a process of the build may see it.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::complain;
+use crate::agent::GrantFile;
+use crate::gate::{DIRECTORY_VARIABLE, DOORBELL, GRANT_FILE, JOBSERVER, SANDBOX_PATH};
+use crate::host::AtPath;
+use crate::jobserver::export_jobserver;
+
+const REMOUNT_PATIENCE: Duration = Duration::from_secs(30);
+const REMOUNT_PAUSE: Duration = Duration::from_millis(50);
+
+/// That of the build that we are part of.
+pub fn enclosing() -> Option<PathBuf> {
+    let named = std::env::var_os(DIRECTORY_VARIABLE).map(PathBuf::from);
+    let is_there = |directory: &PathBuf| {
+        directory.join(GRANT_FILE).metadata().map_or_else(|error| is_gate_dead(&error), |_| true)
+    };
+    named.into_iter().chain([SANDBOX_PATH.into()]).find(is_there)
+}
+
+pub fn read_grant(directory: &Path) -> Result<GrantFile> {
+    let path = directory.join(GRANT_FILE);
+    let bytes = through_a_remount(directory, || std::fs::read(&path)).at(&path)?;
+    serde_json::from_slice(&bytes).context("cannot read the grant")
+}
+
+pub fn export(command: &mut Command, directory: &Path) -> Result<Vec<OwnedFd>> {
+    command.envs(read_grant(directory)?.environment).env(DIRECTORY_VARIABLE, directory);
+    Ok(Vec::new())
+}
+
+pub fn export_with_jobserver(command: &mut Command, directory: &Path) -> Result<Vec<OwnedFd>> {
+    if let Err(error) = export(command, directory) {
+        if error.downcast_ref::<io::Error>().is_none_or(|it| it.kind() != ErrorKind::NotFound) {
+            return Err(error);
+        }
+        complain(
+            "this mount namespace does not have the gate, so the command gets no directory or jobserver",
+        );
+        return Ok(Vec::new());
+    }
+    through_a_remount(directory, || export_jobserver(command, &directory.join(JOBSERVER)))
+        .context("cannot open the jobserver")
+}
+
+/// Tries again while the gate is dead, or is new and has yet to be told of this grant.
+pub fn through_a_remount<T>(
+    directory: &Path,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let (mut waited, mut was_dead) = (Duration::ZERO, false);
+    loop {
+        let error = match attempt() {
+            Err(error) => error,
+            done => return done,
+        };
+        waited += REMOUNT_PAUSE;
+        was_dead |= is_gate_dead(&error);
+        let has_gate =
+            || directory.ancestors().nth(2).is_some_and(|gate| gate.join(DOORBELL).exists());
+        let is_coming = error.kind() == ErrorKind::NotFound
+            && !directory.join(GRANT_FILE).exists()
+            && (was_dead || has_gate());
+        if waited > REMOUNT_PATIENCE || !(is_gate_dead(&error) || is_coming) {
+            return Err(error);
+        }
+        std::thread::sleep(REMOUNT_PAUSE);
+    }
+}
+
+fn is_gate_dead(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotConnected | ErrorKind::ConnectionAborted)
+}

@@ -1,0 +1,93 @@
+//! The files that are open in the gate, and the requests that wait.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use fuser::{Errno, FileHandle, FopenFlags, ReplyOpen, Request, RequestId};
+use tokio::sync::oneshot;
+
+use super::{groups, proxy};
+
+#[derive(Clone)]
+pub(super) enum OpenFile {
+    Text(Arc<str>),
+    Group { _opener: Arc<groups::Opener> },
+    Proxy(Arc<proxy::Handle>),
+}
+
+#[derive(Default)]
+pub(super) struct OpenFiles {
+    files: Mutex<HashMap<u64, OpenFile>>,
+    opened: AtomicU64,
+    /// A request that we have read cannot be killed until we answer it.
+    interruptible: Mutex<HashMap<RequestId, oneshot::Sender<()>>>,
+}
+
+/// Ends a wait when its caller gets a signal.
+pub(super) struct Interruption {
+    signalled: oneshot::Receiver<()>,
+    files: Arc<OpenFiles>,
+    request: RequestId,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Interruption {
+    pub async fn or<T, E: Into<Errno>>(
+        mut self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Errno> {
+        tokio::select! {
+            biased;
+            outcome = work => outcome.map_err(Into::into),
+            _ = &mut self.signalled => Err(Errno::EINTR),
+        }
+    }
+}
+
+impl Drop for Interruption {
+    fn drop(&mut self) {
+        self.files.interrupt(self.request);
+    }
+}
+
+impl OpenFiles {
+    pub fn finish_open(&self, file: Result<OpenFile, Errno>, reply: ReplyOpen) {
+        let file = match file {
+            Ok(file) => file,
+            Err(errno) => return reply.error(errno),
+        };
+        let position = if matches!(file, OpenFile::Proxy(_)) {
+            FopenFlags::FOPEN_STREAM
+        } else {
+            FopenFlags::empty()
+        };
+        let handle = self.opened.fetch_add(1, Ordering::Relaxed);
+        lock(&self.files).insert(handle, file);
+        reply.opened(
+            FileHandle(handle),
+            FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_NOFLUSH | position,
+        );
+    }
+
+    pub fn get(&self, handle: FileHandle) -> Option<OpenFile> {
+        lock(&self.files).get(&handle.0).cloned()
+    }
+
+    pub fn close(&self, handle: FileHandle) -> Option<OpenFile> {
+        lock(&self.files).remove(&handle.0)
+    }
+
+    pub fn interruption(self: &Arc<Self>, request: &Request) -> Interruption {
+        let (signal, signalled) = oneshot::channel::<()>();
+        lock(&self.interruptible).insert(request.request_id(), signal);
+        Interruption { signalled, files: self.clone(), request: request.request_id() }
+    }
+
+    pub fn interrupt(&self, request: RequestId) {
+        lock(&self.interruptible).remove(&request);
+    }
+}
