@@ -9,15 +9,17 @@ mod harness;
 mod kit;
 
 mod compare;
+mod cost;
 mod devices;
 mod fleet;
 mod sizing;
-mod start_up;
+mod soak;
 
 fn main() -> std::process::ExitCode {
-    let mut cases = start_up::cases();
+    let mut cases = cost::cases();
     cases.extend(devices::cases());
     cases.extend(sizing::cases());
     cases.extend(fleet::cases());
+    cases.extend(soak::cases());
     harness::main(cases)
 }

@@ -87,7 +87,7 @@ fn users_own_sandbox_is_not_believed() {
     let unshare = "env requiredSystemFeatures=mem:512M unshare --pid --fork --mount";
     let imitations = [
         as_user("stranger", &format!("{unshare} --map-root-user {mount} {ring}")),
-        format!("{unshare} {mount} {}", as_user("stranger", &ring)),
+        format!("{unshare} {mount} /usr/bin/{}", as_user("stranger", &ring)),
     ];
     for imitation in imitations {
         let mut build = Build::under("imitation", &imitation);

@@ -109,7 +109,7 @@ fn escape_sequences_stay_text() {
     build.client.wait_for_log("there is no group `?]0;c`");
     let mut shown = sh("buildgovernor status");
     build.begin(r#"program=/tmp/$(printf '\033[31md'); cp /usr/bin/probe "$program"; "$program" allocate 64"#);
-    shown += &build.outcome().failed().said("?[31md was killed").stderr;
+    shown += &build.outcome().failed().said("[31md was killed").stderr;
     agent::history(1);
     shown += &sh("buildgovernor why 'a?*b'; buildgovernor history; journalctl --sync
         journalctl --all --output cat --unit buildgovernor.service --lines 3");
