@@ -11,6 +11,8 @@ mod dbus;
 mod device;
 mod feature;
 mod fleet;
+#[cfg(test)]
+mod fuzz;
 mod gate;
 mod history;
 mod host;

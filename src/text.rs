@@ -4,17 +4,16 @@ use std::time::Duration;
 
 const MAX_LABEL_CHARS: usize = 200;
 
-/// Bounds the length, and replaces whatever could move a cursor, start a line or reorder one.
+/// Whether it could move a cursor, start a line or reorder one.
+pub fn steers_display(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Bounds the length, and replaces whatever steers a display.
 pub fn label(untrusted: &str) -> String {
-    let steers_display = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    untrusted
-        .chars()
-        .take(MAX_LABEL_CHARS)
-        .map(|c| if steers_display(c) { '?' } else { c })
-        .collect()
+    let characters = untrusted.chars().take(MAX_LABEL_CHARS);
+    characters.map(|c| if steers_display(c) { '?' } else { c }).collect()
 }
 
 pub fn ordinal(number: usize) -> String {

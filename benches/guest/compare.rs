@@ -9,8 +9,17 @@ pub struct Medians {
     pub peer: Duration,
 }
 
-/// Each closure takes one sample. Prints the median ratio of the rounds, with its quartiles.
 pub fn compare(
+    title: &str,
+    ours: impl FnMut() -> Duration,
+    peer: impl FnMut() -> Duration,
+) -> Medians {
+    compare_in(ROUNDS, title, ours, peer)
+}
+
+/// Each closure takes one sample. Prints the median ratio of the rounds, with its quartiles.
+pub fn compare_in(
+    round_count: usize,
     title: &str,
     mut ours: impl FnMut() -> Duration,
     mut peer: impl FnMut() -> Duration,
@@ -19,7 +28,7 @@ pub fn compare(
     ours();
     peer();
     let mut rounds = Vec::new();
-    for round in 0..ROUNDS {
+    for round in 0..round_count {
         // Neither always runs in the other's wake.
         rounds.push(if round % 2 == 0 {
             (ours(), peer())

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use procfs::process::Process;
 use rustix::process::{Signal, kill_process};
 
-use crate::compare::compare;
+use crate::compare::{compare, compare_in};
 use crate::harness::{Guest::Current, cases};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::{Status, TOOLS, attempt, nix, sh, wait_until};
@@ -27,6 +27,8 @@ const OURS: &str = "buildgovernor run --need mem:256M,cpu:1 -- true";
 const SYSTEMD_RUN: &str = "systemd-run --quiet --scope -p MemoryMax=256M -p MemorySwapMax=0 \
                            -p CPUQuota=100% -p AllowedCPUs=0 -- true";
 const SRUN: &str = "srun --mem=256M --cpus-per-task=1 true";
+
+const ROUNDS_OF_FORTY: usize = 7;
 
 const SLURM_CONFIG: &str = "ClusterName=bench
 SlurmctldHost=guest(127.0.0.1)
@@ -51,6 +53,8 @@ fn run_against_srun() {
     agent::offer(USUAL_OFFER);
     fs::write("/etc/slurm/slurm.conf", SLURM_CONFIG).unwrap();
     fs::write("/etc/slurm/cgroup.conf", "ConstrainCores=yes\nConstrainRAMSpace=yes\n").unwrap();
+    // Slurm will not listen on a host whose only address is 127.0.0.1.
+    sh("busybox ip address add 127.0.0.2/8 dev lo || true");
     sh("systemctl start munge.service; systemctl start slurmctld.service slurmd.service");
     wait_until("the node is idle", || attempt("sinfo --noheader --format %T").stdout == "idle\n");
     compare("run, against srun", || time(OURS), || time(SRUN));
@@ -90,7 +94,8 @@ fn trivial_nix_builds() {
         assert!(output.status.success(), "{output:?}");
         started.elapsed()
     };
-    compare(
+    compare_in(
+        ROUNDS_OF_FORTY,
         "forty trivial Nix builds, against ungoverned",
         || build_forty("-e", &[]),
         || build_forty("! -e", &["--option", "sandbox-paths", TOOLS]),

@@ -4,6 +4,10 @@
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/feature/mod.rs"]
 mod feature;
+#[cfg(test)]
+#[allow(dead_code)]
+#[path = "../../src/fuzz.rs"]
+mod fuzz;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/scheduler/mod.rs"]
 mod scheduler;

@@ -1,7 +1,7 @@
 //! Mounting a grant's directory and devices into its sandboxes.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::{Agent, Source};
 use crate::device::Access;
@@ -15,13 +15,7 @@ pub(super) const SANDBOX_CONTROL_DIRECTORY: &str = "/dev/buildgovernor-control";
 impl Agent {
     pub(super) fn furnish(&mut self, id: Id, access: &Access) {
         let directory = self.site.gate.path_of(id);
-        let control = self
-            .settings
-            .paths
-            .build_control()
-            .with_file_name("")
-            .components()
-            .collect::<PathBuf>();
+        let control = self.settings.paths.control_directory();
         self.mount(id, |source, _| binds(source, &directory, &control, access));
     }
 

@@ -146,7 +146,7 @@ impl Agent {
 
     pub(super) fn listen_for_build_control(&mut self) -> io::Result<()> {
         let socket = self.settings.paths.build_control();
-        socket.parent().map(|directory| host::make_directory(directory, 0o755)).transpose()?;
+        host::make_directory(&self.settings.paths.control_directory(), 0o755)?;
         tokio::spawn(self.build_control(Listener::Unix(host::listen_for_anyone(&socket)?)));
         self.listen_for_build_control_on_tcp();
         Ok(())

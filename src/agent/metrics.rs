@@ -64,15 +64,19 @@ async fn answer(mut stream: TcpStream, agent: Handle) -> Option<()> {
     let mut head = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
     let request = head.next_line().await.ok()??;
     while !head.next_line().await.ok()??.is_empty() {}
-    let (status, body) = match request.split([' ', '?']).take(2).collect::<Vec<&str>>()[..] {
-        ["GET", "/metrics"] => ("200 OK", render(&agent.ask(Agent::status).await?)),
-        _ => ("404 Not Found", "GET /metrics\n".to_owned()),
+    let (status, body) = match asks_for_metrics(&request) {
+        true => ("200 OK", render(&agent.ask(Agent::status).await?)),
+        false => ("404 Not Found", "GET /metrics\n".to_owned()),
     };
     let reply = format!(
         "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
         body.len()
     );
     stream.write_all(reply.as_bytes()).await.ok()
+}
+
+fn asks_for_metrics(request: &str) -> bool {
+    request.split([' ', '?']).take(2).eq(["GET", "/metrics"])
 }
 
 /// Each sample has its labels, in their braces.
@@ -129,4 +133,17 @@ fn requests(status: &Status) -> Samples {
         }
     }
     samples
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_request() {
+        crate::fuzz::text(&["GET /metrics?a HTTP/1.1"], |request| {
+            assert!(!asks_for_metrics(request) || request.starts_with("GET"));
+            asks_for_metrics(request)
+        });
+    }
 }

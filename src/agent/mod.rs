@@ -177,9 +177,9 @@ impl Agent {
         self.handle.clone()
     }
 
-    /// Fails only if the gate dies and cannot be replaced.
+    /// Fails if the gate dies and cannot be replaced.
     pub async fn run_until<T>(&mut self, stop: impl Future<Output = T>) -> Result<T> {
-        let mut stop = std::pin::pin!(stop);
+        let (mut stop, mut clock) = (std::pin::pin!(stop), host::AlarmClock::new()?);
         let (mut last_tick, mut last_nudge) = (host::now(), host::now());
         loop {
             self.announce_changes();
@@ -203,7 +203,7 @@ impl Agent {
             } else {
                 tokio::select! {
                     Some(job) = self.jobs.recv() => job(self),
-                    () = tokio::time::sleep(next_tick.min(next_nudge).min(next_glance) - now) => {}
+                    rang = clock.sleep_until(next_tick.min(next_nudge).min(next_glance)) => rang?,
                     outcome = &mut stop => return Ok(outcome),
                 }
             }

@@ -44,9 +44,13 @@ impl Paths {
         self.directory.join("nix-jobs.conf")
     }
 
-    /// Alone in its directory, which is what sandboxes get, so that it can be replaced under them.
+    /// Sandboxes get this and not its socket, so that the socket can be replaced under them.
+    pub fn control_directory(&self) -> PathBuf {
+        self.directory.join("control")
+    }
+
     pub fn build_control(&self) -> PathBuf {
-        self.directory.join("control/socket")
+        self.control_directory().join("socket")
     }
 
     /// For the agent alone.

@@ -33,7 +33,9 @@ impl Agent {
     fn catch(&mut self, pid: u32) -> Result<()> {
         let is_new = !self.is_tracked(pid) && self.site.tree.build_of(pid).is_none();
         let Some(process) = Process::open(pid).ok().filter(|_| is_new) else { return Ok(()) };
-        let Some(arrival) = sandbox::examine(&process, &self.daemon_uids())? else { return Ok(()) };
+        let Some(arrival) = sandbox::examine(&process, || self.daemon_uids())? else {
+            return Ok(());
+        };
 
         let mut record = self.new_record(arrival.name, Source::Nix, arrival.daemon_uid);
         let id = record.id;

@@ -217,4 +217,26 @@ mod tests {
         let _first = Store::open(&paths).unwrap();
         assert!(Store::open(&paths).err().unwrap().to_string().contains("another agent"));
     }
+
+    #[test]
+    fn fuzz_records() {
+        use crate::scheduler::{Capacity, Event, Scheduler};
+        let (_directory, paths) = paths();
+        let store = Store::open(&paths).unwrap();
+        crate::fuzz::bytes(&[include_bytes!("../../tests/data/state-1/7.json")], |bytes| {
+            fs::write(store.record_path(7), bytes).unwrap();
+            let Some(Record { request: Some(request), holding: Some(holding), .. }) =
+                store.records().pop()
+            else {
+                return false;
+            };
+            let offer = crate::feature::Offer::of("cpu:2 mem:4 kvm gpu:1");
+            let mut scheduler =
+                Scheduler::new(Capacity { offer, cores: vec![0, 1], ..Capacity::default() });
+            scheduler.restore(7, request.clone(), holding);
+            scheduler.handle(Event::Submitted { id: 8, request }, host::now());
+            scheduler.wait_for_admission(8);
+            true
+        });
+    }
 }

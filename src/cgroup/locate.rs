@@ -12,8 +12,7 @@ use super::{Branch, Cgroup};
 const V1_CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "memory", "devices", "pids", "name=systemd"];
 
 fn read_proc<T: FromBufRead>(path: &str) -> io::Result<T> {
-    T::from_buf_read(String::from_utf8_lossy(&std::fs::read(path)?).as_bytes())
-        .map_err(io::Error::other)
+    T::from_buf_read(crate::host::read_text(path)?.as_bytes()).map_err(io::Error::other)
 }
 
 fn memberships(pid: u32) -> io::Result<Vec<ProcessCGroup>> {

@@ -54,7 +54,7 @@ impl Cgroup {
         let directories = self.directory().map(descendants).unwrap_or_default();
         let lists = directories
             .iter()
-            .filter_map(|directory| std::fs::read_to_string(directory.join("cgroup.procs")).ok());
+            .filter_map(|directory| crate::host::read_text(directory.join("cgroup.procs")).ok());
         lists
             .flat_map(|list| list.lines().filter_map(|pid| pid.parse().ok()).collect::<Vec<u32>>())
             .collect()

@@ -51,7 +51,7 @@ struct Branch {
 impl Branch {
     fn read(&self, file: &str) -> io::Result<String> {
         let path = self.directory.join(file);
-        fs::read_to_string(&path).at(&path)
+        crate::host::read_text(&path).at(&path)
     }
 
     fn write(&self, file: &str, value: &str) -> io::Result<()> {
@@ -192,5 +192,19 @@ impl Cgroup {
 
     fn branch(&self, controller: &str) -> Option<&Branch> {
         self.branches.iter().find(|branch| branch.has(controller))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_keyed() {
+        crate::fuzz::text(&["oom_kill 3\noom 2\n"], |text| {
+            keyed(text, "oom")
+                .inspect(|_| assert!(text.lines().any(|it| it.starts_with("oom "))))
+                .is_some()
+        });
     }
 }

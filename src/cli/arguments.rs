@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueHint};
+use clap::{Args, FromArgMatches, Parser, Subcommand, ValueHint};
 
 use super::fleet::arguments::{BazelTest, BuildHook, Export, Fleet};
 
@@ -126,6 +126,21 @@ pub enum Command {
         #[arg(long)]
         private: bool,
     },
+}
+
+impl Command {
+    /// Describing every subcommand to clap would be a good part of what `run` costs.
+    pub fn parse(words: Vec<OsString>) -> Result<Self, clap::Error> {
+        let parse_run = |own: &[OsString]| {
+            let matches = Run::augment_args(clap::Command::new("run")).try_get_matches_from(own);
+            Run::from_arg_matches(&matches.ok()?).ok()
+        };
+        let run = words.get(1..).filter(|own| own.first().is_some_and(|word| word == "run"));
+        match run.and_then(parse_run) {
+            Some(run) => Ok(Self::Run(run)),
+            None => Ok(Arguments::try_parse_from(words)?.command),
+        }
+    }
 }
 
 #[derive(Debug, Args)]
@@ -259,4 +274,20 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     seconds
         .map_or_else(|| humantime::parse_duration(text), Ok)
         .map_err(|_| "write a time such as 30, 90s, 5m or 1h".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_durations() {
+        crate::fuzz::text(&["1.5", "1h 30m", "90s"], |text| {
+            let duration = parse_duration(text);
+            duration.iter().for_each(|it| {
+                drop((crate::text::roughly(*it), crate::text::whole_seconds(*it).to_string()))
+            });
+            crate::fuzz::accepted(duration)
+        });
+    }
 }

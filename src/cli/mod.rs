@@ -33,10 +33,9 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
 
 use crate::config::{self, Config, ConfigError};
-use arguments::{Arguments, Command};
+use arguments::Command;
 
 const NO_CAPACITY: u8 = 75;
 const BAD_CONFIGURATION: u8 = 78;
@@ -48,8 +47,8 @@ pub fn main() -> ExitCode {
     let is_run = std::env::args_os()
         .nth(1)
         .is_some_and(|command| command == "run" || command == "bazel-test");
-    let command = match Arguments::try_parse_from(fleet::command_line()) {
-        Ok(arguments) => arguments.command,
+    let command = match Command::parse(fleet::command_line()) {
+        Ok(command) => command,
         Err(usage) if is_run && usage.use_stderr() => {
             let _ = usage.print();
             return ExitCode::from(RUN_FAILED);

@@ -8,7 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::{Config, DEFAULT_PATH, file};
-use crate::text::label;
+use crate::text::{label, steers_display};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -37,7 +37,7 @@ impl Source<'_> {
     }
 
     pub fn error(&self, span: Range<usize>, message: impl fmt::Display) -> ConfigError {
-        let message = message.to_string().replace('\n', "; ").replace(char::is_control, "?");
+        let message = message.to_string().replace('\n', "; ").replace(steers_display, "?");
         ConfigError { path: self.path.to_owned(), line: Some(self.line(&span)), message }
     }
 

@@ -92,3 +92,26 @@ fn rules_win_resource_by_resource() {
     assert_eq!(needs("vm-test", "kvm mem:1"), "cpu:2,kvm:1,mem:1");
     assert_eq!(needs("ungoogled-chromium-140", "test.kvm"), "cpu:2,test.kvm");
 }
+
+#[test]
+fn fuzz_configuration() {
+    let rest = "groups = 'a b'\nmemory_reserve = '1G'\nmax_tasks = 9\nmetrics_listen = 9750\nhistory = '/a'\n\
+        [health]\nspeed = 1.5\nminimum_free_disk = '1'\n[devices.gpu]\ndiscover = ['amd']\n[[rule]]\nname = '*'\npriority = 1";
+    crate::fuzz::bytes(&[include_bytes!("../../examples/config.toml"), rest.as_bytes()], |bytes| {
+        let config = Config::parse(std::path::Path::new("c"), bytes);
+        if let Ok(config) = &config {
+            config
+                .hopeless_rules(&config.offer(2, 1 << 30))
+                .iter()
+                .for_each(|it| crate::fuzz::assert_plain(it));
+            config.apply_rules("chromium-1", &Default::default());
+        }
+        crate::fuzz::accepted(config)
+    });
+}
+
+#[test]
+fn an_error_does_not_repeat_a_character_that_reorders_its_line() {
+    let refusal = Config::parse(std::path::Path::new("c"), "groups = 'a\u{202e}b'".as_bytes());
+    assert!(refusal.unwrap_err().to_string().starts_with("c:1: `a?b` cannot name a group"));
+}

@@ -17,7 +17,8 @@ use zbus::Message;
 use zbus::connection::socket::{BoxedSplit, ReadHalf, Split};
 use zbus::fdo::ConnectionCredentials;
 
-const HEADER_BYTES: usize = 16;
+use super::header::{HEADER_BYTES, bytes_after, has_valid_names};
+
 const MAX_HANDSHAKE_BYTES: usize = 4 << 10;
 const MAX_MESSAGE_BYTES: u64 = 128 << 10;
 const MAX_DESCRIPTORS: usize = 4;
@@ -50,17 +51,6 @@ pub(super) fn limit(stream: UnixStream, uid: u32, descriptors: Descriptors) -> B
     let (stream, writer) = stream.into_split();
     let messages = Messages { stream, descriptors, received: Vec::new(), count: 0 };
     Split::new(Box::new(Intake { uid, handshake_bytes: 0, messages }), Box::new(writer))
-}
-
-/// The size of the rest of a message. Nothing, if this is not the start of one.
-pub(super) fn bytes_after(header: [u8; HEADER_BYTES]) -> Option<u64> {
-    let [order, _, _, version, b0, b1, b2, b3, _, _, _, _, f0, f1, f2, f3] = header;
-    let read: fn([u8; 4]) -> u32 = match (order, version) {
-        (b'l', 1) => u32::from_le_bytes,
-        (b'B', 1) => u32::from_be_bytes,
-        _ => return None,
-    };
-    Some(u64::from(read([f0, f1, f2, f3])).next_multiple_of(8) + u64::from(read([b0, b1, b2, b3])))
 }
 
 fn past_a_limit() -> io::Error {
@@ -98,7 +88,9 @@ impl ReadHalf for Intake {
             length += self.messages.read(&mut header[length..]).await?;
         }
         bytes_after(header).filter(|bytes| *bytes <= MAX_MESSAGE_BYTES).ok_or_else(past_a_limit)?;
-        self.messages.receive_message(sequence, &mut header.to_vec(), &mut Vec::new()).await
+        let message =
+            self.messages.receive_message(sequence, &mut header.to_vec(), &mut Vec::new()).await?;
+        if has_valid_names(message.data()) { Ok(message) } else { Err(zbus::Error::InvalidField) }
     }
 
     fn can_pass_unix_fd(&self) -> bool {
@@ -146,5 +138,35 @@ impl Messages {
             _ if self.count > MAX_DESCRIPTORS => Err(past_a_limit()),
             _ => Ok(length),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_messages() {
+        use tokio::io::AsyncWriteExt;
+        let call = Message::method_call("/a", "Fits")
+            .unwrap()
+            .interface("a.b")
+            .unwrap()
+            .build(&(vec!["mem:1"],));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+        crate::fuzz::bytes(&[call.unwrap().data()], |bytes| {
+            runtime.block_on(async {
+                let (mut client, server) = UnixStream::pair().unwrap();
+                client.write_all(bytes).await.unwrap();
+                drop(client);
+                let mut reader = limit(server, 0, Descriptors::Taken).take().0;
+                let Ok(message) = reader.receive_message(1, &mut Vec::new(), &mut Vec::new()).await
+                else {
+                    return false;
+                };
+                let _ = crate::dbus::failure::Failure::too_fast().reply_to(&message);
+                message.body().deserialize::<Vec<String>>().is_ok()
+            })
+        });
     }
 }

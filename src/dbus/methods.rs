@@ -239,7 +239,7 @@ impl Call<'_> {
     async fn properties(&self, object: Object, interface: &str) -> Result<Properties, Failure> {
         match (object, interface) {
             (Object::Governor, NAME | "") => {
-                Ok(host_properties(&self.ask(|agent| Ok(agent.host_view())).await?))
+                Ok(host_properties(&self.ask(|agent| Ok(agent.host_view())).await?, None))
             }
             (Object::Grant(id), GRANT_INTERFACE | "") => Ok(grant_properties(
                 &self.query(move |agent| agent.inspect(id).ok_or(Denial::NoSuchGrant(id))).await?,

@@ -7,6 +7,7 @@ mod client;
 mod connection;
 mod dispatch;
 mod failure;
+mod header;
 mod intake;
 mod listeners;
 mod methods;

@@ -68,26 +68,36 @@ fn amounts(amounts: &Amounts) -> Value<'static> {
     dictionary(amounts.iter().map(|(name, amount)| (name.to_owned(), amount)))
 }
 
-pub(super) fn host_properties(host: &HostView) -> Properties {
-    Properties::from([
-        ("Capacity", amounts(&host.capacity)),
-        ("Remaining", amounts(&host.remaining)),
-        ("Features", host.features.clone().into()),
-        ("Waiting", host.waiting.into()),
-        ("Load", host.load.into()),
-        ("Overloaded", host.overloaded.into()),
-        ("Accepting", host.accepting.into()),
-        ("Drained", host.drained.into()),
-        ("Offer", host.offer.clone().into()),
-        ("Groups", host.groups.clone().into()),
-        ("Running", host.running.into()),
-        ("OverloadThreshold", host.overload_threshold.unwrap_or(0.0).into()),
-        ("FreeDisk", host.free_disk.into()),
-        ("MinimumFreeDisk", host.minimum_free_disk.into()),
-        ("Pressure", dictionary(host.pressure.clone())),
-        ("Speed", host.speed.into()),
-        ("Reason", host.reason.clone().into()),
-    ])
+/// Those that are not as they were `before`.
+pub(super) fn host_properties(host: &HostView, before: Option<&HostView>) -> Properties {
+    macro_rules! changed {
+        ($($name:literal: $field:ident => $value:expr),+ $(,)?) => {
+            [$(before.is_none_or(|before| before.$field != host.$field).then(|| {
+                let $field = host.$field.clone();
+                ($name, $value)
+            })),+]
+        };
+    }
+    let properties = changed![
+        "Capacity": capacity => amounts(&capacity),
+        "Remaining": remaining => amounts(&remaining),
+        "Features": features => features.into(),
+        "Waiting": waiting => waiting.into(),
+        "Load": load => load.into(),
+        "Overloaded": overloaded => overloaded.into(),
+        "Accepting": accepting => accepting.into(),
+        "Drained": drained => drained.into(),
+        "Offer": offer => offer.into(),
+        "Groups": groups => groups.into(),
+        "Running": running => running.into(),
+        "OverloadThreshold": overload_threshold => overload_threshold.unwrap_or(0.0).into(),
+        "FreeDisk": free_disk => free_disk.into(),
+        "MinimumFreeDisk": minimum_free_disk => minimum_free_disk.into(),
+        "Pressure": pressure => dictionary(pressure),
+        "Speed": speed => speed.into(),
+        "Reason": reason => reason.into(),
+    ];
+    properties.into_iter().flatten().collect()
 }
 
 pub(super) fn grant_properties(grant: &GrantView) -> Properties {
@@ -124,9 +134,7 @@ pub(super) fn signal_for(change: &Change) -> zbus::Result<Message> {
     };
     match change {
         Change::Host { before, after } => {
-            let (before, mut changed) = (host_properties(before), host_properties(after));
-            changed.retain(|name, value| before.get(name) != Some(value));
-            properties_changed(PATH, NAME, changed)
+            properties_changed(PATH, NAME, host_properties(after, Some(before)))
         }
         Change::Added(grant) => Message::signal(PATH, OBJECT_MANAGER, "InterfacesAdded")?
             .build(&(grant_path(grant.id), grant_interfaces(grant))),
@@ -152,7 +160,7 @@ mod tests {
         let grant = r#"{"id":1,"name":"","source":"nix","uid":0,"state":"waiting","age_seconds":0,"needs":[],"held":{},
             "estimated":[],"groups":[],"units":{},"handles":{},"jobs":0,"paused":false,"overrides":[],"reason":"","environment":{}}"#;
         let served = [
-            (Object::Governor, host_properties(&HostView::default())),
+            (Object::Governor, host_properties(&HostView::default(), None)),
             (Object::Grant(1), grant_properties(&serde_json::from_str(grant).unwrap())),
         ];
         for (object, properties) in served {

@@ -13,7 +13,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::intake::bytes_after;
+use super::header::{HEADER_BYTES, bytes_after, has_valid_names};
 
 /// zbus would set aside up to 128 MiB on the word of a header.
 const MAX_MESSAGE_BYTES: u64 = 1 << 20;
@@ -56,7 +56,7 @@ pub async fn screen(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
 ) -> Result<()> {
-    let mut header = [0u8; 16];
+    let mut header = [0u8; HEADER_BYTES];
     while from.read_exact(&mut header).await.is_ok() {
         let Some(rest) = bytes_after(header) else {
             bail!(
@@ -65,8 +65,12 @@ pub async fn screen(
             );
         };
         ensure!(rest <= MAX_MESSAGE_BYTES, "it sends a message beyond the limit of 1 MiB");
-        to.write_all(&header).await?;
-        tokio::io::copy(&mut (&mut from).take(rest), &mut to).await?;
+        let mut message = header.to_vec();
+        if (&mut from).take(rest).read_to_end(&mut message).await? as u64 != rest {
+            break;
+        }
+        ensure!(has_valid_names(&message), "it sends a message that is not D-Bus");
+        to.write_all(&message).await?;
     }
     Ok(())
 }

@@ -91,3 +91,23 @@ pub(super) fn merge(file: &Path, found: &mut Discovery) -> Result<()> {
     }));
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_specification() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = directory.path().join("gpu.yaml");
+        let example = "kind: nvidia.com/gpu\ndevices:\n- name: GPU-5f3a\n  containerEdits:\n    deviceNodes:\n    - path: /dev/nvidia0\n\
+        containerEdits:\n  mounts:\n  - {hostPath: /a, containerPath: /b}\n";
+        crate::fuzz::bytes(&[example.as_bytes()], |text| {
+            std::fs::write(&file, text).unwrap();
+            let mut found = Discovery::default();
+            let is_read = merge(&file, &mut found).is_ok();
+            assert!(found.gpus.iter().all(|gpu| !gpu.nodes.is_empty()));
+            is_read
+        });
+    }
+}

@@ -188,4 +188,19 @@ mod tests {
         let error = Needs::parse(&["a ".repeat(MAX_WORDS + 1)], &[]).unwrap_err();
         assert_eq!(error.flaw, Flaw::TooMany);
     }
+
+    #[test]
+    fn fuzz_needs() {
+        let parse = |list: &str| Needs::parse(&[list], &["test".to_owned()]);
+        crate::fuzz::text(&["mem:4,cpu=2 test.mem:512MiB kvm gccarch-armv8.2-a disk:1T"], |list| {
+            if let Ok(needs) = parse(list) {
+                assert_eq!(parse(&needs.to_string()).as_ref(), Ok(&needs));
+                crate::fuzz::accepted(Offer::of("mem:4 cpu:2 kvm").check(&needs));
+                assert!(
+                    needs.always_inside("test").is_none_or(|inside| inside.peak() == needs.peak())
+                );
+            }
+            crate::fuzz::accepted(parse(list))
+        });
+    }
 }

@@ -168,4 +168,13 @@ mod tests {
         );
         assert!(needs_of_target(query.as_bytes(), "//a:new").is_err());
     }
+
+    #[test]
+    fn fuzz_bazel() {
+        crate::fuzz::text(&["resources:gpu:1,test.resources:memory=511.5 kvm"], |list| {
+            crate::fuzz::accepted(needs_in(&[list.to_owned()]))
+        });
+        let query = br#"{"rule":{"name":"//a","attribute":[{"name":"tags","stringListValue":["cpu:2"]},{"name":"exec_properties","stringDictValue":[{"key":"resources:a","value":"2"}]}]}}"#;
+        crate::fuzz::bytes(&[query], |query| crate::fuzz::accepted(needs_of_target(query, "//a")));
+    }
 }

@@ -295,4 +295,26 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn fuzz_machines() {
+        let example =
+            "one ; ssh-ng://me@[::1]:22?ssh-key=/k a,x /k 4 1.5 kvm,mem:32 big YSBi # c\r\n";
+        crate::fuzz::text(&[example], |text| {
+            // An include would read whatever file the mutation names.
+            if text
+                .split([';', '\n', '\r'])
+                .any(|entry| entry.replace('\u{feff}', "").trim().starts_with('@'))
+            {
+                return false;
+            }
+            let machines =
+                Reader::new(|machine| crate::fleet::address::Address::of(machine).map(drop))
+                    .setting(text);
+            for machine in machines.iter().flatten() {
+                assert_eq!(&Machine::parse(&machine.to_string()).unwrap(), machine);
+            }
+            crate::fuzz::accepted(machines)
+        });
+    }
 }

@@ -81,4 +81,14 @@ mod tests {
             prop_assert!(package_of(&name).len() <= name.len());
         }
     }
+
+    #[test]
+    fn fuzz_names() {
+        crate::fuzz::text(&["linux-v6.1.0-rc1-modules.tar.bz2"], |name| {
+            assert!(
+                package_of(name).len() <= name.len() && pattern_for(name).matches('*').count() <= 1
+            );
+            true
+        });
+    }
 }

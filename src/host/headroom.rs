@@ -24,7 +24,7 @@ impl Headroom {
         let zfs = std::fs::read_to_string(ZFS_STATISTICS).map_or(0, |text| zfs_cache(&text));
         let kept_back = MOST_KEPT_BACK.min(memory.mem_total / 32);
         Some(Self {
-            memory_bytes: (memory.mem_available? + zfs).saturating_sub(kept_back),
+            memory_bytes: memory.mem_available?.saturating_add(zfs).saturating_sub(kept_back),
             has_swap: memory.swap_free > memory.swap_total / 16,
             uses_swap: memory.swap_free < memory.swap_total,
         })
@@ -59,5 +59,14 @@ mod tests {
     fn the_cache_of_zfs_counts_down_to_its_minimum() {
         let statistics = "name  type data\nc_min    4    100\nsize     4    900\ndata_size 4 1\n";
         assert_eq!(super::zfs_cache(statistics), 800);
+    }
+
+    #[test]
+    fn fuzz_statistics() {
+        crate::fuzz::text(&["c_min 4 100\nsize 4 900\n"], |statistics| {
+            let bytes = super::zfs_cache(statistics);
+            assert!(bytes == 0 || statistics.contains("size"));
+            bytes > 0
+        });
     }
 }

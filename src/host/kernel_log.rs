@@ -65,4 +65,14 @@ mod tests {
         assert_eq!(parse_kill(record), Some(("/b/7".into(), "cc1plus".to_owned())));
         assert_eq!(parse_kill("6,802,9913,-;eth0: link up\n"), None);
     }
+
+    #[test]
+    fn fuzz_kills() {
+        crate::fuzz::text(
+            &["6;oom-kill:a,task_memcg=/b/7,task=cc1plus,pid=412,uid=999\n"],
+            |record| {
+                parse_kill(record).inspect(|(_, name)| crate::fuzz::assert_plain(name)).is_some()
+            },
+        );
+    }
 }

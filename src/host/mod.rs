@@ -1,5 +1,6 @@
 //! The machine around the agent: its processes, load, clock and files.
 
+mod alarm_clock;
 mod headroom;
 mod kernel_log;
 mod path_watch;
@@ -7,10 +8,11 @@ mod process;
 mod vitals;
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::string::FromUtf8Error;
 use std::time::Duration;
 
 use procfs::{Current, LoadAverage, Meminfo};
@@ -19,10 +21,11 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::UnixListener;
 
+pub use alarm_clock::AlarmClock;
 pub use headroom::{Headroom, busy_time, disk_space};
 pub use kernel_log::KernelLog;
 pub use path_watch::PathWatch;
-pub use process::{Process, ProcessIdentity, is_busy, private_memory};
+pub use process::{Process, ProcessIdentity, is_busy, private_memory, stat_of};
 pub use vitals::Vitals;
 
 const USUAL_PID_MAX: u64 = 32_768;
@@ -112,6 +115,19 @@ pub fn leave_mount_namespace() -> io::Result<()> {
     // SAFETY: descriptors stay shared with any other thread.
     unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS)? };
     Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+}
+
+/// For the kernel's files. They have no size, so `fs::read` would begin with 32 bytes at a time.
+pub fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
+    let mut bytes: Vec<u8> = Vec::with_capacity(4096);
+    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// A process chooses its own name, and a build its cgroups', and neither need be UTF-8.
+pub fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
+    let lossy = |bad: FromUtf8Error| String::from_utf8_lossy(bad.as_bytes()).into_owned();
+    Ok(String::from_utf8(read_bytes(path)?).unwrap_or_else(lossy))
 }
 
 /// Leads to the very file that is open, whatever has become of its name.

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitStatus;
 
 use procfs::FromRead;
-use procfs::process::{Stat, StatM, Status};
+use procfs::process::{Stat, StatM};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,28 @@ pub struct ProcessIdentity {
     pub start_ticks: u64,
 }
 
+/// The little that we need of /proc/PID/status, which is read several times for each build.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub ruid: u32,
+    pub euid: u32,
+    pub suid: u32,
+    /// Whether it is process 1 of a PID namespace below ours.
+    pub is_first_of_its_namespace: bool,
+}
+
+impl Status {
+    fn parse(text: &str) -> Option<Self> {
+        let numbers = |key: &str| -> Option<Vec<u32>> {
+            let line = text.lines().find_map(|line| line.strip_prefix(key))?;
+            line.split_ascii_whitespace().map(|number| number.parse().ok()).collect()
+        };
+        let [ruid, euid, suid, _] = numbers("Uid:")?[..] else { return None };
+        let is_first_of_its_namespace = matches!(numbers("NSpid:").as_deref(), Some([_, .., 1]));
+        Some(Self { ruid, euid, suid, is_first_of_its_namespace })
+    }
+}
+
 impl Process {
     pub fn open(pid: u32) -> io::Result<Self> {
         let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(io::ErrorKind::NotFound)?;
@@ -37,7 +59,7 @@ impl Process {
     pub fn from_pidfd(theirs: BorrowedFd<'_>) -> io::Result<Self> {
         let pid_of_theirs = || -> Option<u32> {
             let info =
-                fs::read_to_string(format!("/proc/self/fdinfo/{}", theirs.as_raw_fd())).ok()?;
+                super::read_text(format!("/proc/self/fdinfo/{}", theirs.as_raw_fd())).ok()?;
             info.lines().find_map(|line| line.strip_prefix("Pid:"))?.trim().parse().ok()
         };
         let not_a_process = || io::Error::other("it is not the pidfd of a live process");
@@ -72,7 +94,8 @@ impl Process {
     }
 
     pub fn status(&self) -> io::Result<Status> {
-        self.parse("status")
+        Status::parse(&String::from_utf8_lossy(&self.read("status")?))
+            .ok_or_else(|| io::Error::other("the kernel's account of the process cannot be read"))
     }
 
     pub fn parse<T: FromRead>(&self, entry: &str) -> io::Result<T> {
@@ -80,7 +103,7 @@ impl Process {
     }
 
     pub fn read(&self, entry: &str) -> io::Result<Vec<u8>> {
-        let bytes = fs::read(self.proc_path(entry))?;
+        let bytes = super::read_bytes(self.proc_path(entry))?;
         self.ensure_alive().map(|()| bytes)
     }
 
@@ -148,8 +171,8 @@ pub fn is_busy(pid: u32) -> bool {
     states.any(|stat| matches!(stat.state, 'R' | 'D'))
 }
 
-fn stat_of(task: impl std::fmt::Display) -> Option<Stat> {
-    parse(&fs::read(format!("/proc/{task}/stat")).ok()?).ok()
+pub fn stat_of(task: impl std::fmt::Display) -> Option<Stat> {
+    parse(&super::read_bytes(format!("/proc/{task}/stat")).ok()?).ok()
 }
 
 /// A process chooses its own name, which need not be UTF-8.
@@ -182,5 +205,14 @@ mod tests {
         let own = Process::open(std::process::id()).unwrap();
         assert_eq!(Process::from_pidfd(own.as_fd()).unwrap().pid(), own.pid());
         assert!(Process::from_pidfd(fs::File::open("/dev/null").unwrap().as_fd()).is_err());
+    }
+
+    #[test]
+    fn fuzz_status() {
+        crate::fuzz::text(&["Name:\tUid: 0 0 0 0\nUid:\t7\t8\t9\t7\nNSpid:\t40\t1\n"], |text| {
+            let status = Status::parse(text);
+            assert!(status.is_none() || text.lines().any(|line| line.starts_with("Uid:")));
+            status.is_some()
+        });
     }
 }

@@ -8,10 +8,8 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use procfs::FromRead;
-use procfs::process::Stat;
-
 use super::fifos::FifoIdentity;
+use crate::host;
 
 /// A build with more processes or descriptors than these is taken to have lost nothing.
 const MOST_MEMBERS: usize = 4096;
@@ -38,10 +36,7 @@ pub(super) fn most_tokens_held(fifo: FifoIdentity, members: Option<Vec<u32>>, fi
     };
     let is_confined = members.is_some();
     let read = |pid: u32| {
-        let stat = Stat::from_read(
-            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).ok()?).as_bytes(),
-        )
-        .ok()?;
+        let stat = host::stat_of(pid)?;
         Some((
             pid,
             Member { parent: stat.ppid.unsigned_abs(), threads: stat.num_threads.unsigned_abs() },
@@ -50,7 +45,7 @@ pub(super) fn most_tokens_held(fifo: FifoIdentity, members: Option<Vec<u32>>, fi
     // A job that has ended holds its token until it is reaped, and a cgroup does not list it.
     let with_children = |pid: u32| {
         let children =
-            fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+            host::read_text(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
         children
             .split_whitespace()
             .filter_map(|child| child.parse().ok())

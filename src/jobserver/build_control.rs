@@ -111,3 +111,21 @@ async fn push_counts(mut stream: Box<dyn Stream>, mut counts: watch::Receiver<u6
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_token() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        crate::fuzz::bytes(&[b"8d2f6c1be0a94477\r\n"], |line| {
+            let mut stream: Box<dyn Stream> = Box::new(io::Cursor::new(line.to_vec()));
+            let token = runtime.block_on(read_token(&mut stream));
+            assert!(
+                token.iter().all(|it| it.len() < MAX_LINE_BYTES && line.starts_with(it.as_bytes()))
+            );
+            token.is_some()
+        });
+    }
+}

@@ -96,4 +96,16 @@ mod tests {
         assert_eq!(merge("-j 8 --no-print-directory", "NEW"), "--no-print-directory NEW");
         assert_eq!(merge("-- V=1", "NEW"), "NEW -- V=1");
     }
+
+    #[test]
+    fn fuzz_flags() {
+        crate::fuzz::text(&["ks -j 8 --jobserver-auth=3,4 -l 5 -- CC=a\\ -j2"], |flags| {
+            let merged = merge(flags, "--jobs=NEW");
+            let options = merged.split(' ').take_while(|word| *word != "--");
+            let ours: Vec<&str> =
+                options.filter(|it| it.starts_with("-j") || it.starts_with("--jobs")).collect();
+            assert_eq!(ours, ["--jobs=NEW"]);
+            true
+        });
+    }
 }

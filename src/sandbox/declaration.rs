@@ -194,4 +194,25 @@ mod tests {
         assert_eq!(name("/nix/store/0abc-llvm-19.1.drv.chroot/root/dev").unwrap(), "llvm-19.1");
         assert_eq!(name("/nix/store/0abc-llvm-19.1"), None);
     }
+
+    #[test]
+    fn fuzz_declaration() {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::write(directory.path().join("list"), "mem:1").unwrap();
+        let example = b"requiredSystemFeatures=mem:1\0NIX_BUILD_CORES=16\0requiredSystemFeaturesPath=/b/list\0\
+        guix properties=((a #\\( #{x )}# \"\\\"\") (buildgovernor . \"mem=4\"))\0";
+        crate::fuzz::bytes(&[example], |environment| {
+            if let Some((offset, patch)) = cores_patch(environment, 2) {
+                assert!(
+                    !environment[offset..offset + patch.len()].contains(&0),
+                    "it stays in its variable"
+                );
+            }
+            crate::fuzz::accepted(Declaration::from_environment(environment, directory.path()))
+        });
+        crate::fuzz::bytes(&[br#"{"a":[{}],"requiredSystemFeatures":["mem:2"]}"#], |attributes| {
+            std::fs::write(directory.path().join("a"), attributes).unwrap();
+            crate::fuzz::accepted(lists("NIX_ATTRS_JSON_FILE=a|", directory.path()))
+        });
+    }
 }

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use procfs::process::MountInfos;
+use procfs::process::MountInfo;
 
 use super::declaration::derivation_name;
 use crate::host::Process;
@@ -25,25 +25,25 @@ pub struct Arrival {
 /// Whether `pid` is process 1 of a PID namespace below ours.
 pub fn is_first_of_its_namespace(pid: u32) -> bool {
     let status = Process::open(pid).and_then(|process| process.status());
-    status.is_ok_and(|status| matches!(status.nspid.as_deref(), Some([_, .., 1])))
+    status.is_ok_and(|status| status.is_first_of_its_namespace)
 }
 
 /// Nothing, if it is not a sandbox that root or one of `daemon_uids` started.
-pub fn examine(process: &Process, daemon_uids: &[u32]) -> io::Result<Option<Arrival>> {
-    let owners = user_namespace_owners(process)?;
+pub fn examine(
+    process: &Process,
+    daemon_uids: impl FnOnce() -> Vec<u32>,
+) -> io::Result<Option<Arrival>> {
+    let (owners, status) = (user_namespace_owners(process)?, process.status()?);
     let trusted = match owners[..] {
         // Deeper than this, it is something inside a container or another sandbox. A set-uid
         // helper makes such namespaces for anyone, but a daemon's sandbox is still root when it rings.
-        [] | [0] => process.status()?.ruid == 0,
-        [.., outermost] => daemon_uids.contains(&outermost),
+        [] | [0] => status.ruid == 0,
+        [.., outermost] => daemon_uids().contains(&outermost),
     };
-    if !trusted || !is_first_of_its_namespace(process.pid()) {
+    if !trusted || !status.is_first_of_its_namespace {
         return Ok(None);
     }
-    let mounts: MountInfos = process.parse("mountinfo")?;
-    let Some(name) = mounts.0.iter().rev().find_map(|mount| {
-        derivation_name(&mount.mount_point).or_else(|| derivation_name(Path::new(&mount.root)))
-    }) else {
+    let Some(name) = derivation_among(&String::from_utf8_lossy(&process.read("mountinfo")?)) else {
         return Ok(None);
     };
     let cgroup_owner = if owners == [0] {
@@ -52,6 +52,13 @@ pub fn examine(process: &Process, daemon_uids: &[u32]) -> io::Result<Option<Arri
         None
     };
     Ok(Some(Arrival { name, daemon_uid: owners.last().copied().unwrap_or(0), cgroup_owner }))
+}
+
+/// A host can have hundreds of mounts, and the sandbox's own come last.
+fn derivation_among(mounts: &str) -> Option<String> {
+    mounts.lines().rev().filter_map(|line| MountInfo::from_line(line).ok()).find_map(|mount| {
+        derivation_name(&mount.mount_point).or_else(|| derivation_name(Path::new(&mount.root)))
+    })
 }
 
 /// The first outside id of a map that has more than one.
@@ -100,5 +107,18 @@ fn owner_uid(user_namespace: &File) -> io::Result<u32> {
     match unsafe { libc::ioctl(user_namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &raw mut uid) } {
         ..0 => Err(io::Error::last_os_error()),
         _ => Ok(uid),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_mounts() {
+        let example = "9 8 0:1 /nix/store/0a-b-1.drv.chroot/root /nix/store/0a-b-1.drv.chroot/root rw shared:1 - ext4 /dev/a rw";
+        crate::fuzz::text(&[example], |mounts| {
+            derivation_among(mounts).inspect(|name| crate::fuzz::assert_plain(name)).is_some()
+        });
     }
 }

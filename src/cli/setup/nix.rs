@@ -67,3 +67,15 @@ fn stated_job_slots(text: &str) -> Option<&str> {
         .rfind(|(key, _)| ["max-jobs", "build-max-jobs"].contains(&key.trim()))
         .map(|(_, value)| value.trim())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_nix_conf() {
+        crate::fuzz::text(&["a = b\nmax-jobs = 4 # few\n"], |text| {
+            stated_job_slots(text).inspect(|value| assert!(!value.contains(['#', '\n']))).is_some()
+        });
+    }
+}

@@ -141,4 +141,25 @@ mod tests {
     fn a_vast_length_is_refused() {
         assert!(Attempt::read(&mut [0xffu8; 16].as_slice()).is_err());
     }
+
+    #[test]
+    fn fuzz_hook_protocol() {
+        let attempt = Attempt {
+            derivation: "/s/a-b.drv".into(),
+            features: vec!["kvm".into()],
+            ..Attempt::default()
+        };
+        let example = [Settings::default().encode_with_builders("a"), attempt.encode()].concat();
+        crate::fuzz::bytes(&[&example], |mut input| {
+            let read = Settings::read(&mut input).and_then(|_| Attempt::read(&mut input));
+            if let Ok(Some(attempt)) = &read {
+                assert_eq!(
+                    Attempt::read(&mut attempt.encode().as_slice()).unwrap().as_ref(),
+                    Some(attempt)
+                );
+                attempt.hash_and_name();
+            }
+            crate::fuzz::accepted(read)
+        });
+    }
 }

@@ -163,4 +163,13 @@ mod tests {
             assert_eq!(argument_of(request), None);
         }
     }
+
+    #[test]
+    fn fuzz_registers() {
+        crate::fuzz::text(&["16 0x3 0x5401 0x7ffc 0x0"], |registers| {
+            let argument = third_argument(registers, 0x5401);
+            assert!(argument.is_none() || registers.contains("5401"));
+            argument.is_some()
+        });
+    }
 }

@@ -1,0 +1,37 @@
+//! A timer that wakes its thread once. tokio's wakes it on the way too, as it moves down its wheel.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::time::Duration;
+
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+pub struct AlarmClock {
+    timer: AsyncFd<File>,
+    set_for: Option<Duration>,
+}
+
+impl AlarmClock {
+    pub fn new() -> io::Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = timerfd_create(TimerfdClockId::Boottime, flags)?;
+        Ok(Self { timer: super::register(timer, Interest::READABLE)?, set_for: None })
+    }
+
+    /// `moment` is on the clock of `host::now`.
+    pub async fn sleep_until(&mut self, moment: Duration) -> io::Result<()> {
+        if self.set_for.replace(moment) != Some(moment) {
+            let it_value = Timespec::try_from(moment).map_err(io::Error::other)?;
+            let once = Itimerspec { it_interval: Timespec::default(), it_value };
+            timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &once)?;
+        }
+        self.timer.async_io(Interest::READABLE, |mut timer| timer.read(&mut [0u8; 8])).await?;
+        self.set_for = None;
+        Ok(())
+    }
+}
