@@ -80,7 +80,7 @@ pub(super) struct Record {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<Id>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub guests: Vec<Guest>,
+    pub sharers: Vec<Sharer>,
     /// Its jobserver's, oldest first. `tokens_issued` counts those of the last.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fifos: Vec<FifoRecord>,
@@ -88,7 +88,7 @@ pub(super) struct Record {
 
 /// Another sandbox that shares a build's grant.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Guest {
+pub(super) struct Sharer {
     pub process: ProcessIdentity,
     pub source: Source,
     pub mounts: Vec<Bind>,

@@ -26,7 +26,8 @@ impl Agent {
     }
 
     pub(super) fn enforce_or_kill(&mut self, id: Id) {
-        let outcome = self.enforce(id);
+        let outcome =
+            self.restrict(id).and_then(|access| access.map_or(Ok(()), |it| self.show(id, it)));
         self.kill_if_failed(id, outcome);
     }
 
@@ -73,8 +74,19 @@ impl Agent {
         let has_not_started = build.record.mounts.is_empty();
         let (is_paused, is_frozen) = (build.record.paused_by.is_some(), build.is_frozen());
         self.watch(id, &cgroup)?;
-        self.enforce(id)?;
-        if let Some(process) = process.filter(|process| process.is_alive()) {
+        let Some(access) = self.restrict(id)? else { return Ok(()) };
+        let process = process.filter(|process| process.is_alive());
+        let outsider =
+            process.as_ref().filter(|it| !source.is_sandbox() && !cgroup.holds(it.pid()));
+        // A move is mostly a wait for the kernel, so the directory is made meanwhile.
+        std::thread::scope(|scope| {
+            let moving = outsider
+                .map(|it| std::thread::Builder::new().spawn_scoped(scope, || cgroup.attach(it)))
+                .transpose()?;
+            self.show(id, access)?;
+            anyhow::Ok(moving.and_then(|thread| thread.join().ok()).transpose()?)
+        })?;
+        if let Some(process) = process {
             if let Some(cores) = cores.filter(|_| source.is_sandbox() && has_not_started) {
                 lower_build_cores(&process, cores).unwrap_or_else(|error| {
                     warn!("cannot lower NIX_BUILD_CORES of build {id}: {error:#}")
@@ -82,9 +94,6 @@ impl Agent {
             }
             if is_elastic && is_limited && cgroup.has("memory") {
                 let _ = std::fs::write(process.proc_path("oom_score_adj"), ELASTIC_OOM_SCORE);
-            }
-            if !source.is_sandbox() && !cgroup.holds(process.pid()) {
-                cgroup.attach(&process)?;
             }
         }
         if source.is_sandbox() {
@@ -106,11 +115,11 @@ impl Agent {
         Ok(())
     }
 
-    /// Brings its limits, device filter, directory and mounts in line with what it holds.
-    fn enforce(&mut self, id: Id) -> Result<()> {
+    /// Brings its limits and device filter in line with what it holds, and returns what it may use.
+    fn restrict(&mut self, id: Id) -> Result<Option<Access>> {
         self.limit_pool();
         let (Some(build), Some(grant)) = (self.builds.get(&id), self.scheduler.grant(id)) else {
-            return Ok(());
+            return Ok(None);
         };
         let Some(cgroup) = build
             .record
@@ -118,7 +127,7 @@ impl Agent {
             .filter(|_| build.is_granted())
             .map(|place| self.site.tree.cgroup(place, id))
         else {
-            return Ok(());
+            return Ok(None);
         };
         let access = self.access(grant, &build.leaving);
         cgroup.apply(&self.limits(build, grant))?;
@@ -135,6 +144,14 @@ impl Agent {
             );
             cgroup.filter_devices(&access.denied, &allowed).context("cannot filter its devices")?;
         }
+        Ok(Some(access))
+    }
+
+    /// Gives it its directory, mounts and jobserver.
+    fn show(&mut self, id: Id, access: Access) -> Result<()> {
+        let (Some(build), Some(grant)) = (self.builds.get(&id), self.scheduler.grant(id)) else {
+            return Ok(());
+        };
         let directory = Directory {
             id,
             grant_file: serde_json::to_string(&self.grant_file(build, grant, &access))? + "\n",

@@ -32,9 +32,9 @@ impl Agent {
         let Some(build) = self.builds.get_mut(&id) else { return };
         let record = &mut build.record;
         let own = record.process.map(|process| (process, record.source, &mut record.mounts));
-        let guests = record.guests.iter_mut().map(|it| (it.process, it.source, &mut it.mounts));
+        let sharers = record.sharers.iter_mut().map(|it| (it.process, it.source, &mut it.mounts));
         let (mut has_changed, mut failures): (bool, Vec<String>) = (false, Vec::new());
-        for (identity, source, mounted) in own.into_iter().chain(guests) {
+        for (identity, source, mounted) in own.into_iter().chain(sharers) {
             let wanted = wanted(source, mounted);
             if let Some(process) = (wanted != *mounted).then(|| Process::find(identity)).flatten() {
                 has_changed = true;

@@ -20,6 +20,8 @@ pub(super) struct Lookout {
     pub next_glance: Option<Duration>,
     last_look: Duration,
     pool_charge: Option<u64>,
+    /// A build has joined the pool since the last look, so the plan does not allow for it.
+    has_newcomer: bool,
     /// When the CPU time that was not ours was last read, and that time.
     foreign_time: (Duration, Duration),
     foreign_cores: f64,
@@ -29,7 +31,7 @@ impl Lookout {
     pub fn expect_growth(&mut self) {
         let soon = host::now() + SOONEST_LOOK;
         self.next_glance = Some(self.next_glance.map_or(soon, |planned| planned.min(soon)));
-        self.pool_charge = None;
+        self.has_newcomer = true;
     }
 }
 
@@ -54,7 +56,8 @@ impl Agent {
             && !plan.is_squeezed
             && charges.is_some_and(is_calm)
         {
-            self.lookout.next_glance = Some(now + plan.look_again);
+            let pause = if self.lookout.has_newcomer { SOONEST_LOOK } else { plan.look_again };
+            self.lookout.next_glance = Some(now + pause);
         } else {
             self.look();
         }
@@ -67,7 +70,7 @@ impl Agent {
                 .map_or(0, |(_, free)| free);
             self.feed(Event::DiskFree(free - free % DISK_STEP));
         }
-        self.lookout.next_glance = None;
+        (self.lookout.next_glance, self.lookout.has_newcomer) = (None, false);
         if self.scheduler.grants().next().is_none() {
             return;
         }

@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 
-use super::build::{Build, Guest};
+use super::build::{Build, Sharer};
 use super::{Agent, Denial};
 use crate::feature::{Amounts, CPU, Feature, MEM, Needs};
 use crate::host::Process;
@@ -108,7 +108,7 @@ impl Agent {
             can_move,
             "a `uid-range` build cannot share grant {parent}, which leaves it no room; lower the outer request"
         );
-        self.lodge(id, parent).context("it could not be moved into its parent's grant")
+        self.absorb(id, parent).context("it could not be moved into its parent's grant")
     }
 
     fn can_wait_beside_parents(&self, id: Id, parent: Id) -> bool {
@@ -127,24 +127,24 @@ impl Agent {
     }
 
     /// Makes the sandbox `id` a part of `parent`, and ends it as a build of its own.
-    fn lodge(&mut self, id: Id, parent: Id) -> Result<()> {
+    fn absorb(&mut self, id: Id, parent: Id) -> Result<()> {
         let child = self.builds.get(&id).context("it has ended")?;
         let (source, lobby) =
             (child.record.source, child.cgroup(&self.site.tree).unwrap_or_default());
         let process = child.process.clone().context("it has no process")?;
-        let guest = Guest { process: process.identity()?, source, mounts: Vec::new() };
-        let host = self.builds.get_mut(&parent).context("its parent has ended")?;
-        let cgroup = host.cgroup(&self.site.tree).unwrap_or_default();
-        if let Some(cores) = self.scheduler.grant(parent).and_then(|grant| host.cores(grant)) {
+        let sharer = Sharer { process: process.identity()?, source, mounts: Vec::new() };
+        let outer = self.builds.get_mut(&parent).context("its parent has ended")?;
+        let cgroup = outer.cgroup(&self.site.tree).unwrap_or_default();
+        if let Some(cores) = self.scheduler.grant(parent).and_then(|grant| outer.cores(grant)) {
             let _ = lower_build_cores(&process, cores);
         }
-        host.record.guests.retain(|known| {
-            known.process != guest.process && Process::find(known.process).is_some()
+        outer.record.sharers.retain(|known| {
+            known.process != sharer.process && Process::find(known.process).is_some()
         });
-        host.record.guests.push(guest);
+        outer.record.sharers.push(sharer);
         let line = format!(
             "{} ({parent}) asked for this build, which shares its grant and has no limits of its own",
-            host.record.name
+            outer.record.name
         );
         self.enforce_or_kill(parent);
         self.say(id, line);

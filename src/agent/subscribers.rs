@@ -44,8 +44,7 @@ impl Subscribers {
             .into_iter()
             .flat_map(|id| self.followers.range((id, 0)..=(id, SubscriberId::MAX)))
             .map(|(_, follower)| follower);
-        let audience: Vec<SubscriberId> =
-            self.to_everything.iter().chain(followers).copied().collect();
+        let audience: Vec<SubscriberId> = followers.chain(&self.to_everything).copied().collect();
         let change = Arc::new(change);
         audience.into_iter().for_each(|subscriber| self.send(subscriber, change.clone()));
     }

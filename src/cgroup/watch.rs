@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -14,7 +14,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::task::JoinSet;
 
 use super::{Branch, Cgroup};
-use crate::host::AtPath;
+use crate::host::{AtPath, lock};
 
 /// Pure v1 cannot report that a cgroup is empty.
 const V1_POLL: Duration = Duration::from_millis(500);
@@ -56,7 +56,7 @@ impl Watcher {
         let (owners, notify) = (watcher.owners.clone(), watcher.notify.clone());
         tokio::spawn(async move {
             while let Some(Ok(event)) = events.next().await {
-                let owners = owners.lock().unwrap_or_else(PoisonError::into_inner);
+                let owners = lock(&owners);
                 if event.mask.contains(EventMask::Q_OVERFLOW) {
                     owners.values().for_each(|id| notify(*id, Alert::MayHaveChanged));
                 } else if let Some(id) = owners.get(&event.wd) {
@@ -101,7 +101,7 @@ impl Watch {
     fn add_file(&mut self, id: u64, branch: &Branch, file: &str) -> io::Result<()> {
         let path = branch.directory.join(file);
         let descriptor = self.watches.add(&path, WatchMask::MODIFY).at(&path)?;
-        self.owners.lock().unwrap_or_else(PoisonError::into_inner).insert(descriptor.clone(), id);
+        lock(&self.owners).insert(descriptor.clone(), id);
         self.files.push(descriptor);
         Ok(())
     }
@@ -110,7 +110,7 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         for descriptor in self.files.drain(..) {
-            self.owners.lock().unwrap_or_else(PoisonError::into_inner).remove(&descriptor);
+            lock(&self.owners).remove(&descriptor);
             let _ = self.watches.remove(descriptor);
         }
     }

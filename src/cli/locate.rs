@@ -28,8 +28,12 @@ pub fn socket() -> Option<PathBuf> {
     private.map(PathBuf::from).or_else(own).or(system)
 }
 
+pub fn installed_socket() -> Result<PathBuf> {
+    socket().context("no agent is running; install one with `buildgovernor setup`")
+}
+
 pub async fn connect() -> Result<Client> {
-    let socket = socket().context("no agent is running; install one with `buildgovernor setup`")?;
+    let socket = installed_socket()?;
     let connected = tokio::time::timeout(ANSWER_PATIENCE, Client::connect(&socket))
         .await
         .map_err(anyhow::Error::from);

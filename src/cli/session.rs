@@ -34,11 +34,19 @@ pub struct Session {
     /// The agent repeats itself to whoever follows a grant anew.
     told: BTreeSet<String>,
     quiet: bool,
+    has_ended: bool,
 }
 
 impl Session {
     pub fn new(socket: PathBuf, quiet: bool) -> Self {
-        Self { socket, connection: None, grant: None, told: BTreeSet::new(), quiet }
+        Self {
+            socket,
+            connection: None,
+            grant: None,
+            told: BTreeSet::new(),
+            quiet,
+            has_ended: false,
+        }
     }
 
     pub async fn admission(&mut self, wish: &Acquisition) -> Result<Admission> {
@@ -131,6 +139,7 @@ impl Session {
     fn heed(&mut self, event: Option<GrantEvent>) -> Option<GrantEvent> {
         match &event {
             Some(GrantEvent::Notice(line)) => self.tell(line.clone()),
+            Some(GrantEvent::Ended) => self.has_ended = true,
             Some(_) => {}
             None => self.connection = None,
         }
@@ -145,6 +154,9 @@ impl Session {
     /// Makes the agent look at the grant now. It then explains a kill before we exit, and whatever
     /// runs after us finds the capacity returned.
     pub async fn hear_last_word(&mut self, ending: Ending) -> Option<()> {
+        if ending == Ending::Exited(0) && self.hear_end().await.is_some() {
+            return Some(());
+        }
         let client = match self.connection.take() {
             Some((client, _)) => client,
             None => self.connect_patiently(ending != Ending::Exited(0)).await.ok()??,
@@ -155,6 +167,22 @@ impl Session {
         self.connection = Some((client, events));
         while !matches!(self.next_event().await?, GrantEvent::Replied) {}
         Some(())
+    }
+
+    /// The agent soon says by itself that the grant has ended, unless processes are left in it.
+    async fn hear_end(&mut self) -> Option<()> {
+        let (client, grant) = (self.connection.as_ref()?.0.clone(), self.grant.as_ref()?.0.clone());
+        let told = async {
+            while !self.has_ended {
+                self.next_event().await?;
+            }
+            Some(())
+        };
+        tokio::select! {
+            biased;
+            told = told => told,
+            _ = client.follow(&grant) => None,
+        }
     }
 
     /// After `hear_last_word`: the memory for another try, if more would help.

@@ -1,7 +1,7 @@
 //! Serving one connection: calls in, and replies and signals out.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -16,12 +16,14 @@ use super::methods::Call;
 use super::objects::signal_for;
 use super::{BUS, Quotas, quota};
 use crate::agent::{Caller, Change, Handle, SubscriberId};
+use crate::host::lock;
 
 /// Past this many calls in progress, a socket is not read, and calls from the bus are refused.
 const MAX_SOCKET_CALLS: usize = 16;
 const MAX_BUS_CALLS: usize = 4096;
 /// How long a call that came too fast still counts as in progress, since refusing has a cost too.
 const PENALTY: Duration = Duration::from_secs(1);
+const SHORT_BACKLOG: usize = 16;
 const SENDERS_REMEMBERED: usize = 1024;
 
 pub(super) struct Peer {
@@ -69,7 +71,7 @@ impl Peer {
     }
 
     fn senders(&self) -> MutexGuard<'_, HashMap<String, Caller>> {
-        self.senders.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.senders)
     }
 
     async fn answer(&self, message: &Message) -> Result<Message, Failure> {
@@ -112,7 +114,7 @@ pub(super) async fn serve(
     let (replies, queued) = mpsc::channel::<Message>(MAX_SOCKET_CALLS);
     tokio::select! {
         () = read(calls, &peer, replies) => {}
-        _ = write(&peer.connection, changes, queued) => {}
+        _ = write(&peer, changes, queued) => {}
     }
     peer.agent.post(move |agent| agent.unsubscribe(subscriber));
 }
@@ -153,17 +155,23 @@ async fn read(mut messages: MessageStream, peer: &Arc<Peer>, replies: mpsc::Send
 
 /// Signals go first, so that whoever has a reply has also heard what the call changed.
 async fn write(
-    connection: &Connection,
+    peer: &Peer,
     mut changes: mpsc::Receiver<Arc<Change>>,
     mut replies: mpsc::Receiver<Message>,
 ) -> zbus::Result<()> {
     loop {
         let message = tokio::select! {
             biased;
-            change = changes.recv() => change.map(|change| signal_for(&change)).transpose()?,
+            change = changes.recv() => {
+                // A command may be waiting on the socket to start or to end, and the bus only listens.
+                if peer.caller.is_none() && changes.len() < SHORT_BACKLOG {
+                    tokio::task::yield_now().await;
+                }
+                change.map(|change| signal_for(&change)).transpose()?
+            }
             reply = replies.recv() => reply,
         };
         let Some(message) = message else { return Ok(()) };
-        connection.send(&message).await?;
+        peer.connection.send(&message).await?;
     }
 }

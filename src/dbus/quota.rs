@@ -1,11 +1,11 @@
 //! How much of the agent one user may have, on the bus and the socket together.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use crate::agent::Caller;
-use crate::host;
+use crate::host::{self, lock};
 use crate::rate::Rates;
 
 /// 500 calls a second, and 1000 at once.
@@ -56,7 +56,7 @@ impl Quotas {
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 

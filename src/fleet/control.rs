@@ -5,7 +5,7 @@
 
 use std::io::{self, BufRead, Read, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use super::link::ANSWER_PATIENCE;
 use super::patience::Patience;
 use super::roster::{Found, Shared, find_room};
 use crate::agent::{Booking, Verdict};
-use crate::host;
+use crate::host::{self, lock};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const SEARCH_PATIENCE: Duration = Duration::from_secs(25);
@@ -86,7 +86,7 @@ impl Desk {
             key: Some(hash.clone()),
             is_derivation: true,
         };
-        let patience = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let patience = || lock(&self.0);
         let tolerance = patience().tolerance(&hash, host::now());
         let found = timeout(SEARCH_PATIENCE, find_room(&members, &booking)).await;
         let (member, token) = match found.unwrap_or(Found::Later("no builder answers".to_owned())) {

@@ -1,7 +1,7 @@
 //! The builders that are being followed, and asking them for room.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -16,6 +16,7 @@ use super::menu::Totals;
 use super::{Builder, Machine, Transport};
 use crate::agent::{Booking, Verdict};
 use crate::dbus::{Client, Refusal};
+use crate::host::lock;
 use crate::text::{join, label};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -38,7 +39,7 @@ pub(super) struct Shared(Arc<Mutex<Member>>);
 
 impl Shared {
     pub fn lock(&self) -> MutexGuard<'_, Member> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn is(&self, other: &Shared) -> bool {

@@ -13,7 +13,7 @@ mod tests;
 
 use std::path::PathBuf;
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -21,6 +21,7 @@ use tokio::sync::oneshot;
 pub use entry::{Entry, Key, Page, Point};
 pub use package::{package_of, pattern_for};
 
+use crate::host::lock;
 use crate::scheduler::Sample;
 use keeper::{Keeper, Order};
 use recent::Recent;
@@ -41,10 +42,6 @@ pub struct History {
 struct Shared {
     recent: Mutex<Recent>,
     problem: Mutex<Option<String>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl History {

@@ -13,6 +13,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::string::FromUtf8Error;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use procfs::{Current, LoadAverage, Meminfo};
@@ -84,6 +85,11 @@ pub fn load(cores: usize) -> f64 {
 
 pub fn normalise_load(load: f64, cores: usize) -> f64 {
     ((load / cores.max(1) as f64).min(1.0) * 100.0).round() / 100.0
+}
+
+/// A thread that has panicked is no reason for the others to.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Lets a task wait until `descriptor` is ready.

@@ -7,13 +7,14 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tracing::warn;
 
 use super::Tokens;
+use crate::host::lock;
 
 const STACK_BYTES: usize = 128 << 10;
 
@@ -29,7 +30,7 @@ pub struct Collector {
 impl Collector {
     /// Replaces the list of those that owe tokens.
     pub fn collect_from(&mut self, owing: Vec<Weak<Tokens>>, cores: &[u32]) {
-        let mut debtors = self.debtors.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut debtors = lock(&self.debtors);
         if owing.is_empty() && debtors.is_empty() {
             return;
         }
@@ -56,12 +57,8 @@ fn start_thread(core: u32, debtors: Debtors) -> io::Result<Arc<OwnedFd>> {
         move || {
             run_first_on(core);
             loop {
-                let known: Vec<Arc<Tokens>> = debtors
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .iter()
-                    .filter_map(Weak::upgrade)
-                    .collect();
+                let known: Vec<Arc<Tokens>> =
+                    lock(&debtors).iter().filter_map(Weak::upgrade).collect();
                 let owing: Vec<&Arc<Tokens>> =
                     known.iter().filter(|tokens| tokens.is_owed()).collect();
                 let mut watched: Vec<PollFd<'_>> =

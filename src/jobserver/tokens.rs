@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
-use crate::host::AtPath;
+use crate::host::{AtPath, lock};
 
 /// Every pipe has room for this many, so writing them never blocks.
 const MAX_TOKENS: u64 = 4096;
@@ -98,7 +98,7 @@ impl Tokens {
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.books)
     }
 }
 

@@ -8,6 +8,7 @@ mod fleet;
 mod health;
 mod history;
 mod jobs;
+mod manual;
 mod run;
 
 use std::process::{Command, Stdio};

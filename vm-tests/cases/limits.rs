@@ -6,7 +6,7 @@ use crate::harness::cases;
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::nix::Derivation;
-use crate::kit::{Build, MIB, TOOLS, sh, wait_until};
+use crate::kit::{Build, MIB, Process, TOOLS, sh, wait_until};
 
 cases![
     build_past_its_memory_dies_alone(Nix, Run),
@@ -15,6 +15,7 @@ cases![
     builds_get_different_cores,
     grant_file_says_what_is_held(Nix, Run),
     waiting_never_trips_max_silent_time,
+    nothing_is_written_outside_the_subtree,
 ];
 
 fn build_past_its_memory_dies_alone(via: Via) {
@@ -83,4 +84,24 @@ fn files_left_in_a_tmpfs_cost_the_next_build_nothing() {
     sh(&format!(
         "buildgovernor run --need mem:512M -- {TOOLS}/probe allocate 300; rm /dev/shm/left-behind"
     ));
+}
+
+/// fanotify reports each file that is closed after writing, with its writer.
+fn nothing_is_written_outside_the_subtree() {
+    agent::offer(USUAL_OFFER);
+    let hierarchies =
+        sh("findmnt --noheadings --list --types cgroup,cgroup2 --output TARGET | xargs");
+    let mut watcher = Process::spawn("writes", &format!("probe watch-writes '{hierarchies}'"));
+    watcher.wait_for_log("watching");
+    agent::kill(&["daemon", "gate"]);
+    for (via, needs) in [(Nix, "mem:64M cpu:1"), (Run, "")] {
+        via.running("writer", needs).finish();
+    }
+    let (log, agent) = (watcher.log(), format!("{} ", agent::pid()));
+    let written: Vec<&str> = log.lines().filter(|line| line.starts_with(&agent)).collect();
+    assert!(written.iter().any(|line| line.contains("/cpuset.cpus")), "{log}");
+    assert!(
+        written.iter().all(|line| line.contains("/buildgovernor-builds.scope/")),
+        "{written:?}"
+    );
 }

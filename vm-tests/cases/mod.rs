@@ -19,6 +19,7 @@ mod hostile;
 mod jobserver;
 mod kvm;
 mod limits;
+mod manual;
 mod nesting;
 mod nixos;
 mod pool;
@@ -45,6 +46,7 @@ pub fn all() -> Vec<Case> {
         setup::cases(),
         standalone::cases(),
         pure_v1::cases(),
+        manual::cases(),
         config::cases(),
         run::cases(),
         refusal::cases(),

@@ -44,7 +44,7 @@ fn try_build_system(configuration: &str) -> Outcome {
 }
 
 /// Returns the tree of its files.
-fn build_system(configuration: &str) -> String {
+pub fn build_system(configuration: &str) -> String {
     try_build_system(configuration).succeeded().stdout.trim().to_owned()
 }
 

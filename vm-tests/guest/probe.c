@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/fanotify.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -188,6 +189,24 @@ static void bomb(char **arguments) {
     pause();
 }
 
+/* watch-writes MOUNTS: logs the pid and the path for each file that is closed after writing. */
+static void watch_writes(char **arguments) {
+    int events = must(fanotify_init(FAN_CLASS_NOTIF, O_RDONLY), "fanotify_init");
+    for (char *mount = strtok(arguments[0], " "); mount; mount = strtok(NULL, " "))
+        must(fanotify_mark(events, FAN_MARK_ADD | FAN_MARK_MOUNT, FAN_CLOSE_WRITE, AT_FDCWD, mount), mount);
+    fputs("watching\n", stderr);
+    for (struct fanotify_event_metadata event;;) {
+        /* The kernel cannot open a file whose cgroup has gone. */
+        if (read(events, &event, sizeof event) < 0)
+            continue;
+        char link[32], path[512] = {0};
+        snprintf(link, sizeof link, "/proc/self/fd/%d", event.fd);
+        must(readlink(link, path, sizeof path - 1), link);
+        fprintf(stderr, "%d %s\n", event.pid, path);
+        close(event.fd);
+    }
+}
+
 /* open NODE */
 static void open_only(char **arguments) { open_node(arguments[0]); }
 
@@ -261,6 +280,7 @@ static const struct {
     int argument_count;
     void (*run)(char **arguments);
 } commands[] = {
+    {"watch-writes", 1, watch_writes},
     {"ask", 2, ask},           {"linger", 1, linger},
     {"threads", 1, threads},   {"flood", 2, flood},
     {"bomb", 0, bomb},         {"count-looks", 2, count_looks},

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::guix::{self, Declared, Kind};
 use super::wait::PATIENCE;
-use super::{MIB, Process, Status, TOOLS, agent, cgroups, command_lines, nix, sh, wait_until};
+use super::{MIB, Process, Status, TOOLS, Via, agent, cgroups, command_lines, nix, sh, wait_until};
 
 const MEMORY_MIB: u64 = 512;
 const LICENCES: u64 = 2;
@@ -58,6 +58,8 @@ pub fn run(builds: usize) {
     chaos.build_until(builds - builds / 5, true);
 
     // Killing a process would hide what it has leaked, so the same two see the rest through.
+    // The gate keeps one for the last sandbox that rang.
+    Via::Nix.running("first-ring", "").finish();
     wait_until_clean();
     let descriptors = open_descriptors();
     chaos.build_until(builds, false);

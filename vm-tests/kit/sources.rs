@@ -39,6 +39,7 @@ pub fn install() {
         "vm-tests/guix/folding.scm",
         "vm-tests/guix/jobserver.scm",
         "vm-tests/guix/lower.scm",
+        "vm-tests/guix/manual.scm",
         "vm-tests/guix/render-shepherd.scm",
         "vm-tests/guix/service-test.scm",
         "vm-tests/nixos/stand-in/default.nix",

@@ -154,7 +154,5 @@ pub fn bazel_test(arguments: BazelTest) -> Result<ExitCode> {
 }
 
 pub fn relay() -> Result<()> {
-    let socket =
-        locate::socket().context("no agent is running; install one with `buildgovernor setup`")?;
-    crate::dbus::relay(&socket).context("its agent does not answer")
+    crate::dbus::relay(&locate::installed_socket()?).context("its agent does not answer")
 }

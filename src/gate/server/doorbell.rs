@@ -10,6 +10,7 @@ use tracing::warn;
 use super::state::{Agent, Shared};
 use crate::config::WhenStopped;
 use crate::gate::Report;
+use crate::host::Process;
 
 /// How long the agent may be away or silent. Long enough for a restart, and short enough for a
 /// waiting build's `max-silent-time`.
@@ -21,13 +22,20 @@ pub(super) struct Doorbell {
     rings: u64,
     agents: u64,
     given_up: bool,
+    /// A sandbox looks again as it mounts the doorbell, and the agent need not hear of that.
+    last_caught: Option<Process>,
 }
 
 impl Doorbell {
     pub fn answer(&mut self, ring: u64, proceed: bool) {
-        if let Some((_, answer)) = self.held.remove(&ring) {
+        if let Some((pid, answer)) = self.held.remove(&ring) {
+            self.last_caught = Process::open(pid).ok().filter(|_| proceed);
             let _ = answer.send(proceed);
         }
+    }
+
+    pub fn has_caught(&self, pid: u32) -> bool {
+        self.last_caught.as_ref().is_some_and(|caught| caught.pid() == pid && caught.is_alive())
     }
 
     pub fn agent_spoke(&mut self) {
@@ -72,7 +80,8 @@ pub(super) async fn ring(shared: &Shared, pid: u32) -> bool {
 /// A sandbox that the agent was tracing would now run on unchecked, so it is frozen for the next.
 pub(super) fn agent_left(shared: &Arc<Shared>) {
     let (lobby, agents) = {
-        let state = shared.lock();
+        let mut state = shared.lock();
+        state.doorbell.last_caught = None;
         (state.tree.lobby(), state.doorbell.agents)
     };
     lobby.children().iter().for_each(|(_, sandbox)| drop(sandbox.freeze()));

@@ -64,7 +64,11 @@ impl FileSystem {
         reply: impl FnOnce(Result<FileAttr, Errno>) + Send + 'static,
     ) {
         let attributes = inode.and_then(|inode| self.shared.lock().attributes(inode));
-        let may_be_sandbox = || caller.build.is_none() && is_first_of_its_namespace(caller.thread);
+        let may_be_sandbox = || {
+            caller.build.is_none()
+                && !self.shared.lock().doorbell.has_caught(caller.thread)
+                && is_first_of_its_namespace(caller.thread)
+        };
         if !(inode.is_ok_and(is_doorbell) && may_be_sandbox()) {
             return reply(attributes);
         }

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use fuser::{Errno, FileHandle, FopenFlags, ReplyOpen, Request, RequestId};
 use tokio::sync::oneshot;
 
 use super::{groups, proxy};
+use crate::host::lock;
 
 #[derive(Clone)]
 pub(super) enum OpenFile {
@@ -29,10 +30,6 @@ pub(super) struct Interruption {
     signalled: oneshot::Receiver<()>,
     files: Arc<OpenFiles>,
     request: RequestId,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Interruption {

@@ -3,11 +3,11 @@
 //! The kernel has one queue for the whole mount, and a caller is out of it while it waits for its
 //! answer. So a build that asks too fast gets its answers late.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::inodes::Caller;
-use crate::host;
+use crate::host::{self, lock};
 use crate::rate::Rates;
 
 /// 1000 requests a second, and 2000 at once.
@@ -38,7 +38,7 @@ impl Pace {
             Caller { uid: Some(0), .. } => return Duration::ZERO,
             Caller { uid, .. } => Party::User(uid),
         };
-        let (mut rates, now) = (self.0.lock().unwrap_or_else(PoisonError::into_inner), host::now());
+        let (mut rates, now) = (lock(&self.0), host::now());
         let wait = rates.wait(&party, now);
         if wait < LONGEST_DELAY {
             rates.charge(party, cost, now);

@@ -1,7 +1,7 @@
 //! What the gate knows.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
@@ -12,6 +12,7 @@ use super::groups::Visits;
 use crate::cgroup::Tree;
 use crate::config::WhenStopped;
 use crate::gate::protocol::{Command, Report};
+use crate::host::lock;
 
 #[derive(Default)]
 pub(super) struct Shared {
@@ -58,7 +59,7 @@ impl Agent {
 
 impl Shared {
     pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub fn announce_change(&self) {
