@@ -21,6 +21,7 @@ impl Agent {
                 Action::Expire(id) => {
                     self.condemn(id, "the reservation expired unclaimed".to_owned())
                 }
+                Action::Strand(id) => self.share_or_condemn(id),
                 Action::Enter { id, group } => self.let_in(id, &group),
                 Action::Bar { id, group, why } => self.bar(id, &group, why),
             }

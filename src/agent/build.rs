@@ -76,9 +76,6 @@ pub(super) struct Record {
     pub overrides: Overrides,
     pub set_by: Option<u32>,
     pub paused_by: Option<u32>,
-    /// The running build that asked for it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub parent: Option<Id>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sharers: Vec<Sharer>,
     /// Its jobserver's, oldest first. `tokens_issued` counts those of the last.

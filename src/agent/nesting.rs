@@ -1,11 +1,8 @@
 //! Requests that come from inside a build, which then waits for them.
 //!
-//! Such a request must never wait for what its parent holds. A command shares its parent's grant,
-//! and so does a recursive Nix build that fits in it. Any other sandbox gets a grant of its own if
-//! it, and every child that is waiting, fits beside all the parents; those go to the front of the
-//! line, so they wait only for builds that wait for nothing.
+//! A command shares its parent's grant, and so does a recursive Nix build that fits in it. Any other
+//! sandbox asks for a grant of its own, and shares only if the scheduler finds it stranded.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
@@ -73,57 +70,51 @@ impl Agent {
     }
 
     /// For a sandbox whose record has its request.
-    pub(super) fn place_sandbox(&mut self, id: Id, requester: &Requester) -> Result<()> {
+    pub(super) fn place_sandbox(&mut self, id: Id, requester: &Requester) {
         let parent = requester
             .client
             .as_ref()
             .and_then(|client| self.site.tree.build_of(client.pid()).filter(|_| client.is_alive()));
-        let family = parent.and_then(|parent| {
-            let build = self.builds.get(&id)?;
-            let holdings = Holdings::of(parent, self.scheduler.grant(parent)?);
-            Some((holdings, build, build.record.request.as_ref()?))
-        });
-        let Some((holdings, build, request)) = family.filter(|(.., it)| it.waived.is_none()) else {
-            self.submit_sandbox(id);
-            return Ok(());
+        let request = self.builds.get_mut(&id).and_then(|build| build.record.request.as_mut());
+        request.filter(|it| it.waived.is_none()).into_iter().for_each(|it| it.parent = parent);
+        let is_guaranteed = |(holdings, wanted): (Holdings, Needs)| {
+            wanted.features().all(|it| !holdings.is_elastic_in(&it.name))
         };
+        if requester.is_recursive && self.check_sharing(id).is_ok_and(is_guaranteed) {
+            self.share_or_condemn(id);
+        } else {
+            self.submit_sandbox(id);
+        }
+    }
+
+    pub(super) fn share_or_condemn(&mut self, id: Id) {
+        let parent = self.check_sharing(id).map(|(holdings, _)| holdings.id);
+        let shared = parent.and_then(|parent| {
+            self.absorb(id, parent).context("it could not be moved into its parent's grant")
+        });
+        if let Err(error) = shared {
+            self.condemn(id, format!("can never run here: {error:#}"));
+        }
+    }
+
+    /// What the sandbox's parent holds, and what the sandbox wants of that.
+    fn check_sharing(&self, id: Id) -> Result<(Holdings<'_>, Needs)> {
+        let record = &self.builds.get(&id).context("it has ended")?.record;
+        let request = record.request.as_ref().context("it has no request")?;
+        let holdings = (request.parent)
+            .and_then(|parent| Some(Holdings::of(parent, self.scheduler.grant(parent)?)))
+            .context("its parent has ended")?;
         let is_ours = |wanted: &Feature| {
             wanted.amount.is_some() || self.inventory.devices.contains_key(&wanted.name)
         };
         let wanted: Needs = request.needs.features().filter(is_ours).collect();
-        let (parent, covered) = (holdings.id, holdings.cover(&wanted));
-        let can_move = build.record.cgroup_owner.is_none();
-        let is_guaranteed = wanted.features().all(|it| !holdings.is_elastic_in(&it.name));
-        let should_share = requester.is_recursive && can_move && covered.is_ok() && is_guaranteed;
-        if !should_share && self.can_wait_beside_parents(id, parent) {
-            self.builds.entry(id).and_modify(|build| {
-                build.record.parent = Some(parent);
-                build.record.request.iter_mut().for_each(|request| request.turn.go_first());
-            });
-            self.submit_sandbox(id);
-            return Ok(());
-        }
-        covered.map_err(anyhow::Error::msg)?;
+        holdings.cover(&wanted).map_err(anyhow::Error::msg)?;
         anyhow::ensure!(
-            can_move,
-            "a `uid-range` build cannot share grant {parent}, which leaves it no room; lower the outer request"
+            record.cgroup_owner.is_none(),
+            "a `uid-range` build cannot share grant {}, which leaves it no room; lower the outer request",
+            holdings.id
         );
-        self.absorb(id, parent).context("it could not be moved into its parent's grant")
-    }
-
-    fn can_wait_beside_parents(&self, id: Id, parent: Id) -> bool {
-        let records = || self.builds.values().map(|build| &build.record);
-        let parents: BTreeSet<Id> = records().filter_map(|it| it.parent).chain([parent]).collect();
-        let mut room = self.scheduler.capacity();
-        for grant in parents.iter().filter_map(|parent| self.scheduler.grant(*parent)) {
-            room.subtract(
-                &grant.held.iter().map(|(name, _)| (name, grant.charged(name))).collect(),
-            );
-        }
-        records()
-            .filter(|it| it.id == id || (it.parent.is_some() && it.holding.is_none()))
-            .filter_map(|it| it.request.as_ref())
-            .all(|request| request.base().fits_in(&room) && request.needs.peak().fits_in(&room))
+        Ok((holdings, wanted))
     }
 
     /// Makes the sandbox `id` a part of `parent`, and ends it as a build of its own.

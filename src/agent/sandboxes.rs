@@ -94,7 +94,8 @@ impl Agent {
         let placed = outcome.context("it could not be held").and_then(|()| {
             let requester = Requester::of(&process);
             self.read_request(id, &process, requester.uid)?;
-            self.place_sandbox(id, &requester)
+            self.place_sandbox(id, &requester);
+            Ok(())
         });
         match placed {
             Ok(()) => {}

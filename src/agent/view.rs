@@ -130,6 +130,9 @@ pub struct GrantFile {
     pub groups: Vec<String>,
     pub devices: BTreeMap<String, Vec<PathBuf>>,
     pub environment: BTreeMap<String, String>,
+    /// It is not held to its needs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub observed: bool,
 }
 
 /// What has been said about one build.
@@ -332,6 +335,7 @@ impl Agent {
             groups: grant.holding.groups.difference(&build.leaving).cloned().collect(),
             devices,
             environment,
+            observed: build.is_only_observed(),
         }
     }
 

@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use tokio::time::{Instant, sleep};
 use zbus::Connection;
-use zbus::zvariant::Value;
+use zbus::zvariant::{OwnedObjectPath, Value};
 
 use super::Cgroup;
 use crate::host::{self, Process};
 
 const PATIENCE: Duration = Duration::from_secs(30);
+const ATTEMPTS: usize = 3;
 const RECHECK: Duration = Duration::from_millis(5);
 
 pub struct Scope<'a> {
@@ -37,49 +38,49 @@ impl Scope<'_> {
         let no_other_units: Vec<(&str, Vec<(&str, Value<'_>)>)> = Vec::new();
         let arguments = (self.name, "fail", properties, no_other_units);
         let deadline = Instant::now() + PATIENCE;
-        // An emptied scope of the same name may still be on its way out.
-        while let Err(error) = call(&manager, "StartTransientUnit", &arguments).await {
-            let exists = matches!(&error, zbus::Error::MethodError(name, ..) if name.as_str() == "org.freedesktop.systemd1.UnitExists");
-            if !exists || Instant::now() > deadline {
-                return Err(error).with_context(|| format!("systemd did not start {}", self.name));
+        // A start fails on a cgroup that the last scope left behind, and systemd then removes that.
+        for _ in 0..ATTEMPTS {
+            // An emptied scope of the same name may still be on its way out.
+            while let Err(error) = call(&manager, "StartTransientUnit", &arguments).await {
+                let exists = matches!(&error, zbus::Error::MethodError(name, ..) if name.as_str() == "org.freedesktop.systemd1.UnitExists");
+                if !exists || Instant::now() > deadline {
+                    return Err(error)
+                        .with_context(|| format!("systemd did not start {}", self.name));
+                }
+                sleep(RECHECK).await;
             }
-            sleep(RECHECK).await;
-        }
-        // On v1 the process changes hierarchies one at a time, so its cgroups alone do not tell.
-        while !is_active(&manager, self.name).await {
-            if Instant::now() > deadline || !process.is_alive() {
-                bail!("{} did not become active; see `systemctl status {0}`", self.name);
+            // On v1 the process changes hierarchies one at a time, so its cgroups alone do not tell.
+            while Instant::now() < deadline && process.is_alive() {
+                match state_of(&manager, self.name).await.as_deref() {
+                    Ok("active") => return Ok(Cgroup::of_process(process.pid())?),
+                    Ok("failed") | Err(_) => break,
+                    Ok(_) => sleep(RECHECK).await,
+                }
             }
-            sleep(RECHECK).await;
         }
-        Ok(Cgroup::of_process(process.pid())?)
+        bail!("{} did not become active; see `journalctl --unit {0}`", self.name)
     }
 }
 
 pub async fn is_scope_active(name: &str) -> bool {
     match connect().await {
-        Ok(manager) => is_active(&manager, name).await,
+        Ok(manager) => state_of(&manager, name).await.is_ok_and(|state| state == "active"),
         Err(_) => false,
     }
 }
 
-async fn is_active(manager: &Connection, name: &str) -> bool {
-    let state = async {
-        let unit: zbus::zvariant::OwnedObjectPath =
-            call(manager, "GetUnit", &(name,)).await?.body().deserialize()?;
-        let arguments = ("org.freedesktop.systemd1.Unit", "ActiveState");
-        let reply = manager
-            .call_method(
-                Some("org.freedesktop.systemd1"),
-                &unit,
-                Some("org.freedesktop.DBus.Properties"),
-                "Get",
-                &arguments,
-            )
-            .await?;
-        zbus::Result::Ok(reply.body().deserialize::<Value<'_>>()? == Value::from("active"))
-    };
-    state.await.unwrap_or(false)
+async fn state_of(manager: &Connection, name: &str) -> zbus::Result<String> {
+    let unit: OwnedObjectPath = call(manager, "GetUnit", &(name,)).await?.body().deserialize()?;
+    let reply = manager
+        .call_method(
+            Some("org.freedesktop.systemd1"),
+            &unit,
+            Some("org.freedesktop.DBus.Properties"),
+            "Get",
+            &("org.freedesktop.systemd1.Unit", "ActiveState"),
+        )
+        .await?;
+    Ok(reply.body().deserialize::<Value<'_>>()?.try_into()?)
 }
 
 async fn call<Body>(manager: &Connection, method: &str, body: &Body) -> zbus::Result<zbus::Message>

@@ -36,7 +36,9 @@ pub fn run_in_grant(arguments: &Run, directory: &Path) -> Result<ExitCode> {
     }
     let (needs, groups) = (Needs::parse(&grant.needs, &groups)?, grant.groups.iter().collect());
     let holdings = Holdings { id: grant.id, needs: &needs, held: &grant.held, groups };
-    holdings.cover(&wanted).map_err(|why| anyhow!("can never run here: {why}"))?;
+    if !grant.observed {
+        holdings.cover(&wanted).map_err(|why| anyhow!("can never run here: {why}"))?;
+    }
     let mut child = Child::fork(&arguments.command, grant_directory::export_with_jobserver)?;
     child.start(directory);
     let ending = block_on(async { Ok(child.wait().await?) })?;

@@ -76,10 +76,17 @@ impl Peer {
 
     async fn answer(&self, message: &Message) -> Result<Message, Failure> {
         let caller = self.caller(message).await?;
-        if !self.quotas.wait(&caller).is_zero() {
+        let wait = self.quotas.wait(&caller);
+        // After a restart, all of a user's commands come back at once to follow their requests.
+        let is_delayed =
+            self.caller.is_some() && message.header().member().is_some_and(|it| it == "Follow");
+        if !wait.is_zero() && !is_delayed {
             return Err(Failure::too_fast());
         }
         self.quotas.charge(&caller, quota::CALL);
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
         Call { message, peer: self, caller }.answer().await
     }
 

@@ -57,6 +57,12 @@ async fn serve_peer(
     let credentials = stream.peer_cred().ok()?;
     let mut caller = Caller { uid: credentials.uid(), groups: supplementary_groups(&stream).ok()? };
     caller.groups.push(credentials.gid());
+    // Before the agent is asked, since its answer can cost a look-up in a directory service.
+    let wait = quotas.wait(&caller);
+    if !wait.is_zero() && quotas.has_no_seat(&caller) {
+        return None;
+    }
+    quotas.charge(&caller, quota::CALL);
     let requests = if caller.is_operator() {
         usize::MAX
     } else {
@@ -64,8 +70,6 @@ async fn serve_peer(
         agent.ask(move |agent| agent.requests_allowed(&caller)).await?
     };
     let _seat = quotas.seat(&caller, requests.saturating_add(MAX_CONNECTIONS))?;
-    let wait = quotas.wait(&caller);
-    quotas.charge(&caller, quota::CALL);
     if !wait.is_zero() {
         sleep(wait).await;
     }

@@ -20,7 +20,13 @@ pub struct Quotas(Arc<Mutex<Books>>);
 #[derive(Debug)]
 struct Books {
     rates: Rates<u32>,
-    connections: BTreeMap<u32, usize>,
+    connections: BTreeMap<u32, Seats>,
+}
+
+#[derive(Debug, Default)]
+struct Seats {
+    taken: usize,
+    most: usize,
 }
 
 /// One connection to the socket, for as long as it is kept.
@@ -48,11 +54,17 @@ impl Quotas {
 
     pub(super) fn seat(&self, caller: &Caller, most: usize) -> Option<Seat> {
         let mut books = self.books();
-        let taken = books.connections.entry(caller.uid).or_default();
-        (*taken < most).then(|| {
-            *taken += 1;
+        let seats = books.connections.entry(caller.uid).or_default();
+        seats.most = most;
+        (seats.taken < most).then(|| {
+            seats.taken += 1;
             Seat { quotas: self.clone(), uid: caller.uid }
         })
+    }
+
+    /// By the limit that its last connection had.
+    pub(super) fn has_no_seat(&self, caller: &Caller) -> bool {
+        self.books().connections.get(&caller.uid).is_some_and(|seats| seats.taken >= seats.most)
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
@@ -63,7 +75,8 @@ impl Quotas {
 impl Drop for Seat {
     fn drop(&mut self) {
         let connections = &mut self.quotas.books().connections;
-        if *connections.entry(self.uid).and_modify(|taken| *taken -= 1).or_default() == 0 {
+        if connections.entry(self.uid).and_modify(|seats| seats.taken -= 1).or_default().taken == 0
+        {
             connections.remove(&self.uid);
         }
     }

@@ -81,9 +81,7 @@ impl Scheduler {
     fn wait_at(&self, id: Id, request: &Request) -> Option<Wait> {
         let wanted =
             if self.is_under_ceilings(request) { request.base() } else { request.needs.peak() };
-        let obstacle = self
-            .offered()
-            .drained
+        let obstacle = (self.offered().drained && !self.is_child(request))
             .then_some(Obstacle::Drained)
             .or_else(|| self.shortages(&wanted, &self.ledger.free()))
             .or_else(|| self.restraints().on(request).map(Obstacle::Restrained))
@@ -96,6 +94,9 @@ impl Scheduler {
     }
 
     fn waiter_in_the_way(&self, id: Id, request: &Request) -> Option<Id> {
+        if self.is_child(request) {
+            return self.waiter_before_child(id, request);
+        }
         let (mut backfill, restraints) = (Backfill::new(self), self.restraints());
         let is_ahead =
             |(other, waiting): &(Id, &Request)| waiting.position(*other) < request.position(id);

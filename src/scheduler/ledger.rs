@@ -17,7 +17,7 @@ pub struct Capacity {
     pub cores: Vec<u32>,
     /// What an operator has set. Nothing is admitted beyond it, and a larger request waits.
     pub ceilings: Amounts,
-    /// Nothing is admitted at all.
+    /// Nothing is admitted, unless a running build waits for it.
     pub drained: bool,
 }
 
@@ -157,6 +157,19 @@ impl Ledger {
     /// `counts` says whose memory past an estimate is taken.
     pub fn free_within(&self, mut free: Amounts, counts: impl Fn(Id) -> bool) -> Amounts {
         free.subtract(&self.held);
+        free.subtract(&self.unbooked(counts));
+        free
+    }
+
+    /// What would be free if only these were running.
+    pub fn room_beside(&self, ids: &BTreeSet<Id>) -> Amounts {
+        let mut room = self.capacity_now();
+        ids.iter().filter_map(|id| self.grant(*id)).for_each(|grant| room.subtract(&grant.held));
+        room.subtract(&self.unbooked(|id| ids.contains(&id)));
+        room
+    }
+
+    fn unbooked(&self, counts: impl Fn(Id) -> bool) -> Amounts {
         let excess: u64 = self
             .grants()
             .filter(|(id, _)| counts(*id))
@@ -164,8 +177,7 @@ impl Ledger {
             .sum();
         let has_pool = || self.grants().any(|(id, grant)| grant.request.is_elastic() && counts(id));
         let left = if self.left_in_pool > 0 && has_pool() { self.left_in_pool } else { 0 };
-        free.subtract(&Amounts::from_iter([(MEM, excess + left)]));
-        free
+        Amounts::from_iter([(MEM, excess + left)])
     }
 
     pub fn admit(&mut self, id: Id, request: Request, now: Duration) {

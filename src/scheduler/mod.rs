@@ -2,13 +2,14 @@
 //!
 //! A grant is all or nothing. Requests are served in the order of `queue`, and a later one goes
 //! first only within the rule in `backfill`. `ledger` keeps the books, and `groups` keeps builds
-//! that ask for more in mid-run from deadlocking. `sizing` guesses what a build will use, and
-//! `pressure` steps in when the guess is wrong.
+//! that ask for more in mid-run from deadlocking, as `nesting` does for those that wait for another.
+//! `sizing` guesses what a build will use, and `pressure` steps in when the guess is wrong.
 
 mod backfill;
 mod explain;
 mod groups;
 mod ledger;
+mod nesting;
 mod overrides;
 mod pressure;
 mod queue;
@@ -83,6 +84,8 @@ pub enum Action {
     },
     /// A reservation ran out, and is forgotten.
     Expire(Id),
+    /// A child would have waited for its parent, and is forgotten.
+    Strand(Id),
     Enter {
         id: Id,
         group: String,
@@ -164,12 +167,17 @@ impl Scheduler {
             Event::TimePassed => {}
         }
         self.serve_entries(&mut actions);
-        while let Some((id, request)) =
-            self.next_admissible().and_then(|id| Some((id, self.queue.remove(id)?)))
-        {
-            self.admit(id, request, &mut actions);
+        loop {
+            let next = self.next_admissible().or_else(|| self.next_admissible_child());
+            if let Some((id, request)) = next.and_then(|id| Some((id, self.queue.remove(id)?))) {
+                self.admit(id, request, &mut actions);
+            } else if let Some(id) = self.stranded_child() {
+                self.forget(id);
+                actions.push(Action::Strand(id));
+            } else {
+                return actions;
+            }
         }
-        actions
     }
 
     /// Changes what a running build holds, if that is possible now. Follow it with an event.
@@ -253,6 +261,7 @@ impl Scheduler {
     /// An estimate is only a guess, so it shrinks to fit where a declaration would be refused.
     fn vet(&self, request: &mut Request) -> Result<(), Misfit> {
         request.estimate.clamp_to(&self.ledger.capacity_now());
+        self.trim_estimate_of_child(request);
         self.ledger.offered().offer.check(&request.needs)
     }
 

@@ -31,6 +31,7 @@ pub(super) struct Queue {
     line: VecDeque<Position>,
     /// By priority and user.
     owners: BTreeMap<(i32, u32), BTreeSet<Position>>,
+    children: BTreeSet<Position>,
 }
 
 impl Queue {
@@ -59,6 +60,7 @@ impl Queue {
         self.requests.insert(id, request.clone());
         self.line.insert(self.ahead_of(position), position);
         self.owners.entry(owner(&request)).or_default().insert(position);
+        self.children.extend(request.parent.map(|_| position));
         self.edit_lane(&request, |lane| lane.insert(position));
     }
 
@@ -66,6 +68,7 @@ impl Queue {
         let request = self.requests.remove(&id)?;
         let position = request.position(id);
         self.line.remove(self.ahead_of(position));
+        self.children.remove(&position);
         let line = self.owners.entry(owner(&request)).or_default();
         line.remove(&position);
         if line.is_empty() {
@@ -82,6 +85,11 @@ impl Queue {
     /// The first of each lane, in order.
     pub fn heads(&self) -> impl Iterator<Item = (Id, &Request)> {
         self.heads.iter().map(|((_, id), request)| (*id, request.as_ref()))
+    }
+
+    /// Those that name a parent, in order.
+    pub fn children(&self) -> impl Iterator<Item = (Id, &Request)> {
+        self.children.iter().filter_map(|(_, id)| Some((*id, self.get(*id)?)))
     }
 
     pub fn ahead_of(&self, position: Position) -> usize {

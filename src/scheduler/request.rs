@@ -23,6 +23,9 @@ pub struct Request {
     /// What a build that is only observed asked for. Its `needs` then count nothing.
     #[serde(default)]
     pub waived: Option<Needs>,
+    /// The running build that asked for it, and waits for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Id>,
 }
 
 /// Where a request stands in line. It is settled on arrival, and stored, so it outlives a restart.
@@ -33,13 +36,6 @@ pub struct Turn {
     pub arrived: Duration,
     /// The moment at which it counts as having arrived, in microseconds.
     pub rank: i64,
-}
-
-impl Turn {
-    /// In a class of its own, so that no other user's turn is counted from it.
-    pub fn go_first(&mut self) {
-        (self.priority, self.rank) = (i32::MAX, i64::MIN);
-    }
 }
 
 /// The line is in this order.

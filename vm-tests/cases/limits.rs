@@ -98,10 +98,11 @@ fn nothing_is_written_outside_the_subtree() {
         via.running("writer", needs).finish();
     }
     let (log, agent) = (watcher.log(), format!("{} ", agent::pid()));
-    let written: Vec<&str> = log.lines().filter(|line| line.starts_with(&agent)).collect();
+    let is_ours = |line: &str| line.contains("/buildgovernor/") || line.contains("-builds.scope/");
+    // systemd's child joins the unit's cgroups before it becomes the agent.
+    let written: Vec<&str> = (log.lines().filter(|line| line.starts_with(&agent)))
+        .skip_while(|line| line.ends_with("/cgroup.procs") && !is_ours(line))
+        .collect();
     assert!(written.iter().any(|line| line.contains("/cpuset.cpus")), "{log}");
-    assert!(
-        written.iter().all(|line| line.contains("/buildgovernor-builds.scope/")),
-        "{written:?}"
-    );
+    assert!(written.iter().all(|line| is_ours(line)), "{written:?}");
 }

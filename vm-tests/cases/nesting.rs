@@ -86,4 +86,11 @@ fn client_under_run_never_waits_for_its_own_grant() {
     own.release();
     small.end().succeeded();
     small.finish();
+
+    let mut elastic = Run.running("elastic", "");
+    agent::configure(USUAL_OFFER, "[[rule]]\nname = 'vast'\nneeds = ['mem:9']");
+    ask_from_inside(&mut elastic, client, "vast", "");
+    elastic.end().failed();
+    sh("buildgovernor why vast | grep 'can never run here'");
+    elastic.finish();
 }

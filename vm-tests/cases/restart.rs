@@ -17,6 +17,7 @@ cases![
     both_killed,
     upgrade.only(Current),
     build_daemon_restarts.only(Current),
+    it_starts_over_a_cgroup_left_behind.only(Current),
     bus_restarts.only(Current),
     build_that_ends_meanwhile_is_released,
     leases_outlive_it,
@@ -192,4 +193,14 @@ fn leases_outlive_it() {
     wait_until("the next is granted", || bus.state(&waiting) == "granted");
     drop(waiting);
     agent::wait_for("everything is returned", Status::is_idle);
+}
+
+fn it_starts_over_a_cgroup_left_behind() {
+    agent::offer(USUAL_OFFER);
+    sh("systemctl stop buildgovernor.service; systemctl stop buildgovernor-builds.scope");
+    sh("cd /sys/fs/cgroup/buildgovernor.slice; echo +memory >cgroup.subtree_control
+        mkdir -p buildgovernor-builds.scope/left
+        echo +memory >buildgovernor-builds.scope/cgroup.subtree_control");
+    sh("systemctl start buildgovernor.service");
+    Run.running("first", "mem:64M").finish();
 }

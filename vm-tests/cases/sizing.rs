@@ -99,7 +99,8 @@ fn a_bad_store_stops_no_build() {
 fn observe_only_limits_nothing() {
     agent::configure(USUAL_OFFER, "observe_only = true");
     let mut first = Nix.running("first", "mem:512M cpu:1 test.mem:512M");
-    let second = Run.running("second", "mem:9");
+    let mut second = Run.running("second", "mem:9");
+    second.sh("buildgovernor run --need mem:9 -- true");
     assert_eq!((cgroups::memory_limit(first.pid()), first.sh("nproc")), (None, "2".into()));
     first.enter_group("test");
     first.sh("probe allocate 560");

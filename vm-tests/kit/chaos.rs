@@ -17,6 +17,7 @@ use super::{MIB, Process, Status, TOOLS, Via, agent, cgroups, command_lines, nix
 const MEMORY_MIB: u64 = 512;
 const LICENCES: u64 = 2;
 const CLIENTS: usize = 6;
+const MET_NO_GATE: &str = "clients that met a dead gate";
 
 /// One client, and the builds that it asked for. They have the same needs.
 struct Job {
@@ -29,6 +30,8 @@ struct Job {
     is_doomed: bool,
     /// The gate died while one of its sandboxes was starting, which may cost that build.
     is_exposed: bool,
+    /// The agent died at such a moment, so a builder may have run a little before it was caught.
+    may_have_slipped: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,6 +72,8 @@ pub fn run(builds: usize) {
         println!("descriptors: {now:?}, and {descriptors:?} before");
         now.iter().zip(&descriptors).all(|(now, before)| now.0 == before.0 && now.1 <= before.1)
     });
+    let tally = |what| chaos.tally.get(what).copied().unwrap_or(0);
+    assert!(tally(MET_NO_GATE) <= tally("gates killed"), "the gap is too wide: {:?}", chaos.tally);
     println!("=> seed {seed}, {} builds: {:?}", chaos.submitted, chaos.tally);
 }
 
@@ -117,6 +122,7 @@ impl Chaos {
             builds: names.into_iter().map(|name| (name, Stage::Starting)).collect(),
             is_doomed: false,
             is_exposed: false,
+            may_have_slipped: false,
         });
     }
 
@@ -149,7 +155,11 @@ impl Chaos {
             if cgroup.contains("/buildgovernor/builds/") {
                 admitted.push((job, pid, cgroups::memory_limit(pid)));
             } else if !job.is_exposed || cgroup.contains("/buildgovernor/lobby/") {
-                // It started as the agent died, and must be caught and admitted before it may end.
+                assert!(
+                    job.may_have_slipped || !is_alive(pid),
+                    "{name} ran in {cgroup} unadmitted"
+                );
+                // It must be caught and admitted before it may end.
                 continue;
             }
             running.push((index, name.to_owned(), pid));
@@ -191,7 +201,7 @@ impl Chaos {
         }
     }
 
-    /// It does not wait for them to come back, so the next crash may find them recovering.
+    /// It does not wait for the agent to come back, so the next crash may find it recovering.
     fn crash(&mut self, commands: &[&'static str]) {
         let victims: Vec<_> =
             commands.iter().filter_map(|it| Some((*it, agent::process(it)?))).collect();
@@ -200,10 +210,12 @@ impl Chaos {
             let _ = kill_process(*pid, Signal::KILL);
             self.count(if *command == "gate" { "gates killed" } else { "agents killed" });
         }
+        for job in self.jobs.iter_mut().filter(|job| job.is_sandbox) {
+            let is_starting = job.builds.values().any(|stage| *stage == Stage::Starting);
+            job.is_exposed |= is_starting && commands.contains(&"gate");
+            job.may_have_slipped |= is_starting;
+        }
         if commands.contains(&"gate") {
-            for job in self.jobs.iter_mut().filter(|job| job.is_sandbox) {
-                job.is_exposed |= job.builds.values().any(|stage| *stage == Stage::Starting);
-            }
             // So that no later job can start before the remount.
             let old: Vec<Pid> = victims.iter().map(|(_, pid)| *pid).collect();
             wait_until("they are gone", || !old.iter().any(|pid| is_alive(*pid)));
@@ -224,7 +236,7 @@ impl Chaos {
             } else {
                 let never_known = builds.values().any(|stage| *stage == Stage::Starting);
                 assert!(is_exposed && never_known, "{names:?} was lost: {outcome:?}");
-                self.count("clients that met a dead gate");
+                self.count(MET_NO_GATE);
             }
         }
     }

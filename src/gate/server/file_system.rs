@@ -328,7 +328,7 @@ impl Filesystem for FileSystem {
 
     fn poll(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         notifier: PollNotifier,
@@ -337,7 +337,8 @@ impl Filesystem for FileSystem {
         reply: ReplyPoll,
     ) {
         let Some(OpenFile::Proxy(device)) = self.files.get(handle) else {
-            return reply.poll(events & (PollEvents::POLLIN | PollEvents::POLLOUT));
+            let ready = events & (PollEvents::POLLIN | PollEvents::POLLOUT);
+            return self.in_turn(request, move |_, _| reply.poll(ready));
         };
         if flags.contains(PollFlags::FUSE_POLL_SCHEDULE_NOTIFY) {
             device.relay_changes(notifier, &self.runtime);

@@ -17,6 +17,8 @@ struct Build {
     inside: BTreeSet<String>,
     at_the_door: bool,
     script: VecDeque<(bool, String)>,
+    /// It takes no step while a child of its own is there.
+    parent: Option<Id>,
 }
 
 struct World {
@@ -42,6 +44,17 @@ impl World {
     }
 
     fn submit(&mut self, list: &str, nested_groups: bool) -> Id {
+        self.submit_from(None, list, nested_groups)
+    }
+
+    /// Has a running build ask for another, with no groups.
+    fn beget(&mut self, pick: usize, list: &str) {
+        let Some(&parent) = self.turns.get(pick % self.turns.len().max(1)) else { return };
+        let words = Vec::from_iter(list.split(' ').filter(|word| !word.contains('.')));
+        self.submit_from(Some(parent), &words.join(" "), false);
+    }
+
+    fn submit_from(&mut self, parent: Option<Id>, list: &str, nested_groups: bool) -> Id {
         self.next_id += 1;
         self.send(Event::TimePassed);
         let id = self.next_id;
@@ -53,7 +66,7 @@ impl World {
             arrived: self.now(),
             history: &history[..id as usize % 2],
         };
-        let request = self.scheduler.size(Needs::of(list), applicant);
+        let request = Request { parent, ..self.scheduler.size(Needs::of(list), applicant) };
         let mut script: Vec<_> = request
             .needs
             .groups
@@ -70,14 +83,14 @@ impl World {
             inside: BTreeSet::new(),
             at_the_door: false,
             script: script.into(),
+            parent,
         };
         self.builds.insert(id, build);
         self.send(Event::Submitted { id, request });
-        assert_eq!(
-            forecast.ok().map(|wait| wait.is_none()),
-            self.builds.get(&id).map(|build| build.admitted),
-            "forecast"
-        );
+        if parent.is_none() {
+            let admitted = self.builds.get(&id).map(|build| build.admitted);
+            assert_eq!(forecast.ok().map(|wait| wait.is_none()), admitted, "forecast");
+        }
         id
     }
 
@@ -89,7 +102,10 @@ impl World {
 
     /// Lets one running build take its next step. False if none can.
     fn step(&mut self, pick: usize) -> bool {
-        let Some(id) = self.turns.remove(pick % self.turns.len().max(1)) else { return false };
+        let is_free = |id: &Id| self.builds.values().all(|build| build.parent != Some(*id));
+        let free = Vec::from_iter(self.turns.iter().copied().filter(is_free));
+        let Some(&id) = free.get(pick % free.len().max(1)) else { return false };
+        self.turns.retain(|other| *other != id);
         let build = self.builds.get_mut(&id).unwrap();
         match build.script.pop_front() {
             Some((true, group)) => {
@@ -113,6 +129,10 @@ impl World {
                     assert!(
                         Offer::of(OFFER).check(&self.builds.remove(&id).unwrap().needs).is_err()
                     );
+                    continue;
+                }
+                Action::Strand(id) => {
+                    assert!(self.builds.remove(&id).unwrap().parent.is_some());
                     continue;
                 }
                 Action::Admit(id) => {
@@ -180,6 +200,7 @@ fn needs() -> impl Strategy<Value = String> {
 #[derive(Clone, Debug)]
 enum Step {
     Submit(String, bool),
+    Beget(usize, String),
     Advance(usize),
     Kill(usize),
     Grow(usize, u64),
@@ -190,6 +211,7 @@ enum Step {
 fn steps() -> impl Strategy<Value = Vec<Step>> {
     let step = prop_oneof![
         6 => (needs(), any::<bool>()).prop_map(|(needs, nested)| Step::Submit(needs, nested)),
+        2 => (any::<usize>(), needs()).prop_map(|(pick, needs)| Step::Beget(pick, needs)),
         8 => any::<usize>().prop_map(Step::Advance),
         1 => any::<usize>().prop_map(Step::Kill),
         1 => (any::<usize>(), 0..8 * GIB).prop_map(|(pick, bytes)| Step::Grow(pick, bytes)),
@@ -205,6 +227,7 @@ fn play(steps: Vec<Step>) -> World {
         let pick = |pick: usize| world.builds.keys().nth(pick % world.builds.len().max(1)).copied();
         match step {
             Step::Submit(needs, nested) => drop(world.submit(&needs, nested)),
+            Step::Beget(index, needs) => world.beget(index, &needs),
             Step::Advance(index) => drop(world.step(index)),
             Step::Kill(index) => pick(index).into_iter().for_each(|id| world.end(id)),
             Step::Grow(index, bytes) => world.send(using(pick(index).map(|id| (id, bytes)))),

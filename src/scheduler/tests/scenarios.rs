@@ -17,6 +17,11 @@ impl Host {
         self.send(Event::Submitted { id, request: request(&self.0, needs) })
     }
 
+    fn beget(&mut self, parent: Id, id: Id, needs: &str) -> Vec<Action> {
+        let request = Request { parent: Some(parent), ..request(&self.0, needs) };
+        self.send(Event::Submitted { id, request })
+    }
+
     fn enter(&mut self, id: Id, group: &str) -> Vec<Action> {
         self.send(Event::Entering { id, group: group.into() })
     }
@@ -196,4 +201,48 @@ fn groups_are_no_way_round_a_ceiling() {
         [[Admit(2)], [Admit(3)]]
     );
     assert_eq!([host.enter(2, "test"), host.enter(3, "test")], [vec![entered(2)], vec![]]);
+}
+
+#[test]
+fn a_child_passes_only_waiters_that_wait_for_its_parent() {
+    let mut host = Host::new("mem:32");
+    host.submit(1, "mem:2");
+    assert_eq!(host.beget(1, 2, "mem:16"), [Admit(2)]);
+    assert_eq!(host.submit(3, "mem:24"), []);
+    assert_eq!(host.beget(1, 4, "mem:12"), []);
+    assert_eq!(host.obstacle(4), Obstacle::Behind(3));
+    assert_eq!(host.send(Event::Ended(2)), [Admit(3)]);
+
+    assert_eq!(host.send(Event::Ended(3)), [Admit(4)]);
+    assert_eq!(host.submit(5, "mem:32"), []);
+    assert_eq!(host.beget(1, 6, "mem:12"), [Admit(6)]);
+}
+
+#[test]
+fn a_child_is_stranded_by_a_build_that_comes_to_wait_for_its_parent() {
+    let mut host = Host::new("mem:8 gpu:1");
+    host.submit(1, "mem:1 gpu:1");
+    host.submit(2, "mem:6 test.gpu:1");
+    assert_eq!(host.beget(1, 3, "mem:4"), []);
+    assert_eq!(host.enter(2, "test"), [Action::Strand(3)]);
+    assert_eq!(host.beget(1, 4, "gpu:1"), [Action::Strand(4)]);
+    assert!(matches!(host.beget(1, 5, "mem:9")[..], [Action::Refuse { id: 5, .. }]));
+}
+
+#[test]
+fn a_drained_host_lets_a_running_build_have_its_child() {
+    let mut host = Host::new("mem:8");
+    host.submit(1, "mem:1");
+    host.send(Event::Offered(Capacity { drained: true, ..capacity("mem:8") }));
+    assert_eq!(host.submit(2, "mem:7"), []);
+    assert_eq!(host.beget(1, 3, "mem:4"), [Admit(3)]);
+}
+
+#[test]
+fn a_large_guess_does_not_strand_a_child_in_a_small_parent() {
+    let mut host = Host::new("mem:8");
+    host.submit(1, "mem:1");
+    let estimate = Amounts::from_iter([("mem", 8 * GIB)]);
+    let request = Request { estimate, parent: Some(1), ..Request::default() };
+    assert_eq!(host.send(Event::Submitted { id: 2, request }), [Admit(2)]);
 }

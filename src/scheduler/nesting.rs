@@ -1,0 +1,108 @@
+//! Children: requests that a running build waits for, so that it cannot end before they do.
+//!
+//! A child keeps its own place in line, but not behind anything that waits for a parent to end. One
+//! that itself waits for what parents hold is stranded: it leaves the line, to share its parent's grant.
+
+use std::collections::BTreeSet;
+use std::iter::successors;
+
+use super::backfill::Backfill;
+use super::{BACKFILL_DEPTH, Grant, Id, Request, Restraint, Scheduler};
+use crate::feature::{Amounts, MEM};
+
+impl Scheduler {
+    pub(super) fn is_child(&self, request: &Request) -> bool {
+        self.ancestors(request).next().is_some()
+    }
+
+    /// A guess must not strand a child in a grant that is smaller than the room beside it.
+    pub(super) fn trim_estimate_of_child(&self, request: &mut Request) {
+        let Some(parent) = request.parent.and_then(|id| self.grant(id)) else { return };
+        let room = self.ledger.room_beside(&self.ancestors(request).collect());
+        if parent.cap(MEM).is_some_and(|cap| cap < room.get(MEM)) {
+            request.estimate.clamp_to(&room);
+        }
+    }
+
+    pub(super) fn next_admissible_child(&self) -> Option<Id> {
+        let mut children = self.waiting_children().peekable();
+        children.peek()?;
+        let (free, restraints) = (self.ledger.free(), self.restraints());
+        // A restraint waits for the pool to move on, which parents cannot, however busy they look.
+        let blocked = self.blocked();
+        let pool_can_move =
+            self.grants().any(|(id, grant)| grant.request.is_elastic() && !blocked.contains(&id));
+        let admissible = children.find(|(id, child)| {
+            restraints.on(child).is_none_or(|it| it != Restraint::Pressure && !pool_can_move)
+                && self.has_space_for(child, &child.base(), &free)
+                && self.waiter_before_child(*id, child).is_none()
+        });
+        admissible.map(|(id, _)| id)
+    }
+
+    /// Whatever stands behind a waiter for a parent may be waiting for that one, so is passed too.
+    pub(super) fn waiter_before_child(&self, id: Id, child: &Request) -> Option<Id> {
+        let blocked = self.blocked();
+        if self.offered().drained || self.entering.iter().any(|entry| blocked.contains(&entry.0)) {
+            return None;
+        }
+        let room = self.ledger.room_beside(&blocked);
+        let (mut backfill, restraints) = (Backfill::new(self), self.restraints());
+        let ahead = self.queue.heads().take(BACKFILL_DEPTH).take_while(|(other, waiter)| {
+            waiter.position(*other) < child.position(id)
+                && self.could_finish_in(waiter, &room)
+                && restraints.on(waiter).is_none()
+        });
+        for (other, waiter) in ahead {
+            backfill.hold_room_for(other, waiter, &waiter.base(), None);
+        }
+        backfill.delayed_by(id, child)
+    }
+
+    /// One that its own ancestors leave no room, or the last if the parents leave room for none.
+    pub(super) fn stranded_child(&self) -> Option<Id> {
+        // A larger one waits for a device or an operator, as any request would.
+        let fits_host = |(_, child): &(Id, &Request)| self.could_finish_in(child, &self.capacity());
+        let children: Vec<(Id, &Request)> = self.waiting_children().filter(fits_host).collect();
+        let (last, _) = children.last()?;
+        let room = self.ledger.room_beside(&self.blocked());
+        let shut_out = children.iter().find(|(_, child)| {
+            !self.could_finish_in(child, &self.ledger.room_beside(&self.ancestors(child).collect()))
+        });
+        let none_fits = || children.iter().all(|(_, child)| !self.could_finish_in(child, &room));
+        shut_out.map(|(id, _)| *id).or_else(|| none_fits().then_some(*last))
+    }
+
+    /// The running builds that cannot end before a waiting child does: its ancestors, and those
+    /// that wait for a group which has no room beside them.
+    fn blocked(&self) -> BTreeSet<Id> {
+        let entrants = self.entering.iter().filter_map(|(id, _)| Some((*id, self.grant(*id)?)));
+        let mut stuck: Vec<(Id, &Grant)> = entrants.collect();
+        loop {
+            let waiting = self.waiting_children().map(|(_, child)| child);
+            let blocked: BTreeSet<Id> = (waiting.chain(stuck.iter().map(|(_, it)| &it.request)))
+                .flat_map(|request| self.ancestors(request))
+                .chain(stuck.iter().map(|(id, _)| *id))
+                .collect();
+            let can_enter = |(id, grant): &(Id, &Grant)| {
+                grant.claim.fits_in(&self.ledger.room_beside(&(&blocked - &BTreeSet::from([*id]))))
+            };
+            let Some(index) = stuck.iter().position(can_enter) else { return blocked };
+            stuck.swap_remove(index);
+        }
+    }
+
+    fn could_finish_in(&self, request: &Request, room: &Amounts) -> bool {
+        request.claim(self.ledger.limits()).fits_in(room)
+    }
+
+    fn waiting_children(&self) -> impl Iterator<Item = (Id, &Request)> {
+        self.queue.children().filter(|(_, request)| self.is_child(request))
+    }
+
+    /// As far as they are still running. A parent is older than its child, so this ends.
+    fn ancestors(&self, request: &Request) -> impl Iterator<Item = Id> + use<'_> {
+        successors(request.parent, |id| self.grant(*id)?.request.parent.filter(|older| older < id))
+            .filter(|id| self.grant(*id).is_some())
+    }
+}
