@@ -1,6 +1,5 @@
 //! Getting a cgroup subtree and a gate, or finding those of the agent before.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,12 +11,14 @@ use super::{Paths, Settings};
 use crate::cgroup::{Cgroup, Scope, Tree, is_scope_active};
 use crate::gate::{FILE_SYSTEM_TYPE, FULL, Gate};
 use crate::host::{self, Process};
-use crate::sandbox::{Bind, change_mounts, processes_with_mount};
+use crate::sandbox::{Bind, change_mounts, has_mount, processes_with_mount};
 
 const BUILDS_SCOPE: &str = "buildgovernor-builds.scope";
 const SUBTREE: &str = "buildgovernor";
 const PRIVATE_PREFIX: &str = "buildgovernor-private-";
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
+const DYING_PATIENCE: Duration = Duration::from_millis(500);
+const RECHECK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -73,9 +74,7 @@ impl Site {
         let deadline = host::now() + KILL_PATIENCE;
         loop {
             match self.tree.dismantle() {
-                Err(_) if host::now() < deadline => {
-                    tokio::time::sleep(Duration::from_millis(10)).await
-                }
+                Err(_) if host::now() < deadline => tokio::time::sleep(RECHECK).await,
                 outcome => return outcome.context("cannot remove the private agent's cgroups"),
             }
         }
@@ -86,11 +85,7 @@ impl Site {
 /// False if builds are still running: they go on, and their cgroups and records stay.
 pub async fn retire(paths: &Paths) -> Result<bool> {
     let store = Store::open(paths)?;
-    let gate = Gate::rejoin(&paths.gate_socket(), &paths.gate());
-    if let Some(server) = gate.as_ref().and_then(Gate::process) {
-        server.signal(rustix::process::Signal::TERM);
-        let _ = tokio::time::timeout(KILL_PATIENCE, server.exited()).await;
-    }
+    Gate::rejoin(&paths.gate_socket(), &paths.gate()).inspect(Gate::dismiss);
     let _ = rustix::mount::unmount(paths.gate(), UnmountFlags::DETACH);
     let tree = store.host().tree.clone().unwrap_or_default();
     if tree.build_cgroups().iter().any(|(_, build)| build.is_populated()) {
@@ -106,7 +101,7 @@ pub async fn retire(paths: &Paths) -> Result<bool> {
 
 /// Under systemd the subtree is a scope apart from the agent's unit, since stopping a unit kills
 /// what is in it. The gate lives there, which keeps the scope alive while there is no build.
-async fn standing(settings: &Settings, store: &Store) -> Result<(Tree, Gate, bool)> {
+async fn standing(settings: &Settings, store: &mut Store) -> Result<(Tree, Gate, bool)> {
     let (socket, mount_point) = (settings.paths.gate_socket(), settings.paths.gate());
     let stored = store.host().tree.clone().filter(|tree| tree.root().exists());
     if let Some(gate) = Gate::rejoin(&socket, &mount_point) {
@@ -120,39 +115,52 @@ async fn standing(settings: &Settings, store: &Store) -> Result<(Tree, Gate, boo
     }
     let gate = Gate::spawn(&socket, &mount_point, false).context("cannot start the gate")?;
     if gate.unavailable.is_none() {
-        reconnect_guix_daemons(&settings.paths, &stored.clone().unwrap_or_default());
+        reconnect_guix_daemons(&settings.paths, &stored.clone().unwrap_or_default(), store);
     }
     let server = gate.process().context("the gate has no process")?;
     let in_scope = settings.config.cgroup.is_none() && host::runs_systemd();
     let tree = match stored {
-        Some(tree)
-            if tree.root().is_populated() && (!in_scope || is_scope_active(BUILDS_SCOPE).await) =>
-        {
-            tree.lodge(server).map(|()| tree).map_err(anyhow::Error::from)
-        }
-        _ => standing_tree(settings, server, in_scope).await,
+        Some(tree) if can_rejoin(&tree, in_scope).await && tree.lodge(server).is_ok() => tree,
+        _ => (standing_tree(settings, server, in_scope).await)
+            .inspect_err(|_| gate.dismiss())
+            .context("cannot set up the builds' cgroups")?,
     };
-    let tree = tree.inspect_err(|_| gate.stop()).context("cannot set up the builds' cgroups")?;
     Ok((tree, gate, true))
 }
 
+async fn can_rejoin(tree: &Tree, in_scope: bool) -> bool {
+    // A gate that is still dying would make a scope look alive that is about to end.
+    let deadline = host::now() + DYING_PATIENCE;
+    while in_scope && tree.supervisor().is_populated() && host::now() < deadline {
+        tokio::time::sleep(RECHECK).await;
+    }
+    tree.root().is_populated() && (!in_scope || is_scope_active(BUILDS_SCOPE).await)
+}
+
 /// guix-daemon has the old gate's node over its /dev/full, and every build would fail on it.
-fn reconnect_guix_daemons(paths: &Paths, tree: &Tree) {
+fn reconnect_guix_daemons(paths: &Paths, tree: &Tree, store: &mut Store) {
     let bind =
         Bind { source: paths.gate().join(FULL), target: "/dev/full".into(), read_only: false };
-    let daemons = processes_with_mount(FILE_SYSTEM_TYPE, &bind.target)
-        .into_iter()
-        .filter(|process| tree.build_of(process.pid()).is_none());
-    for daemon in daemons {
-        let outcome = change_mounts(&daemon, &[Path::new(&bind.target)], &[&bind])
-            .and_then(|outcomes| outcomes.into_iter().collect::<std::io::Result<()>>());
-        if let Err(error) = outcome {
-            warn!(
-                "cannot reconnect the guix-daemon with process {}; restart it: {error}",
-                daemon.pid()
-            );
-        }
-    }
+    let mut daemons = processes_with_mount(FILE_SYSTEM_TYPE, &bind.target);
+    daemons.retain(|process| tree.build_of(process.pid()).is_none());
+    let has_old_node = |daemon: &Process| has_mount(daemon, FILE_SYSTEM_TYPE, &bind.target);
+    let unfinished = store.host().reconnecting.iter().copied().filter_map(Process::find);
+    daemons.extend(unfinished.filter(|daemon| !has_old_node(daemon)));
+    let mut note = |daemons: &[Process]| {
+        let identities = daemons.iter().filter_map(|daemon| daemon.identity().ok()).collect();
+        store.update_host(|host| host.reconnecting = identities);
+    };
+    note(&daemons);
+    daemons.retain(|daemon| {
+        let old = Vec::from_iter(has_old_node(daemon).then_some(bind.target.as_path()));
+        change_mounts(daemon, &old, &[&bind])
+            .and_then(|outcomes| outcomes.into_iter().collect::<std::io::Result<()>>())
+            .inspect_err(|error| {
+                warn!("cannot reconnect the guix-daemon with process {}: {error}", daemon.pid())
+            })
+            .is_err()
+    });
+    note(&daemons);
 }
 
 async fn standing_tree(settings: &Settings, gate: &Process, in_scope: bool) -> Result<Tree> {

@@ -16,7 +16,7 @@ use tracing::warn;
 use super::Paths;
 use super::build::Record;
 use crate::cgroup::Tree;
-use crate::host::{self, AtPath};
+use crate::host::{self, AtPath, ProcessIdentity};
 use crate::scheduler::{Id, Overrides};
 
 const VERSION: u32 = 1;
@@ -35,6 +35,9 @@ struct Versioned<T> {
 #[serde(default)]
 pub(super) struct HostRecord {
     pub tree: Option<Tree>,
+    /// Guix daemons that are between two gates, when no mount shows that they are governed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reconnecting: Vec<ProcessIdentity>,
     pub drained_units: BTreeSet<String>,
     pub drained: bool,
     pub overrides: Overrides,

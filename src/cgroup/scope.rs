@@ -40,13 +40,13 @@ impl Scope<'_> {
         let deadline = Instant::now() + PATIENCE;
         // A start fails on a cgroup that the last scope left behind, and systemd then removes that.
         for _ in 0..ATTEMPTS {
-            // An emptied scope of the same name may still be on its way out.
             while let Err(error) = call(&manager, "StartTransientUnit", &arguments).await {
                 let exists = matches!(&error, zbus::Error::MethodError(name, ..) if name.as_str() == "org.freedesktop.systemd1.UnitExists");
                 if !exists || Instant::now() > deadline {
                     return Err(error)
                         .with_context(|| format!("systemd did not start {}", self.name));
                 }
+                stop_if_empty(&manager, self.name).await;
                 sleep(RECHECK).await;
             }
             // On v1 the process changes hierarchies one at a time, so its cgroups alone do not tell.
@@ -59,6 +59,16 @@ impl Scope<'_> {
             }
         }
         bail!("{} did not become active; see `journalctl --unit {0}`", self.name)
+    }
+}
+
+/// An emptied scope is on its way out, but one whose process died as it started would stay for ever.
+async fn stop_if_empty(manager: &Connection, name: &str) {
+    let reply = call(manager, "GetUnitProcesses", &(name,)).await;
+    let processes =
+        reply.and_then(|reply| reply.body().deserialize::<Vec<(String, u32, String)>>());
+    if processes.is_ok_and(|processes| processes.is_empty()) {
+        let _ = call(manager, "StopUnit", &(name, "fail")).await;
     }
 }
 

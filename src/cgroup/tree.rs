@@ -74,13 +74,17 @@ impl Tree {
     }
 
     pub fn lodge(&self, process: &Process) -> io::Result<()> {
-        let supervisor = self.root.child("supervisor");
+        let supervisor = self.supervisor();
         supervisor.create()?;
         supervisor.attach(process)
     }
 
     pub fn root(&self) -> &Cgroup {
         &self.root
+    }
+
+    pub fn supervisor(&self) -> Cgroup {
+        self.root.child("supervisor")
     }
 
     pub fn builds(&self) -> Cgroup {

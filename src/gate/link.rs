@@ -188,10 +188,19 @@ impl Gate {
 
     /// Returns once the process is gone. Its mount stays, dead, for the next gate to replace.
     pub fn stop(&self) {
+        self.end_by(Signal::KILL);
+    }
+
+    /// For when no other will follow: it takes its mount away, where a dead one would fail builds.
+    pub fn dismiss(&self) {
+        self.end_by(Signal::TERM);
+    }
+
+    fn end_by(&self, signal: Signal) {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
         use std::os::fd::AsFd;
         let Some(process) = self.process() else { return };
-        process.signal(Signal::KILL);
+        process.signal(signal);
         let _ = poll(
             &mut [PollFd::new(process, PollFlags::IN)],
             Timespec::try_from(PATIENCE).ok().as_ref(),

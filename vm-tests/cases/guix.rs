@@ -87,6 +87,7 @@ fn it_builds_through_a_restart_and_without_the_agent() {
     ended.client.wait().failed();
     agent::wait_for("its grant is returned", Status::is_idle);
     wait_for_daemon();
+    crash_between_two_gates();
     client(&["governed"], Nothing, "[ -e /dev/buildgovernor/grant ]").wait().succeeded();
 
     sh("systemctl stop buildgovernor.service");
@@ -104,4 +105,14 @@ fn it_builds_through_a_restart_and_without_the_agent() {
     wait_for_daemon();
     client(&["ungoverned"], Nothing, "[ ! -e /dev/buildgovernor ]").wait().succeeded();
     agent::uninstall();
+}
+
+/// Leaves things as an agent does that dies after taking the old gate's node from guix-daemon.
+fn crash_between_two_gates() {
+    sh(r#"systemctl stop buildgovernor.service; systemctl stop buildgovernor-builds.scope
+        pid=$(systemctl show --property MainPID --value guix-daemon.service)
+        nsenter --mount --target $pid umount --lazy --no-canonicalize /dev/full
+        daemon="{\"pid\":$pid,\"start_ticks\":$(cut -d' ' -f22 /proc/$pid/stat)}"
+        sed -i "s/^{/{\"reconnecting\":[$daemon],/" /run/buildgovernor/state/host.json
+        systemctl start buildgovernor.service"#);
 }

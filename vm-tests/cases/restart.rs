@@ -18,6 +18,8 @@ cases![
     upgrade.only(Current),
     build_daemon_restarts.only(Current),
     it_starts_over_a_cgroup_left_behind.only(Current),
+    a_failed_start_leaves_no_dead_gate.only(Current),
+    it_starts_over_a_scope_that_never_had_a_process.only(Current),
     bus_restarts.only(Current),
     build_that_ends_meanwhile_is_released,
     leases_outlive_it,
@@ -201,6 +203,34 @@ fn it_starts_over_a_cgroup_left_behind() {
     sh("cd /sys/fs/cgroup/buildgovernor.slice; echo +memory >cgroup.subtree_control
         mkdir -p buildgovernor-builds.scope/left
         echo +memory >buildgovernor-builds.scope/cgroup.subtree_control");
+    sh("systemctl start buildgovernor.service");
+    Run.running("first", "mem:64M").finish();
+}
+
+fn a_failed_start_leaves_no_dead_gate() {
+    agent::offer(USUAL_OFFER);
+    sh("systemctl stop buildgovernor.service; systemctl stop buildgovernor-builds.scope");
+    sh("echo 'cgroup = \"/missing\"' >/tmp/broken.toml");
+    attempt("buildgovernor daemon --config /tmp/broken.toml").failed().said("/missing");
+    Nix.running("ungoverned", "").finish();
+    sh("systemctl start buildgovernor.service");
+}
+
+/// As when the gate is killed while systemd starts its scope.
+fn it_starts_over_a_scope_that_never_had_a_process() {
+    agent::offer(USUAL_OFFER);
+    sh("systemctl stop buildgovernor.service; systemctl stop buildgovernor-builds.scope");
+    let mut zombie = std::process::Command::new("true").spawn().unwrap();
+    let pid = zombie.id();
+    wait_until("it has exited", || sh(&format!("cat /proc/{pid}/stat")).contains(") Z "));
+    sh(&format!(
+        "busctl call org.freedesktop.systemd1 /org/freedesktop/systemd1 org.freedesktop.systemd1.Manager \
+         StartTransientUnit 'ssa(sv)a(sa(sv))' buildgovernor-builds.scope fail 1 PIDs au 1 {pid} 0"
+    ));
+    wait_until("it is active", || {
+        attempt("systemctl is-active buildgovernor-builds.scope").code == 0
+    });
+    zombie.wait().unwrap();
     sh("systemctl start buildgovernor.service");
     Run.running("first", "mem:64M").finish();
 }

@@ -29,5 +29,6 @@
      (setvbuf (current-error-port) 'none)
      (set-build-options store
                         #:use-substitutes? #f
+                        #:keep-going? #t
                         #:max-build-jobs (length names))
      (build-derivations store (map derivation-named names)))))

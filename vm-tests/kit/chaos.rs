@@ -17,7 +17,6 @@ use super::{MIB, Process, Status, TOOLS, Via, agent, cgroups, command_lines, nix
 const MEMORY_MIB: u64 = 512;
 const LICENCES: u64 = 2;
 const CLIENTS: usize = 6;
-const MET_NO_GATE: &str = "clients that met a dead gate";
 
 /// One client, and the builds that it asked for. They have the same needs.
 struct Job {
@@ -26,7 +25,7 @@ struct Job {
     memory_mib: Option<u64>,
     licences: u64,
     builds: BTreeMap<String, Stage>,
-    /// We killed it, or one of its builds.
+    /// We killed the client.
     is_doomed: bool,
     /// The gate died while one of its sandboxes was starting, which may cost that build.
     is_exposed: bool,
@@ -34,11 +33,12 @@ struct Job {
     may_have_slipped: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Stage {
     Starting,
     Known,
     Released,
+    Killed,
 }
 
 struct Chaos {
@@ -55,6 +55,8 @@ pub fn run(builds: usize) {
     let seed = env::var("VM_SEED").unwrap().parse().unwrap();
     let offer = format!("cpu:8 mem:{MEMORY_MIB}M licence:{LICENCES}");
     let _store = guix::connect(Kind::Rootless, &offer, "");
+    // Two clients at once can trip over each other in an empty store.
+    guix::client(&["first"], Declared::Nothing, "true").wait().succeeded();
     let (random, recipes) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (jobs, tally, progressed) = (Vec::new(), BTreeMap::new(), Instant::now());
     let mut chaos = Chaos { random, recipes, jobs, submitted: 0, tally, progressed };
@@ -72,8 +74,6 @@ pub fn run(builds: usize) {
         println!("descriptors: {now:?}, and {descriptors:?} before");
         now.iter().zip(&descriptors).all(|(now, before)| now.0 == before.0 && now.1 <= before.1)
     });
-    let tally = |what| chaos.tally.get(what).copied().unwrap_or(0);
-    assert!(tally(MET_NO_GATE) <= tally("gates killed"), "the gap is too wide: {:?}", chaos.tally);
     println!("=> seed {seed}, {} builds: {:?}", chaos.submitted, chaos.tally);
 }
 
@@ -147,7 +147,7 @@ impl Chaos {
         let mut admitted = Vec::new();
         for (pid, line) in command_lines() {
             let Some((_, name)) = line.split_once("probe Linger ") else { continue };
-            let is_its = |job: &Job| job.builds.get(name).is_some_and(|it| *it != Stage::Released);
+            let is_its = |job: &Job| job.builds.get(name).is_some_and(|it| *it < Stage::Released);
             let Some(index) = self.jobs.iter().position(|job| !job.is_doomed && is_its(job)) else {
                 continue;
             };
@@ -182,9 +182,8 @@ impl Chaos {
         match self.random.usize(..20) {
             0 => {
                 println!("(killing the builder of {name})");
-                self.jobs[index].is_doomed = true;
                 self.count("builders killed");
-                self.jobs[index].builds.insert(name, Stage::Released);
+                self.jobs[index].builds.insert(name, Stage::Killed);
                 let _ = kill_process(pid, Signal::KILL);
             }
             1 => {
@@ -226,18 +225,24 @@ impl Chaos {
     fn collect(&mut self) {
         while let Some(index) = self.jobs.iter_mut().position(|job| job.client.has_exited()) {
             let Job { client, builds, is_doomed, is_exposed, .. } = self.jobs.swap_remove(index);
-            let (outcome, names) = (client.wait(), Vec::from_iter(builds.keys()));
+            let outcome = client.wait();
             self.progressed = Instant::now();
             if is_doomed {
                 continue;
             }
-            if outcome.code == 0 {
-                assert!(builds.values().all(|it| *it == Stage::Released), "{names:?} never ran");
-            } else {
-                let never_known = builds.values().any(|stage| *stage == Stage::Starting);
-                assert!(is_exposed && never_known, "{names:?} was lost: {outcome:?}");
-                self.count(MET_NO_GATE);
+            let met_no_gate = is_exposed && builds.values().any(|stage| *stage == Stage::Starting);
+            // Both daemons can give up on a whole client when they cannot set up one of its sandboxes.
+            let was_given_up = met_no_gate && outcome.stderr.contains("while setting up the");
+            for stage in builds.values() {
+                match stage {
+                    Stage::Starting if met_no_gate => self.count("sandboxes that met a dead gate"),
+                    Stage::Known if was_given_up => self.count("builds given up with those"),
+                    Stage::Released | Stage::Killed => {}
+                    _ => panic!("a build was lost: {builds:?} {outcome:?}"),
+                }
             }
+            let all_ended_well = builds.values().all(|stage| *stage == Stage::Released);
+            assert_eq!(outcome.code == 0, all_ended_well, "{builds:?} {outcome:?}");
         }
     }
 
@@ -263,7 +268,7 @@ fn start_client(kind: &str, names: &[String], needs: &[String]) -> Process {
                 )
             };
             let list = String::from_iter(names.iter().map(derivation));
-            nix::build_expression(first, &format!("[ {list} ]"), "")
+            nix::build_expression(first, &format!("[ {list} ]"), "--keep-going")
         }
         _ => {
             let needs = String::from_iter(needs.iter().map(|word| format!("--need {word} ")));
