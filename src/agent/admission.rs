@@ -130,7 +130,7 @@ impl Agent {
         let Some(mut build) = self.builds.remove(&id) else { return };
         self.remember(&mut build);
         debug!("{} ({id}) ended", build.record.name);
-        if build.access.is_some() {
+        if build.is_granted() && build.record.process.is_some() {
             self.site.gate.withdraw(id);
         }
         let places = build

@@ -173,6 +173,7 @@ fn build_that_ends_meanwhile_is_released() {
     early.finish();
     sh("systemctl start buildgovernor.service");
     patient.finish();
+    wait_until("no directory is left", || sh("ls /run/buildgovernor/gate/grants").is_empty());
 }
 
 fn leases_outlive_it() {
