@@ -8,7 +8,7 @@ use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::bus::Transport::System;
 use crate::kit::bus::{Bus, GOVERNOR, ROOT};
 use crate::kit::drm::{self, GPUS};
-use crate::kit::{MIB, Status, attempt, cgroups, sh, wait_until};
+use crate::kit::{MIB, Status, attempt, cgroups, nix, sh, wait_until};
 
 cases![
     orderly_restart,
@@ -20,6 +20,7 @@ cases![
     it_starts_over_a_cgroup_left_behind.only(Current),
     a_failed_start_leaves_no_dead_gate.only(Current),
     it_starts_over_a_scope_that_never_had_a_process.only(Current),
+    a_held_sandbox_blocks_no_other_path,
     bus_restarts.only(Current),
     build_that_ends_meanwhile_is_released,
     leases_outlive_it,
@@ -234,4 +235,20 @@ fn it_starts_over_a_scope_that_never_had_a_process() {
     zombie.wait().unwrap();
     sh("systemctl start buildgovernor.service");
     Run.running("first", "mem:64M").finish();
+}
+
+/// The agent looks into the gate too, and may have to before it answers the ring.
+fn a_held_sandbox_blocks_no_other_path() {
+    agent::offer(USUAL_OFFER);
+    nix::restart_daemon_if_stale();
+    let daemon = agent::process("daemon").unwrap();
+    kill_process(daemon, Signal::STOP).unwrap();
+    sh("echo 2 >/proc/sys/vm/drop_caches");
+    let mut held = Nix.submit("held", "");
+    wait_until("it rings", || attempt("grep -qs request_wait_answer /proc/[0-9]*/wchan").code == 0);
+    sh("stat /run/buildgovernor/gate/grants");
+    kill_process(daemon, Signal::CONT).unwrap();
+    held.wait_until_running();
+    held.sh("cat $gate/grant");
+    held.finish();
 }

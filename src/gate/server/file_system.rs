@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 
 use fuser::{
     AccessFlags, BsdFileFlags, Errno, FileAttr, FileHandle, Filesystem, FopenFlags, Generation,
-    INodeNo, IoctlFlags, LockOwner, OpenFlags, PollEvents, PollFlags, PollNotifier, ReplyAttr,
-    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyPoll,
-    ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
+    INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, PollEvents, PollFlags,
+    PollNotifier, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl,
+    ReplyOpen, ReplyPoll, ReplyStatfs, ReplyWrite, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use super::entries::Entry;
@@ -143,6 +143,12 @@ impl FileSystem {
 }
 
 impl Filesystem for FileSystem {
+    /// Otherwise a sandbox that is held in its look-up of the doorbell holds up the agent's own.
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        let parallel = config.add_capabilities(InitFlags::FUSE_PARALLEL_DIROPS);
+        parallel.map_err(|_| ErrorKind::Unsupported.into())
+    }
+
     fn interrupt(&self, _: &Request, interrupted: RequestId) -> Result<(), Errno> {
         self.files.interrupt(interrupted);
         Ok(())
