@@ -103,7 +103,7 @@ pub async fn retire(paths: &Paths) -> Result<bool> {
 /// what is in it. The gate lives there, which keeps the scope alive while there is no build.
 async fn standing(settings: &Settings, store: &mut Store) -> Result<(Tree, Gate, bool)> {
     let (socket, mount_point) = (settings.paths.gate_socket(), settings.paths.gate());
-    let stored = store.host().tree.clone().filter(|tree| tree.root().exists());
+    let stored = store.host().tree.clone().filter(Tree::is_whole);
     if let Some(gate) = Gate::rejoin(&socket, &mount_point) {
         // After an upgrade the gate is replaced too, but only when that disturbs no build.
         match &stored {

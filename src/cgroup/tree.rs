@@ -63,14 +63,19 @@ impl Tree {
             cgroup.create()?;
             cgroup.enable_controllers();
         }
-        tree.lobby().create()?;
         tree.root.set_cpu_weight(BACKGROUND_WEIGHT)?;
         // The file is there only if the host weighs I/O at this level.
         let _ = tree
             .root
             .unified()
             .map(|branch| branch.write("io.weight", &BACKGROUND_WEIGHT.to_string()));
+        tree.lobby().create()?;
         Ok(tree)
+    }
+
+    /// False if `establish` was cut short, since it makes the lobby last.
+    pub fn is_whole(&self) -> bool {
+        self.root.exists() && self.lobby().exists()
     }
 
     pub fn lodge(&self, process: &Process) -> io::Result<()> {

@@ -21,6 +21,7 @@ cases![
     a_failed_start_leaves_no_dead_gate.only(Current),
     it_starts_over_a_scope_that_never_had_a_process.only(Current),
     a_held_sandbox_blocks_no_other_path,
+    it_starts_over_half_a_subtree.only(Current),
     bus_restarts.only(Current),
     build_that_ends_meanwhile_is_released,
     leases_outlive_it,
@@ -251,4 +252,13 @@ fn a_held_sandbox_blocks_no_other_path() {
     held.wait_until_running();
     held.sh("cat $gate/grant");
     held.finish();
+}
+
+fn it_starts_over_half_a_subtree() {
+    agent::offer(USUAL_OFFER);
+    sh("systemctl stop buildgovernor.service
+        cd /sys/fs/cgroup/buildgovernor.slice/buildgovernor-builds.scope/buildgovernor
+        rmdir lobby builds/elastic builds
+        systemctl start buildgovernor.service");
+    Run.running("first", "mem:64M").finish();
 }
