@@ -47,12 +47,16 @@ impl<'a> Backfill<'a> {
             behind.set(MEM, behind.get(MEM) + grant.excess_memory());
         }
         let is_entering = |id: Id| scheduler.entering.iter().any(|entry| entry.0 == id);
+        let entering = running.iter().copied().filter(|((_, id), _)| is_entering(*id)).collect();
+        // No waiter can count on the end of a build that waits for a child, so those stay behind.
+        let blocked = scheduler.blocked();
+        running.retain(|((_, id), _)| !blocked.contains(id));
         Self {
             scheduler,
             capacity: scheduler.capacity(),
             room: BTreeMap::new(),
             behind,
-            entering: running.iter().copied().filter(|((_, id), _)| is_entering(*id)).collect(),
+            entering,
             running,
             gap: (!scheduler.entering.is_empty()).then_some(Duration::ZERO),
         }

@@ -75,7 +75,10 @@ impl Scheduler {
 
     /// The running builds that cannot end before a waiting child does: its ancestors, and those
     /// that wait for a group which has no room beside them.
-    fn blocked(&self) -> BTreeSet<Id> {
+    pub(super) fn blocked(&self) -> BTreeSet<Id> {
+        if self.waiting_children().next().is_none() {
+            return BTreeSet::new();
+        }
         let entrants = self.entering.iter().filter_map(|(id, _)| Some((*id, self.grant(*id)?)));
         let mut stuck: Vec<(Id, &Grant)> = entrants.collect();
         loop {

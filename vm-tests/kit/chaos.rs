@@ -49,6 +49,9 @@ struct Chaos {
     submitted: usize,
     tally: BTreeMap<&'static str, usize>,
     progressed: Instant,
+    /// No agent has answered since the gate was killed. One that dies now may take the new gate along.
+    is_gate_unsettled: bool,
+    is_gate_in_doubt: bool,
 }
 
 pub fn run(builds: usize) {
@@ -59,7 +62,16 @@ pub fn run(builds: usize) {
     guix::client(&["first"], Declared::Nothing, "true").wait().succeeded();
     let (random, recipes) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (jobs, tally, progressed) = (Vec::new(), BTreeMap::new(), Instant::now());
-    let mut chaos = Chaos { random, recipes, jobs, submitted: 0, tally, progressed };
+    let mut chaos = Chaos {
+        random,
+        recipes,
+        jobs,
+        submitted: 0,
+        tally,
+        progressed,
+        is_gate_unsettled: false,
+        is_gate_in_doubt: false,
+    };
     chaos.build_until(builds - builds / 5, true);
 
     // Killing a process would hide what it has leaked, so the same two see the rest through.
@@ -127,7 +139,11 @@ impl Chaos {
     }
 
     fn hear_agent(&mut self) {
+        if self.is_gate_in_doubt {
+            self.note_crash(true);
+        }
         let Ok(status) = agent::try_status() else { return };
+        (self.is_gate_unsettled, self.is_gate_in_doubt) = (false, false);
         for name in ["mem", "licence"] {
             let declared =
                 status.grants.iter().filter(|it| !it.estimated.iter().any(|it| it == name));
@@ -209,16 +225,22 @@ impl Chaos {
             let _ = kill_process(*pid, Signal::KILL);
             self.count(if *command == "gate" { "gates killed" } else { "agents killed" });
         }
-        for job in self.jobs.iter_mut().filter(|job| job.is_sandbox) {
-            let is_starting = job.builds.values().any(|stage| *stage == Stage::Starting);
-            job.is_exposed |= is_starting && commands.contains(&"gate");
-            job.may_have_slipped |= is_starting;
-        }
+        self.is_gate_in_doubt = self.is_gate_unsettled;
+        self.note_crash(self.is_gate_in_doubt || commands.contains(&"gate"));
         if commands.contains(&"gate") {
+            self.is_gate_unsettled = true;
             // So that no later job can start before the remount.
             let old: Vec<Pid> = victims.iter().map(|(_, pid)| *pid).collect();
             wait_until("they are gone", || !old.iter().any(|pid| is_alive(*pid)));
             wait_until("the gate is back", || fs::exists(agent::DOORBELL).unwrap_or(false));
+        }
+    }
+
+    fn note_crash(&mut self, of_gate: bool) {
+        for job in self.jobs.iter_mut().filter(|job| job.is_sandbox) {
+            let is_starting = job.builds.values().any(|stage| *stage == Stage::Starting);
+            job.is_exposed |= is_starting && of_gate;
+            job.may_have_slipped |= is_starting;
         }
     }
 

@@ -246,3 +246,13 @@ fn a_large_guess_does_not_strand_a_child_in_a_small_parent() {
     let request = Request { estimate, parent: Some(1), ..Request::default() };
     assert_eq!(host.send(Event::Submitted { id: 2, request }), [Admit(2)]);
 }
+
+#[test]
+fn room_is_held_for_a_child_beside_its_parent() {
+    let mut host = Host::new("mem:8");
+    host.submit(1, "mem:3");
+    host.submit(2, "mem:3");
+    assert_eq!(host.beget(1, 3, "mem:5"), []);
+    assert_eq!(host.submit(4, "mem:2"), []);
+    assert_eq!(host.send(Event::Ended(2)), [Admit(3)]);
+}
