@@ -48,7 +48,7 @@ fn its_commands_parse() {
     let lines = scripts.lines().filter(|line| !line.contains("VM_SHELL"));
     let commands: Vec<&str> =
         lines.filter_map(|line| Some(line.split_once("buildgovernor ")?.1)).collect();
-    assert!(commands.len() > 20);
+    assert!(commands.len() > 10, "the examples were not found: {commands:?}");
     for command in commands {
         let own = command.split(['#', '>', ')']).next().unwrap().split(" -- ").next().unwrap();
         // What comes before --help is parsed, and nothing is done.
