@@ -18,7 +18,7 @@ impl Scheduler {
     /// A guess must not strand a child in a grant that is smaller than the room beside it.
     pub(super) fn trim_estimate_of_child(&self, request: &mut Request) {
         let Some(parent) = request.parent.and_then(|id| self.grant(id)) else { return };
-        let room = self.ledger.room_beside(&self.ancestors(request).collect());
+        let room = self.room_beside_ancestors(request);
         if parent.cap(MEM).is_some_and(|cap| cap < room.get(MEM)) {
             request.estimate.clamp_to(&room);
         }
@@ -66,9 +66,9 @@ impl Scheduler {
         let children: Vec<(Id, &Request)> = self.waiting_children().filter(fits_host).collect();
         let (last, _) = children.last()?;
         let room = self.ledger.room_beside(&self.blocked());
-        let shut_out = children.iter().find(|(_, child)| {
-            !self.could_finish_in(child, &self.ledger.room_beside(&self.ancestors(child).collect()))
-        });
+        let shut_out = children
+            .iter()
+            .find(|(_, child)| !self.could_finish_in(child, &self.room_beside_ancestors(child)));
         let none_fits = || children.iter().all(|(_, child)| !self.could_finish_in(child, &room));
         shut_out.map(|(id, _)| *id).or_else(|| none_fits().then_some(*last))
     }
@@ -93,6 +93,10 @@ impl Scheduler {
             let Some(index) = stuck.iter().position(can_enter) else { return blocked };
             stuck.swap_remove(index);
         }
+    }
+
+    fn room_beside_ancestors(&self, request: &Request) -> Amounts {
+        self.ledger.room_beside(&self.ancestors(request).collect())
     }
 
     fn could_finish_in(&self, request: &Request, room: &Amounts) -> bool {
