@@ -108,40 +108,42 @@ fn at_rest() {
     sh(&format!("for round in $(seq 20); do {OURS}; done"));
     // Spare threads end after ten seconds.
     sleep(Duration::from_secs(15));
-    let both = ["daemon", "gate"].map(|command| {
+    let all = ["daemon", "gate", "stand-in"].map(|command| {
         Process::new(agent::process(command).unwrap().as_raw_nonzero().get()).unwrap()
     });
     let sleeps = |process: &Process| -> u64 {
         let threads = process.tasks().unwrap().flatten();
         threads.map(|thread| thread.status().unwrap().voluntary_ctxt_switches.unwrap()).sum()
     };
-    let before = both.each_ref().map(sleeps);
+    let before = all.each_ref().map(sleeps);
     sleep(REST);
-    let [agent, gate] = [0, 1].map(|which| sleeps(&both[which]) - before[which]);
-    println!("=> wake-ups in {REST:?} at rest: {agent} of the agent, and {gate} of the gate");
+    let [agent, gate, stand_in] = [0, 1, 2].map(|which| sleeps(&all[which]) - before[which]);
+    println!(
+        "=> wake-ups in {REST:?} at rest: {agent} of the agent, {gate} of the gate, and {stand_in} of its stand-in"
+    );
     let mebibytes = |figure: &str| {
         let of =
             |it: &Process| it.smaps_rollup().unwrap().memory_map_rollup.0[0].extension.map[figure];
-        both.iter().map(of).sum::<u64>() as f64 / f64::from(1 << 20)
+        all.iter().map(of).sum::<u64>() as f64 / f64::from(1 << 20)
     };
     println!(
-        "=> memory of both: {:.1} MiB, or {:.1} with shared pages counted in each",
+        "=> memory of all three: {:.1} MiB, or {:.1} with shared pages counted in each",
         mebibytes("Pss"),
         mebibytes("Rss")
     );
 }
 
-/// From the kill until a sandbox can ring again.
+/// From the kill until the next gate answers.
 fn without_a_gate() {
     agent::offer(USUAL_OFFER);
-    for victims in [&["gate"][..], &["daemon", "gate"]] {
+    for victims in [&["gate"][..], &["daemon", "gate"], &["stand-in", "daemon", "gate"]] {
         let gap = |_| {
             settle();
-            let pids = Vec::from_iter(victims.iter().map(|it| agent::process(it).unwrap()));
+            let pids = Vec::from_iter(victims.iter().flat_map(|it| agent::processes(it)));
             let killed = Instant::now();
-            pids.iter().for_each(|pid| kill_process(*pid, Signal::KILL).unwrap());
-            while Path::new(agent::DOORBELL).exists() {}
-            while !Path::new(agent::DOORBELL).exists() {
+            pids.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
+            while Path::new(agent::GRANTS).exists() {}
+            while !Path::new(agent::GRANTS).exists() {
                 sleep(Duration::from_millis(5));
             }
             killed.elapsed()

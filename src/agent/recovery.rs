@@ -42,6 +42,7 @@ impl Agent {
                 self.hear(Report::Left { id, group });
             }
         }
+        self.store.update_host(|host| host.remounting = false);
         self.limit_tasks_of_all_builds();
         Ok(())
     }
@@ -78,6 +79,7 @@ impl Agent {
         self.ids_where(|agent, id| agent.scheduler.grant(id).is_some())
             .into_iter()
             .for_each(|id| self.resume_granted(id));
+        self.store.update_host(|host| host.remounting = false);
         // In the order of the line, since each may be admitted as it joins.
         let waiting = self.builds.values().filter(|build| !build.is_granted()).map(|build| {
             (build.record.request.as_ref().map_or(i64::MAX, |it| it.turn.rank), build.record.id)
@@ -95,7 +97,7 @@ impl Agent {
             return self.end(id);
         }
         self.check(id);
-        if self.site.gate_is_new {
+        if self.store.host().remounting {
             self.unmount_dead_gate(id);
         }
         self.confine_or_kill(id);

@@ -3,15 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::mount::UnmountFlags;
 use tracing::warn;
 
 use super::store::Store;
 use super::{Paths, Settings};
 use crate::cgroup::{Cgroup, Scope, Tree, is_scope_active};
-use crate::gate::{FILE_SYSTEM_TYPE, FULL, Gate};
+use crate::gate::{self, FILE_SYSTEM_TYPE, FULL, Gate};
 use crate::host::{self, Process};
-use crate::sandbox::{Bind, change_mounts, has_mount, processes_with_mount};
+use crate::sandbox::{Bind, has_mount, processes_with_mount, rebind};
 
 const BUILDS_SCOPE: &str = "buildgovernor-builds.scope";
 const SUBTREE: &str = "buildgovernor";
@@ -39,8 +38,6 @@ pub enum PrivateGate {
 pub(super) struct Site {
     pub tree: Tree,
     pub gate: Gate,
-    /// False for a gate that an earlier agent started, whose mounts in sandboxes still work.
-    pub gate_is_new: bool,
     pub wants_gate: bool,
     /// Why builds cannot be denied devices.
     pub device_filter_error: Option<String>,
@@ -48,28 +45,28 @@ pub(super) struct Site {
 
 impl Site {
     pub async fn establish(settings: &Settings, store: &mut Store) -> Result<Self> {
-        let (tree, gate, gate_is_new) = match settings.mode {
+        let (tree, gate) = match settings.mode {
             Mode::Standing => standing(settings, store).await?,
             Mode::Private { gate, command_pid } => {
                 let tree = match store.host().tree.clone() {
                     Some(tree) => tree,
                     None => private_tree(settings, command_pid).await?,
                 };
-                (tree, private_gate(&settings.paths, gate), true)
+                store.update_host(|host| host.tree = Some(tree.clone()));
+                (tree, private_gate(&settings.paths, gate))
             }
         };
-        store.update_host(|host| host.tree = Some(tree.clone()));
         let device_filter_error =
             tree.root().can_filter_devices().err().map(|error| error.to_string());
         let wants_gate =
             !matches!(settings.mode, Mode::Private { gate: PrivateGate::Unneeded, .. });
-        Ok(Self { tree, gate, gate_is_new, wants_gate, device_filter_error })
+        Ok(Self { tree, gate, wants_gate, device_filter_error })
     }
 
     pub async fn dismantle(&self, paths: &Paths) -> Result<()> {
         self.gate.stop();
         if self.gate.unavailable.is_none() {
-            let _ = rustix::mount::unmount(paths.gate(), UnmountFlags::DETACH);
+            gate::detach(&paths.gate());
         }
         let deadline = host::now() + KILL_PATIENCE;
         loop {
@@ -86,8 +83,9 @@ impl Site {
 pub async fn retire(paths: &Paths) -> Result<bool> {
     let store = Store::open(paths)?;
     Gate::rejoin(&paths.gate_socket(), &paths.gate()).inspect(Gate::dismiss);
-    let _ = rustix::mount::unmount(paths.gate(), UnmountFlags::DETACH);
+    gate::detach(&paths.gate());
     let tree = store.host().tree.clone().unwrap_or_default();
+    end_stand_ins(&tree);
     if tree.build_cgroups().iter().any(|(_, build)| build.is_populated()) {
         tree.release_builds();
         let _ = std::fs::remove_file(paths.socket());
@@ -101,40 +99,73 @@ pub async fn retire(paths: &Paths) -> Result<bool> {
 
 /// Under systemd the subtree is a scope apart from the agent's unit, since stopping a unit kills
 /// what is in it. The gate lives there, which keeps the scope alive while there is no build.
-async fn standing(settings: &Settings, store: &mut Store) -> Result<(Tree, Gate, bool)> {
-    let (socket, mount_point) = (settings.paths.gate_socket(), settings.paths.gate());
-    let stored = store.host().tree.clone().filter(Tree::is_whole);
-    if let Some(gate) = Gate::rejoin(&socket, &mount_point) {
-        // After an upgrade the gate is replaced too, but only when that disturbs no build.
-        match &stored {
-            Some(tree) if store.has_records() || !gate.runs_another_program() => {
-                return Ok((tree.clone(), gate, false));
-            }
-            _ => gate.stop(),
-        }
-    }
-    let gate = Gate::spawn(&socket, &mount_point, false).context("cannot start the gate")?;
-    if gate.unavailable.is_none() {
-        reconnect_guix_daemons(&settings.paths, &stored.clone().unwrap_or_default(), store);
-    }
-    let server = gate.process().context("the gate has no process")?;
-    let in_scope = settings.config.cgroup.is_none() && host::runs_systemd();
-    let tree = match stored {
-        Some(tree) if can_rejoin(&tree, in_scope).await && tree.lodge(server).is_ok() => tree,
-        _ => (standing_tree(settings, server, in_scope).await)
-            .inspect_err(|_| gate.dismiss())
-            .context("cannot set up the builds' cgroups")?,
+async fn standing(settings: &Settings, store: &mut Store) -> Result<(Tree, Gate)> {
+    let (tree, gate) = match rejoin(&settings.paths, store) {
+        Some(both) => both,
+        None => start_gate(settings, store).await?,
     };
-    Ok((tree, gate, true))
+    if store.host().remounting && gate.unavailable.is_none() {
+        reconnect_guix_daemons(&settings.paths, &tree, store);
+    }
+    Ok((tree, gate))
 }
 
-async fn can_rejoin(tree: &Tree, in_scope: bool) -> bool {
+fn rejoin(paths: &Paths, store: &Store) -> Option<(Tree, Gate)> {
+    let gate = Gate::rejoin(&paths.gate_socket(), &paths.gate())?;
+    match store.host().tree.clone().filter(Tree::is_whole) {
+        // After an upgrade the gate is replaced too, but only when that disturbs no build.
+        Some(tree) if store.has_records() || !gate.runs_another_program() => {
+            return Some((tree, gate));
+        }
+        Some(_) => gate.stop(),
+        None => gate.dismiss(),
+    }
+    None
+}
+
+async fn start_gate(settings: &Settings, store: &mut Store) -> Result<(Tree, Gate)> {
+    let (socket, mount_point) = (settings.paths.gate_socket(), settings.paths.gate());
+    let gate = Gate::spawn(&socket, &mount_point, false).context("cannot start the gate")?;
+    let lodged = lodge(settings, store.host().tree.clone(), &gate.process).await;
+    // A dead mount would fail every sandbox until an agent does start.
+    if lodged.is_err() && !gate::is_served(&mount_point) {
+        gate::detach(&mount_point);
+    }
+    let tree = lodged.context("cannot set up the builds' cgroups")?;
+    store.update_host(|host| (host.tree, host.remounting) = (Some(tree.clone()), true));
+    Ok((tree, gate.mount().context("cannot start the gate")?))
+}
+
+/// Puts a new gate in the stored subtree if that is still good, or else in a new one.
+async fn lodge(settings: &Settings, stored: Option<Tree>, gate: &Process) -> Result<Tree> {
+    let in_scope = settings.config.cgroup.is_none() && host::runs_systemd();
+    if let Some(tree) = stored {
+        let is_good = tree.is_whole() && is_lasting(&tree, &settings.paths, in_scope).await;
+        if is_good && tree.lodge(gate).is_ok() {
+            return Ok(tree);
+        }
+        anyhow::ensure!(gate.is_alive(), "the gate has died");
+        // One would keep the old scope alive, and its name taken.
+        if in_scope {
+            end_stand_ins(&tree);
+        }
+    }
+    standing_tree(settings, gate, in_scope).await
+}
+
+async fn is_lasting(tree: &Tree, paths: &Paths, in_scope: bool) -> bool {
     // A gate that is still dying would make a scope look alive that is about to end.
+    let is_dying = || tree.supervisor().is_populated() && !gate::is_served(&paths.gate());
     let deadline = host::now() + DYING_PATIENCE;
-    while in_scope && tree.supervisor().is_populated() && host::now() < deadline {
+    while in_scope && is_dying() && host::now() < deadline {
         tokio::time::sleep(RECHECK).await;
     }
     tree.root().is_populated() && (!in_scope || is_scope_active(BUILDS_SCOPE).await)
+}
+
+/// For when no gate or agent lives beside them.
+fn end_stand_ins(tree: &Tree) {
+    tree.supervisor().kill();
 }
 
 /// guix-daemon has the old gate's node over its /dev/full, and every build would fail on it.
@@ -152,9 +183,7 @@ fn reconnect_guix_daemons(paths: &Paths, tree: &Tree, store: &mut Store) {
     };
     note(&daemons);
     daemons.retain(|daemon| {
-        let old = Vec::from_iter(has_old_node(daemon).then_some(bind.target.as_path()));
-        change_mounts(daemon, &old, &[&bind])
-            .and_then(|outcomes| outcomes.into_iter().collect::<std::io::Result<()>>())
+        rebind(daemon, FILE_SYSTEM_TYPE, &bind)
             .inspect_err(|error| {
                 warn!("cannot reconnect the guix-daemon with process {}: {error}", daemon.pid())
             })
@@ -234,6 +263,7 @@ fn private_gate(paths: &Paths, gate: PrivateGate) -> Gate {
     let without = |why: &str| Gate::without_server(&paths.gate(), why);
     match gate {
         PrivateGate::Wanted => Gate::spawn(&paths.gate_socket(), &paths.gate(), true)
+            .and_then(|gate| gate.mount())
             .unwrap_or_else(|error| without(&error.to_string())),
         PrivateGate::Impossible | PrivateGate::Unneeded => without("mounting it takes root"),
     }

@@ -35,6 +35,9 @@ struct Versioned<T> {
 #[serde(default)]
 pub(super) struct HostRecord {
     pub tree: Option<Tree>,
+    /// A gate has been started, and builds or guix-daemon may still have the last one's mounts.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub remounting: bool,
     /// Guix daemons that are between two gates, when no mount shows that they are governed.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub reconnecting: Vec<ProcessIdentity>,

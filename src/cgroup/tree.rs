@@ -1,7 +1,7 @@
 //! The agent's subtree.
 //!
 //! ```text
-//! supervisor/           the gate, and a private agent with its command
+//! supervisor/           the gate with its stand-in, and a private agent with its command
 //! lobby/ID/             a sandbox that is being set up, or is frozen while it waits
 //! builds/
 //!   ID/                 a build that declares mem

@@ -126,6 +126,9 @@ pub enum Command {
         #[arg(long)]
         private: bool,
     },
+    /// Answers the doorbell if the gate dies; the gate starts it
+    #[command(hide = true)]
+    StandIn { socket: PathBuf },
 }
 
 impl Command {

@@ -1,4 +1,4 @@
-//! The agent's end of the gate.
+//! The gate from outside: the agent's end, and what a stand-in asks of the next gate.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
@@ -7,14 +7,13 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 use tokio::io::AsyncBufReadExt;
 use tracing::warn;
 
-use super::protocol::{self, Command, Greeting};
+use super::protocol::{self, Command, GRACE, Greeting};
 use super::{Directory, Entrance, GRANT_FILE, GRANTS, JOBS, JOBSERVER, Report};
 use crate::cgroup::Tree;
 use crate::config::WhenStopped;
@@ -34,6 +33,23 @@ struct Server {
     process: Process,
     socket: PathBuf,
     commands: BufReader<UnixStream>,
+}
+
+/// A gate that waits to be put in its cgroup, since in the agent's it would die with the agent.
+/// It ends if this is dropped.
+pub struct Unmounted {
+    pub process: Process,
+    go_ahead: UnixStream,
+    socket: PathBuf,
+    mount_point: PathBuf,
+}
+
+impl Unmounted {
+    pub fn mount(mut self) -> io::Result<Gate> {
+        self.go_ahead.write_all(b"\n")?;
+        let (greeting, commands) = connect(&self.socket)?;
+        Gate::joined(greeting, commands, &self.socket, &self.mount_point)
+    }
 }
 
 impl Gate {
@@ -58,22 +74,19 @@ impl Gate {
     }
 
     /// A `private` gate ends with this agent.
-    pub fn spawn(socket: &Path, mount_point: &Path, private: bool) -> io::Result<Self> {
+    pub fn spawn(socket: &Path, mount_point: &Path, private: bool) -> io::Result<Unmounted> {
         let _ = fs::remove_file(socket);
         let listener = UnixListener::bind(socket).at(socket)?;
         fs::set_permissions(socket, fs::Permissions::from_mode(0o600))?;
-        std::process::Command::new("/proc/self/exe")
-            .arg0("buildgovernor")
-            .arg("gate")
+        let (go_ahead, awaited) = UnixStream::pair()?;
+        let child = own_program("gate")
             .arg(mount_point)
             .args(private.then_some("--private"))
-            .env_clear()
-            .current_dir("/")
             .stdin(OwnedFd::from(listener))
-            .stdout(Stdio::null())
+            .stdout(OwnedFd::from(awaited))
             .spawn()?;
-        let (greeting, commands) = connect(socket)?;
-        Self::joined(greeting, commands, socket, mount_point)
+        let (socket, mount_point) = (socket.to_owned(), mount_point.to_owned());
+        Ok(Unmounted { process: Process::open(child.id())?, go_ahead, socket, mount_point })
     }
 
     fn joined(
@@ -186,12 +199,12 @@ impl Gate {
         self.tell(&Command::Entrance { id, group: group.to_owned(), visit, entrance });
     }
 
-    /// Returns once the process is gone. Its mount stays, dead, for the next gate to replace.
+    /// Returns once the process is gone. Its mount stays, for the next gate to replace.
     pub fn stop(&self) {
         self.end_by(Signal::KILL);
     }
 
-    /// For when no other will follow: it takes its mount away, where a dead one would fail builds.
+    /// For when no other will follow: it takes its mount and its stand-in away.
     pub fn dismiss(&self) {
         self.end_by(Signal::TERM);
     }
@@ -228,6 +241,27 @@ impl Server {
         }
         self.process.signal(Signal::KILL);
     }
+}
+
+/// This very program, even if its file has been replaced.
+pub(super) fn own_program(subcommand: &str) -> std::process::Command {
+    let mut command = std::process::Command::new("/proc/self/exe");
+    command.arg0("buildgovernor").arg(subcommand).env_clear().current_dir("/");
+    command
+}
+
+pub(super) fn is_listening(socket: &Path) -> bool {
+    connect(socket).is_ok()
+}
+
+/// Rings for the sandbox with this first process, and returns whether it may go on.
+pub(super) fn ring(socket: &Path, pid: u32) -> io::Result<bool> {
+    let (_, mut gate) = connect(socket)?;
+    gate.get_ref().set_read_timeout(Some(GRACE + PATIENCE))?;
+    gate.get_mut().write_all(&protocol::line(&Command::Ring { pid })?)?;
+    let mut verdict = String::new();
+    gate.read_line(&mut verdict)?;
+    Ok(serde_json::from_str(&verdict)?)
 }
 
 fn connect(socket: &Path) -> io::Result<(Greeting, BufReader<UnixStream>)> {

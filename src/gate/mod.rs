@@ -10,7 +10,7 @@ mod server;
 
 pub use link::Gate;
 pub use protocol::{Directory, Entrance, Report};
-pub use server::serve;
+pub use server::{detach, is_served, serve, stand_in};
 
 pub const FILE_SYSTEM_TYPE: &str = "fuse.buildgovernor";
 

@@ -1,5 +1,7 @@
 //! What the agent and the gate say to each other: one JSON value a line.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Tree;
@@ -8,6 +10,10 @@ use crate::device::GrantedNode;
 
 /// An agent replaces a running gate that has another.
 pub(super) const VERSION: u32 = 1;
+
+/// How long the agent may be away or silent. Long enough for a restart, and short enough for a
+/// waiting build's `max-silent-time`.
+pub(super) const GRACE: Duration = Duration::from_secs(15);
 
 /// The gate's first line on each connection. Its shape never changes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,6 +33,10 @@ pub(super) enum Command {
     Listen,
     /// Answered with an empty line.
     Sync,
+    /// From the stand-in of an earlier gate. Answered with whether the sandbox may go on.
+    Ring {
+        pid: u32,
+    },
     Publish(Directory),
     Withdraw {
         id: u64,

@@ -3,6 +3,7 @@
 mod alarm_clock;
 mod headroom;
 mod kernel_log;
+mod mounts;
 mod path_watch;
 mod process;
 mod vitals;
@@ -25,6 +26,7 @@ use tokio::net::UnixListener;
 pub use alarm_clock::AlarmClock;
 pub use headroom::{Headroom, busy_time, disk_space};
 pub use kernel_log::KernelLog;
+pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;
 pub use process::{Process, ProcessIdentity, is_busy, private_memory, stat_of};
 pub use vitals::Vitals;

@@ -15,7 +15,7 @@ mod tracer;
 
 pub use declaration::{Daemon, Declaration, lower_build_cores};
 pub use log::{Log, LogIdentity};
-pub use mounts::{Bind, change_mounts, has_mount, processes_with_mount};
+pub use mounts::{Bind, change_mounts, has_mount, processes_with_mount, rebind};
 pub use origin::{examine, is_first_of_its_namespace};
 pub use requester::Requester;
 pub use tracer::{MoveFirst, freeze_at_exec};

@@ -10,7 +10,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 
-use procfs::process::MountInfos;
 use rustix::fs::{
     AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid, chownat, fstat, mkdirat, mknodat, openat,
     unlinkat,
@@ -19,7 +18,7 @@ use rustix::io::Errno;
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
 
-use crate::host::{AtPath, Process};
+use crate::host::{AtPath, Process, replace_mounts, stacked_mounts};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct Bind {
@@ -38,20 +37,36 @@ pub fn change_mounts(
 ) -> io::Result<Vec<io::Result<()>>> {
     let trees: Vec<io::Result<OwnedFd>> =
         add.iter().map(|bind| detached_copy(bind).at(&bind.source)).collect();
-    let root: OwnedFd =
-        rustix::fs::open(process.proc_path("root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    let inside = || {
-        enter_mount_namespace(process)?;
+    within(process, |root| {
         for target in remove {
             // It is gone already if the build has removed it.
-            let _ = take_away(&root, target);
+            let _ = take_away(root, target);
         }
-        Ok(add
-            .iter()
-            .zip(trees)
-            .map(|(bind, tree)| attach(&root, &tree?, &bind.target).at(&bind.target))
-            .collect())
-    };
+        let attach = |(bind, tree): (&&Bind, io::Result<OwnedFd>)| {
+            attach(root, &tree?, &bind.target).at(&bind.target)
+        };
+        Ok(add.iter().zip(trees).map(attach).collect())
+    })
+}
+
+/// Puts `bind` in the place of whatever `process` has of this type at its target, which exists.
+pub fn rebind(process: &Process, file_system: &str, bind: &Bind) -> io::Result<()> {
+    let tree = detached_copy(bind).at(&bind.source)?;
+    let stacked = stacked_mounts(process, file_system, &bind.target);
+    within(process, |root| {
+        let (_, name) = enter_parent(root, &bind.target)?;
+        replace_mounts(&tree, Path::new(name), stacked).at(&bind.target)
+    })
+}
+
+/// Runs `work` in the mount namespace of `process`, and gives it that process's root.
+fn within<T: Send>(
+    process: &Process,
+    work: impl FnOnce(&OwnedFd) -> io::Result<T> + Send,
+) -> io::Result<T> {
+    let root: OwnedFd =
+        rustix::fs::open(process.proc_path("root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let inside = || enter_mount_namespace(process).and_then(|()| work(&root));
     // The thread ends here, and takes the foreign namespace with it.
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
@@ -72,13 +87,7 @@ pub fn processes_with_mount(file_system: &str, mount_point: &Path) -> Vec<Proces
 }
 
 pub fn has_mount(process: &Process, file_system: &str, mount_point: &Path) -> bool {
-    let topmost =
-        |mounts: MountInfos| mounts.0.into_iter().rfind(|mount| mount.mount_point == mount_point);
-    process
-        .parse("mountinfo")
-        .ok()
-        .and_then(topmost)
-        .is_some_and(|mount| mount.fs_type == file_system)
+    stacked_mounts(process, file_system, mount_point) > 0
 }
 
 #[allow(unsafe_code)]
@@ -138,12 +147,18 @@ fn attach(root: &OwnedFd, tree: &OwnedFd, target: &Path) -> io::Result<()> {
     )?)
 }
 
-fn take_away(root: &OwnedFd, target: &Path) -> io::Result<()> {
+/// Makes the directory that has `target` the working directory.
+fn enter_parent<'a>(root: &OwnedFd, target: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
     let (parents, name) = split(target)?;
     let parent = parents
         .iter()
         .try_fold(root.try_clone()?, |directory, name| open_entry(&directory, name))?;
     rustix::process::fchdir(&parent)?;
+    Ok((parent, name))
+}
+
+fn take_away(root: &OwnedFd, target: &Path) -> io::Result<()> {
+    let (parent, name) = enter_parent(root, target)?;
     unmount(name, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
     // Only our own placeholder is an empty file with no permissions.
     let left = fstat(open_entry(&parent, name)?)?;

@@ -35,6 +35,7 @@ mod restart;
 mod run;
 mod setup;
 mod sizing;
+mod stand_in;
 mod standalone;
 mod steering;
 
@@ -77,6 +78,7 @@ pub fn all() -> Vec<Case> {
         distcc::cases(),
         fleet::cases(),
         nixos::cases(),
+        stand_in::cases(),
         guix::cases(),
         chaos::cases(),
         guix_system::cases(),

@@ -8,13 +8,15 @@ use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::bus::Transport::System;
 use crate::kit::bus::{Bus, GOVERNOR, ROOT};
 use crate::kit::drm::{self, GPUS};
-use crate::kit::{MIB, Status, attempt, cgroups, nix, sh, wait_until};
+use crate::kit::{MIB, Status, TOOLS, attempt, cgroups, nix, sh, wait_until};
 
 cases![
     orderly_restart,
     agent_killed,
     gate_killed,
     both_killed,
+    all_three_killed,
+    a_remount_that_was_cut_short_is_finished.only(Current),
     upgrade.only(Current),
     build_daemon_restarts.only(Current),
     it_starts_over_a_cgroup_left_behind.only(Current),
@@ -46,6 +48,25 @@ fn gate_killed() {
 
 fn both_killed() {
     builds_survive(|| agent::kill(&["daemon", "gate"]));
+}
+
+fn all_three_killed() {
+    builds_survive(|| agent::kill(&["stand-in", "daemon", "gate"]));
+}
+
+/// As when an agent dies with the new gate mounted only on the host.
+fn a_remount_that_was_cut_short_is_finished() {
+    agent::offer(USUAL_OFFER);
+    let mut running = Nix.running("running", "mem:256M");
+    let pid = running.pid().as_raw_nonzero();
+    sh(&format!(
+        r#"systemctl stop buildgovernor.service
+        nsenter --mount --target {pid} {TOOLS}/umount -l /dev/buildgovernor
+        sed -i 's/^{{/{{"remounting":true,/' /run/buildgovernor/state/host.json
+        systemctl start buildgovernor.service"#
+    ));
+    running.sh("grep running $gate/grant");
+    running.finish();
 }
 
 /// The old gate serves on while there are builds, and is replaced once there are none.

@@ -19,6 +19,9 @@ pub const MARKER: &str = "configuration-";
 
 pub const DOORBELL: &str = "/run/buildgovernor/gate/doorbell";
 
+/// Unlike the doorbell, it is there only while a gate lives.
+pub const GRANTS: &str = "/run/buildgovernor/gate/grants";
+
 const INSTALLED_MARK: &str = "/run/vm-tests.installed";
 
 #[track_caller]
@@ -98,24 +101,30 @@ pub fn pid() -> i32 {
 
 /// The agent's process for `daemon`, and the gate's for `gate`.
 pub fn process(command: &str) -> Option<Pid> {
+    processes(command).first().copied()
+}
+
+pub fn processes(command: &str) -> Vec<Pid> {
     let is_it = |line: &str| {
         let mut words = line.split(' ');
         words.next().is_some_and(|it| it.ends_with("buildgovernor"))
             && words.next() == Some(command)
     };
-    command_lines().find(|(_, line)| is_it(line)).map(|(pid, _)| pid)
+    command_lines().filter(|(_, line)| is_it(line)).map(|(pid, _)| pid).collect()
 }
 
 /// Kills those of `process`, and returns once others are serving.
 #[track_caller]
 pub fn kill(commands: &[&str]) {
     println!("(killing {commands:?})");
-    let old: Vec<Pid> = commands.iter().map(|command| process(command).unwrap()).collect();
-    old.iter().for_each(|pid| kill_process(*pid, Signal::KILL).unwrap());
+    let old: Vec<Pid> = commands.iter().flat_map(|command| processes(command)).collect();
+    assert!(old.len() >= commands.len(), "not all of {commands:?} are running");
+    // The stand-in of an earlier gate may have just left.
+    old.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
     wait_until("others have started", || {
         commands.iter().all(|command| process(command).is_some_and(|new| !old.contains(&new)))
     });
-    wait_for("they serve", |_| Path::new(DOORBELL).exists());
+    wait_for("they serve", |_| Path::new(GRANTS).exists());
 }
 
 #[track_caller]

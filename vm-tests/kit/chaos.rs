@@ -27,9 +27,7 @@ struct Job {
     builds: BTreeMap<String, Stage>,
     /// We killed the client.
     is_doomed: bool,
-    /// The gate died while one of its sandboxes was starting, which may cost that build.
-    is_exposed: bool,
-    /// The agent died at such a moment, so a builder may have run a little before it was caught.
+    /// The agent died while a sandbox was starting, so its builder may run a little before it is caught.
     may_have_slipped: bool,
 }
 
@@ -49,9 +47,6 @@ struct Chaos {
     submitted: usize,
     tally: BTreeMap<&'static str, usize>,
     progressed: Instant,
-    /// No agent has answered since the gate was killed. One that dies now may take the new gate along.
-    is_gate_unsettled: bool,
-    is_gate_in_doubt: bool,
 }
 
 pub fn run(builds: usize) {
@@ -62,16 +57,7 @@ pub fn run(builds: usize) {
     guix::client(&["first"], Declared::Nothing, "true").wait().succeeded();
     let (random, recipes) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (jobs, tally, progressed) = (Vec::new(), BTreeMap::new(), Instant::now());
-    let mut chaos = Chaos {
-        random,
-        recipes,
-        jobs,
-        submitted: 0,
-        tally,
-        progressed,
-        is_gate_unsettled: false,
-        is_gate_in_doubt: false,
-    };
+    let mut chaos = Chaos { random, recipes, jobs, submitted: 0, tally, progressed };
     chaos.build_until(builds - builds / 5, true);
 
     // Killing a process would hide what it has leaked, so the same two see the rest through.
@@ -133,17 +119,12 @@ impl Chaos {
             licences,
             builds: names.into_iter().map(|name| (name, Stage::Starting)).collect(),
             is_doomed: false,
-            is_exposed: false,
             may_have_slipped: false,
         });
     }
 
     fn hear_agent(&mut self) {
-        if self.is_gate_in_doubt {
-            self.note_crash(true);
-        }
         let Ok(status) = agent::try_status() else { return };
-        (self.is_gate_unsettled, self.is_gate_in_doubt) = (false, false);
         for name in ["mem", "licence"] {
             let declared =
                 status.grants.iter().filter(|it| !it.estimated.iter().any(|it| it == name));
@@ -170,7 +151,7 @@ impl Chaos {
             let (job, cgroup) = (&self.jobs[index], cgroups::of_process(pid));
             if cgroup.contains("/buildgovernor/builds/") {
                 admitted.push((job, pid, cgroups::memory_limit(pid)));
-            } else if !job.is_exposed || cgroup.contains("/buildgovernor/lobby/") {
+            } else {
                 assert!(
                     job.may_have_slipped || !is_alive(pid),
                     "{name} ran in {cgroup} unadmitted"
@@ -225,44 +206,22 @@ impl Chaos {
             let _ = kill_process(*pid, Signal::KILL);
             self.count(if *command == "gate" { "gates killed" } else { "agents killed" });
         }
-        self.is_gate_in_doubt = self.is_gate_unsettled;
-        self.note_crash(self.is_gate_in_doubt || commands.contains(&"gate"));
-        if commands.contains(&"gate") {
-            self.is_gate_unsettled = true;
-            // So that no later job can start before the remount.
-            let old: Vec<Pid> = victims.iter().map(|(_, pid)| *pid).collect();
-            wait_until("they are gone", || !old.iter().any(|pid| is_alive(*pid)));
-            wait_until("the gate is back", || fs::exists(agent::DOORBELL).unwrap_or(false));
-        }
-    }
-
-    fn note_crash(&mut self, of_gate: bool) {
+        // An agent also ends if its new gate dies before it has said a word.
         for job in self.jobs.iter_mut().filter(|job| job.is_sandbox) {
-            let is_starting = job.builds.values().any(|stage| *stage == Stage::Starting);
-            job.is_exposed |= is_starting && of_gate;
-            job.may_have_slipped |= is_starting;
+            job.may_have_slipped |= job.builds.values().any(|stage| *stage == Stage::Starting);
         }
     }
 
     fn collect(&mut self) {
         while let Some(index) = self.jobs.iter_mut().position(|job| job.client.has_exited()) {
-            let Job { client, builds, is_doomed, is_exposed, .. } = self.jobs.swap_remove(index);
+            let Job { client, builds, is_doomed, .. } = self.jobs.swap_remove(index);
             let outcome = client.wait();
             self.progressed = Instant::now();
             if is_doomed {
                 continue;
             }
-            let met_no_gate = is_exposed && builds.values().any(|stage| *stage == Stage::Starting);
-            // Both daemons can give up on a whole client when they cannot set up one of its sandboxes.
-            let was_given_up = met_no_gate && outcome.stderr.contains("while setting up the");
-            for stage in builds.values() {
-                match stage {
-                    Stage::Starting if met_no_gate => self.count("sandboxes that met a dead gate"),
-                    Stage::Known if was_given_up => self.count("builds given up with those"),
-                    Stage::Released | Stage::Killed => {}
-                    _ => panic!("a build was lost: {builds:?} {outcome:?}"),
-                }
-            }
+            let is_lost = builds.values().any(|stage| *stage < Stage::Released);
+            assert!(!is_lost, "a build was lost: {builds:?} {outcome:?}");
             let all_ended_well = builds.values().all(|stage| *stage == Stage::Released);
             assert_eq!(outcome.code == 0, all_ended_well, "{builds:?} {outcome:?}");
         }
@@ -320,6 +279,7 @@ fn wait_until_clean() {
     wait_until("no builder is left", || {
         command_lines().all(|(_, it)| !it.contains("probe Linger"))
     });
+    wait_until("one stand-in is left", || agent::processes("stand-in").len() == 1);
     let files = "cd /run/buildgovernor; echo $(ls gate/grants) $(ls state)";
     wait_until("no directory or record is left", || sh(files) == "gate.socket host.json lock");
     let mounts =

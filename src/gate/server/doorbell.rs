@@ -2,19 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::state::{Agent, Shared};
 use crate::config::WhenStopped;
-use crate::gate::Report;
+use crate::gate::protocol::{GRACE, Report};
 use crate::host::Process;
-
-/// How long the agent may be away or silent. Long enough for a restart, and short enough for a
-/// waiting build's `max-silent-time`.
-const GRACE: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub(super) struct Doorbell {

@@ -21,6 +21,8 @@ use super::{doorbell, groups, proxy, terminal};
 use crate::sandbox::is_first_of_its_namespace;
 
 const NO_CACHING: Duration = Duration::ZERO;
+/// Whoever reads the device must offer room for a write of this size.
+pub(super) const MAX_WRITE_BYTES: u32 = 1 << 20;
 
 #[derive(Clone)]
 pub(super) struct FileSystem {
@@ -143,8 +145,9 @@ impl FileSystem {
 }
 
 impl Filesystem for FileSystem {
-    /// Otherwise a sandbox that is held in its look-up of the doorbell holds up the agent's own.
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        config.set_max_write(MAX_WRITE_BYTES).map_err(|_| ErrorKind::Unsupported)?;
+        // Otherwise a sandbox that is held in its look-up of the doorbell holds up the agent's own.
         let parallel = config.add_capabilities(InitFlags::FUSE_PARALLEL_DIROPS);
         parallel.map_err(|_| ErrorKind::Unsupported.into())
     }

@@ -13,14 +13,14 @@ use super::state::State;
 use crate::cgroup::DeviceNumber;
 use crate::gate;
 
-const ROOT: u64 = 1;
-const DOORBELL: u64 = 2;
-const FULL: u64 = 3;
+pub(super) const ROOT: u64 = 1;
+pub(super) const DOORBELL: u64 = 2;
+pub(super) const FULL: u64 = 3;
 const GRANTS: u64 = 4;
 /// The low bits number the entries of a grant, and the rest are its id, which is never 0.
 const ENTRY_BITS: u32 = 20;
 
-const FULL_NUMBER: DeviceNumber = DeviceNumber { block: false, major: 1, minor: 7 };
+pub(super) const FULL_NUMBER: DeviceNumber = DeviceNumber { block: false, major: 1, minor: 7 };
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Caller {

@@ -6,110 +6,121 @@ mod entries;
 mod file_system;
 mod groups;
 mod inodes;
+mod mount;
 mod open_files;
 mod pace;
 mod proxy;
+mod stand_in;
 mod state;
 mod terminal;
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::mount::{MountFlags, UnmountFlags};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
 use tracing::warn;
 
-use super::FILE_SYSTEM_TYPE;
 use super::protocol::{self, Command, Greeting, Report};
 use crate::host::AtPath;
 use file_system::FileSystem;
+pub use mount::{detach, is_served};
+use stand_in::StandIn;
+pub use stand_in::stand_in;
 use state::Shared;
 
-/// Standard input is the listening socket. A `private` gate ends when its agent does.
+/// Standard input is the listening socket, and a byte on standard output says when to mount. A
+/// `private` gate ends when its agent does, and has no stand-in.
 pub async fn serve(mount_point: &Path, private: bool) -> io::Result<()> {
     // A terminal's signals are for the agent, and its name would otherwise be `exe`.
     rustix::process::setsid()?;
     nix::sys::signal::SigSet::empty().thread_set_mask()?;
     rustix::thread::set_name(c"buildgovernor")?;
+    if File::from(io::stdout().as_fd().try_clone_to_owned()?).read(&mut [0])? == 0 {
+        return Ok(());
+    }
     let listener =
         std::os::unix::net::UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     listener.set_nonblocking(true)?;
+    let socket = listener.local_addr()?.as_pathname().filter(|_| !private).map(Path::to_owned);
     let listener = UnixListener::from_std(listener)?;
     let mut terminated = signal(SignalKind::terminate())?;
 
-    let shared = Arc::new(Shared::default());
-    let finished = Arc::new(Notify::new());
-    let mount_error =
-        mount(mount_point, &shared, finished.clone()).err().map(|error| error.to_string());
+    let (shared, finished) = (Arc::new(Shared::default()), Arc::new(Notify::new()));
+    let mounted = start_file_system(mount_point, socket, &shared, finished.clone());
     let greeting = protocol::line(&Greeting {
         version: protocol::VERSION,
         pid: std::process::id(),
-        mount_error,
+        mount_error: mounted.as_ref().err().map(io::Error::to_string),
     })?;
+    let mut stand_in = mounted.ok().flatten();
     doorbell::agent_left(&shared);
-    loop {
-        let stream = tokio::select! {
-            accepted = listener.accept() => accepted?.0,
-            _ = terminated.recv() => break,
-            () = finished.notified() => return Ok(()),
-        };
-        let (shared, finished, greeting) = (shared.clone(), finished.clone(), greeting.clone());
-        tokio::spawn(async move {
-            if let Err(error) = converse(stream, &greeting, &shared).await {
-                warn!("the gate lost the agent: {error}");
-            }
-            if private {
-                finished.notify_one();
-            }
-        });
+    let hung_up = private.then(|| finished.clone());
+    tokio::select! {
+        error = accept(&listener, &greeting, &shared, hung_up) => return Err(error),
+        Some(never) = async { Some(stand_in.as_mut()?.keep(&shared).await) } => match never {},
+        _ = terminated.recv() => {}
+        () = finished.notified() => return Ok(()),
     }
     detach(mount_point);
+    if let Some(stand_in) = &mut stand_in {
+        stand_in.dismiss().await;
+    }
     shared.lock().doorbell.give_up_on_agent();
     doorbell::release_waiting_builds(&shared);
     Ok(())
 }
 
-fn detach(mount_point: &Path) {
-    while rustix::mount::unmount(mount_point, UnmountFlags::DETACH).is_ok() {}
-}
-
-/// Without `nodev`, so that its nodes are real ones.
-fn mount(mount_point: &Path, shared: &Arc<Shared>, finished: Arc<Notify>) -> io::Result<()> {
-    let fuse = Path::new("/dev/fuse");
-    let device: OwnedFd =
-        std::fs::File::options().read(true).write(true).open(fuse).at(fuse)?.into();
-    let options = std::ffi::CString::new(format!(
-        "fd={},rootmode=40000,user_id=0,group_id=0,allow_other",
-        device.as_raw_fd()
-    ))?;
-    detach(mount_point);
-    std::fs::create_dir_all(mount_point).at(mount_point)?;
-    rustix::mount::mount(
-        "buildgovernor",
-        mount_point,
-        FILE_SYSTEM_TYPE,
-        MountFlags::NOSUID | MountFlags::NOEXEC,
-        options.as_c_str(),
-    )
-    .at(mount_point)?;
+/// With a `socket` for it to ring at, there is a stand-in before anyone can reach the mount.
+fn start_file_system(
+    mount_point: &Path,
+    socket: Option<PathBuf>,
+    shared: &Arc<Shared>,
+    finished: Arc<Notify>,
+) -> io::Result<Option<StandIn>> {
+    let device = mount::open_device()?;
+    let tree = mount::create(&device).at(mount_point)?;
     let session = fuser::Session::from_fd(
         FileSystem::new(shared.clone()),
-        device,
+        device.try_clone()?.into(),
         fuser::SessionACL::All,
         fuser::Config::default(),
     )?;
+    let stand_in = socket.map(|socket| StandIn::start(device, socket)).transpose()?;
+    mount::attach(&tree, mount_point).at(mount_point)?;
     std::thread::Builder::new().name("fuse".to_owned()).spawn(move || {
         if let Err(error) = session.run() {
             warn!("the gate's mount failed: {error}");
         }
         finished.notify_one();
     })?;
-    Ok(())
+    Ok(stand_in)
+}
+
+async fn accept(
+    listener: &UnixListener,
+    greeting: &[u8],
+    shared: &Arc<Shared>,
+    hung_up: Option<Arc<Notify>>,
+) -> io::Error {
+    loop {
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => return error,
+        };
+        let (shared, hung_up, greeting) = (shared.clone(), hung_up.clone(), greeting.to_vec());
+        tokio::spawn(async move {
+            if let Err(error) = converse(stream, &greeting, &shared).await {
+                warn!("the gate lost the agent: {error}");
+            }
+            hung_up.inspect(|hung_up| hung_up.notify_one());
+        });
+    }
 }
 
 async fn converse(mut stream: UnixStream, greeting: &[u8], shared: &Arc<Shared>) -> io::Result<()> {
@@ -119,6 +130,9 @@ async fn converse(mut stream: UnixStream, greeting: &[u8], shared: &Arc<Shared>)
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line)? {
             Command::Sync => writer.write_all(b"\n").await?,
+            Command::Ring { pid } => {
+                writer.write_all(&protocol::line(&doorbell::ring(shared, pid).await)?).await?
+            }
             Command::Listen => {
                 let (reports, mut queued) = mpsc::unbounded_channel::<Report>();
                 shared.lock().agent_joined(reports.clone());

@@ -98,7 +98,7 @@ impl Shared {
                     visits.decide(visit, entrance);
                 }
             }
-            Command::Listen | Command::Sync => {}
+            Command::Listen | Command::Sync | Command::Ring { .. } => {}
         }
         self.announce_change();
     }
