@@ -2,7 +2,10 @@
 //!
 //! A build that waits for a group keeps its base, so two such builds can each hold what the other
 //! needs. Their maxima are declared, so the banker's algorithm applies: grant only what leaves an
-//! order in which every running build can get its whole claim and finish.
+//! order in which every running build can get its whole claim and finish. In that order a parent
+//! comes after its children, since it waits for them.
+
+use std::collections::BTreeSet;
 
 use super::{Action, Grant, Id, Request, Scheduler};
 use crate::feature::Amounts;
@@ -19,7 +22,23 @@ pub enum Barred {
 }
 
 /// What a build holds, and the most that it may come to hold.
-type Account<'a> = (&'a Amounts, &'a Amounts);
+#[derive(Clone, Copy)]
+struct Account<'a> {
+    id: Id,
+    request: &'a Request,
+    held: &'a Amounts,
+    claim: &'a Amounts,
+}
+
+impl<'a> Account<'a> {
+    fn of((id, grant): (Id, &'a Grant)) -> Self {
+        Self { id, request: &grant.request, held: &grant.held, claim: &grant.claim }
+    }
+
+    fn wishes(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.claim.iter().filter(|(name, amount)| *amount > self.held.get(name))
+    }
+}
 
 impl Scheduler {
     pub(super) fn begin_entry(&mut self, id: Id, group: String, actions: &mut Vec<Action>) {
@@ -68,9 +87,9 @@ impl Scheduler {
             return Err(Barred::TooLarge);
         }
         let fits = extra.fits_in(&self.free_for_entry(id));
-        let others =
-            self.ledger.grants().filter(|(other, _)| *other != id).map(|(_, other)| account(other));
-        if fits && self.is_safe(others.chain([(&after, &grant.claim)])) {
+        let others = self.accounts().filter(|other| other.id != id);
+        let entered = Account { held: &after, ..Account::of((id, grant)) };
+        if fits && self.is_safe(others.chain([entered]).collect()) {
             Ok(Some(extra))
         } else if self.is_safe_now() {
             Ok(None)
@@ -84,7 +103,10 @@ impl Scheduler {
     /// Memory past an estimate counts only while its build can still finish and return it. The
     /// ceilings give way where waiting could not help, since a group is promised at admission.
     pub(super) fn free_for_entry(&self, id: Id) -> Amounts {
-        let can_finish = |other: Id| self.entering.iter().all(|entry| entry.0 != other);
+        let entrants = self.entering.iter().filter_map(|(id, _)| Some((*id, self.grant(*id)?)));
+        let held_up: BTreeSet<Id> =
+            entrants.flat_map(|(id, grant)| self.ancestors(&grant.request).chain([id])).collect();
+        let can_finish = |other: Id| !held_up.contains(&other);
         let could_fit = self
             .ledger
             .grant(id)
@@ -96,43 +118,45 @@ impl Scheduler {
 
     /// A build with no groups needs nothing more to finish, so it cannot make things worse.
     pub(super) fn stays_safe_admitting(&self, request: &Request) -> bool {
-        request.needs.groups.is_empty()
-            || self.is_safe(
-                self.accounts().chain([(&request.base(), &request.claim(self.ledger.limits()))]),
-            )
+        request.needs.groups.is_empty() || {
+            let (held, claim) = (&request.base(), &request.claim(self.ledger.limits()));
+            let newcomer = Account { id: Id::MAX, request, held, claim };
+            self.is_safe(self.accounts().chain([newcomer]).collect())
+        }
     }
 
     pub(super) fn is_safe_now(&self) -> bool {
-        self.is_safe(self.accounts())
+        self.is_safe(self.accounts().collect())
     }
 
     fn accounts(&self) -> impl Iterator<Item = Account<'_>> {
-        self.ledger.grants().map(|(_, grant)| account(grant))
+        self.ledger.grants().map(Account::of)
     }
 
-    fn is_safe<'a>(&self, accounts: impl Iterator<Item = Account<'a>>) -> bool {
-        let mut unfinished: Vec<Account<'_>> = accounts
-            .filter(|(held, claim)| claim.iter().any(|(name, amount)| amount > held.get(name)))
-            .collect();
-        let mut held = Amounts::default();
-        unfinished.iter().for_each(|account| held.add(account.0));
+    fn is_safe(&self, mut unfinished: Vec<Account<'_>>) -> bool {
         let limits = self.ledger.limits();
-        let can_finish = |(own, claim): &Account<'_>, held: &Amounts| {
-            claim.iter().filter(|(name, amount)| *amount > own.get(name)).all(|(name, amount)| {
-                limits
-                    .stated(name)
-                    .is_none_or(|limit| held.get(name) - own.get(name) + amount <= limit)
-            })
-        };
-        while let Some(index) = unfinished.iter().position(|account| can_finish(account, &held)) {
-            held.subtract(unfinished.swap_remove(index).0);
+        let mut held = Amounts::default();
+        unfinished.iter().for_each(|account| held.add(account.held));
+        loop {
+            let parents: BTreeSet<Id> =
+                unfinished.iter().filter_map(|account| account.request.parent).collect();
+            let count = unfinished.len();
+            unfinished.retain(|account| {
+                let fits = |(name, amount): (&str, u64)| {
+                    let total = held.get(name) - account.held.get(name) + amount;
+                    limits.stated(name).is_none_or(|limit| total <= limit)
+                };
+                let can_finish = !parents.contains(&account.id) && account.wishes().all(fits);
+                if can_finish {
+                    held.subtract(account.held);
+                }
+                !can_finish
+            });
+            if unfinished.len() == count {
+                return unfinished.is_empty();
+            }
         }
-        unfinished.is_empty()
     }
-}
-
-fn account(grant: &Grant) -> Account<'_> {
-    (&grant.held, &grant.claim)
 }
 
 /// What entering adds. Where the base is an estimate, the sum stops at the claim.

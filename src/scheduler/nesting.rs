@@ -108,7 +108,7 @@ impl Scheduler {
     }
 
     /// As far as they are still running. A parent is older than its child, so this ends.
-    fn ancestors(&self, request: &Request) -> impl Iterator<Item = Id> + use<'_> {
+    pub(super) fn ancestors(&self, request: &Request) -> impl Iterator<Item = Id> + use<'_> {
         successors(request.parent, |id| self.grant(*id)?.request.parent.filter(|older| older < id))
             .filter(|id| self.grant(*id).is_some())
     }

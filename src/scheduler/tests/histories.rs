@@ -17,7 +17,7 @@ struct Build {
     inside: BTreeSet<String>,
     at_the_door: bool,
     script: VecDeque<(bool, String)>,
-    /// It takes no step while a child of its own is there.
+    /// It cannot end while a child of its own is there.
     parent: Option<Id>,
 }
 
@@ -47,11 +47,10 @@ impl World {
         self.submit_from(None, list, nested_groups)
     }
 
-    /// Has a running build ask for another, with no groups.
     fn beget(&mut self, pick: usize, list: &str) {
-        let Some(&parent) = self.turns.get(pick % self.turns.len().max(1)) else { return };
-        let words = Vec::from_iter(list.split(' ').filter(|word| !word.contains('.')));
-        self.submit_from(Some(parent), &words.join(" "), false);
+        if let Some(&parent) = self.turns.get(pick % self.turns.len().max(1)) {
+            self.submit_from(Some(parent), list, false);
+        }
     }
 
     fn submit_from(&mut self, parent: Option<Id>, list: &str, nested_groups: bool) -> Id {
@@ -102,7 +101,11 @@ impl World {
 
     /// Lets one running build take its next step. False if none can.
     fn step(&mut self, pick: usize) -> bool {
-        let is_free = |id: &Id| self.builds.values().all(|build| build.parent != Some(*id));
+        let is_childless = |id: &Id| self.builds.values().all(|build| build.parent != Some(*id));
+        // It may enter a group meanwhile, but stays inside.
+        let is_free = |id: &Id| {
+            is_childless(id) || self.builds[id].script.front().is_some_and(|(enters, _)| *enters)
+        };
         let free = Vec::from_iter(self.turns.iter().copied().filter(is_free));
         let Some(&id) = free.get(pick % free.len().max(1)) else { return false };
         self.turns.retain(|other| *other != id);

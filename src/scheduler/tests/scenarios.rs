@@ -230,6 +230,16 @@ fn a_child_is_stranded_by_a_build_that_comes_to_wait_for_its_parent() {
 }
 
 #[test]
+fn a_parent_waits_for_a_group_whose_units_its_child_may_need() {
+    let mut host = Host::new("gpu:1");
+    host.submit(1, "test.gpu:1");
+    assert_eq!(host.beget(1, 2, "test.gpu:1"), [Admit(2)]);
+    assert_eq!(host.enter(1, "test"), []);
+    assert_eq!(host.enter(2, "test"), [entered(2)]);
+    assert_eq!(host.send(Event::Ended(2)), [entered(1)]);
+}
+
+#[test]
 fn a_drained_host_lets_a_running_build_have_its_child() {
     let mut host = Host::new("mem:8");
     host.submit(1, "mem:1");
