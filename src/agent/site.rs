@@ -8,7 +8,7 @@ use tracing::warn;
 use super::store::Store;
 use super::{Paths, Settings};
 use crate::cgroup::{Cgroup, Scope, Tree, is_scope_active};
-use crate::gate::{self, FILE_SYSTEM_TYPE, FULL, Gate};
+use crate::gate::{self, FILE_SYSTEM_TYPE, FULL, Gate, Helper};
 use crate::host::{self, Process};
 use crate::sandbox::{Bind, has_mount, processes_with_mount, rebind};
 
@@ -85,7 +85,7 @@ pub async fn retire(paths: &Paths) -> Result<bool> {
     Gate::rejoin(&paths.gate_socket(), &paths.gate()).inspect(Gate::dismiss);
     gate::detach(&paths.gate());
     let tree = store.host().tree.clone().unwrap_or_default();
-    end_stand_ins(&tree);
+    end_stand_ins(paths);
     if tree.build_cgroups().iter().any(|(_, build)| build.is_populated()) {
         tree.release_builds();
         let _ = std::fs::remove_file(paths.socket());
@@ -112,9 +112,10 @@ async fn standing(settings: &Settings, store: &mut Store) -> Result<(Tree, Gate)
 
 fn rejoin(paths: &Paths, store: &Store) -> Option<(Tree, Gate)> {
     let gate = Gate::rejoin(&paths.gate_socket(), &paths.gate())?;
+    let is_busy = store.has_records() || gate.held_rings();
     match store.host().tree.clone().filter(Tree::is_whole) {
         // After an upgrade the gate is replaced too, but only when that disturbs no build.
-        Some(tree) if store.has_records() || !gate.runs_another_program() => {
+        Some(tree) if is_busy || !gate.runs_another_program() => {
             return Some((tree, gate));
         }
         Some(_) => gate.stop(),
@@ -145,10 +146,10 @@ async fn lodge(settings: &Settings, stored: Option<Tree>, gate: &Process) -> Res
             return Ok(tree);
         }
         anyhow::ensure!(gate.is_alive(), "the gate has died");
-        // One would keep the old scope alive, and its name taken.
-        if in_scope {
-            end_stand_ins(&tree);
-        }
+    }
+    // One would keep the old scope alive, and its name taken.
+    if in_scope {
+        end_stand_ins(&settings.paths);
     }
     standing_tree(settings, gate, in_scope).await
 }
@@ -163,9 +164,8 @@ async fn is_lasting(tree: &Tree, paths: &Paths, in_scope: bool) -> bool {
     tree.root().is_populated() && (!in_scope || is_scope_active(BUILDS_SCOPE).await)
 }
 
-/// For when no gate or agent lives beside them.
-fn end_stand_ins(tree: &Tree) {
-    tree.supervisor().kill();
+fn end_stand_ins(paths: &Paths) {
+    Helper::StandIn { socket: &paths.gate_socket() }.kill_all();
 }
 
 /// guix-daemon has the old gate's node over its /dev/full, and every build would fail on it.

@@ -5,7 +5,6 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,7 +13,7 @@ use tokio::io::AsyncBufReadExt;
 use tracing::warn;
 
 use super::protocol::{self, Command, GRACE, Greeting};
-use super::{Directory, Entrance, GRANT_FILE, GRANTS, JOBS, JOBSERVER, Report};
+use super::{Directory, Entrance, GRANT_FILE, GRANTS, Helper, JOBS, JOBSERVER, Report};
 use crate::cgroup::Tree;
 use crate::config::WhenStopped;
 use crate::host::{self, AtPath, Process};
@@ -33,6 +32,7 @@ struct Server {
     process: Process,
     socket: PathBuf,
     commands: BufReader<UnixStream>,
+    held_rings: bool,
 }
 
 /// A gate that waits to be put in its cgroup, since in the agent's it would die with the agent.
@@ -47,7 +47,7 @@ pub struct Unmounted {
 impl Unmounted {
     pub fn mount(mut self) -> io::Result<Gate> {
         self.go_ahead.write_all(b"\n")?;
-        let (greeting, commands) = connect(&self.socket)?;
+        let (greeting, commands) = connect(&self.socket, PATIENCE)?;
         Gate::joined(greeting, commands, &self.socket, &self.mount_point)
     }
 }
@@ -61,9 +61,14 @@ impl Gate {
         }
     }
 
-    /// The gate that an earlier agent left running, unless it speaks another protocol.
+    /// The gate that an earlier agent left running, unless it hangs or speaks another protocol.
     pub fn rejoin(socket: &Path, mount_point: &Path) -> Option<Self> {
-        let (greeting, commands) = connect(socket).ok()?;
+        let greeted = connect(socket, PATIENCE);
+        if greeted.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            warn!("the gate does not answer; replacing it");
+            Helper::Gate { mount_point }.kill_all();
+        }
+        let (greeting, commands) = greeted.ok()?;
         let version = greeting.version;
         let gate = Self::joined(greeting, commands, socket, mount_point).ok()?;
         if version != protocol::VERSION || gate.unavailable.is_some() {
@@ -79,8 +84,8 @@ impl Gate {
         let listener = UnixListener::bind(socket).at(socket)?;
         fs::set_permissions(socket, fs::Permissions::from_mode(0o600))?;
         let (go_ahead, awaited) = UnixStream::pair()?;
-        let child = own_program("gate")
-            .arg(mount_point)
+        let child = Helper::Gate { mount_point }
+            .command()
             .args(private.then_some("--private"))
             .stdin(OwnedFd::from(listener))
             .stdout(OwnedFd::from(awaited))
@@ -95,8 +100,12 @@ impl Gate {
         socket: &Path,
         mount_point: &Path,
     ) -> io::Result<Self> {
-        let server =
-            Server { process: Process::open(greeting.pid)?, socket: socket.to_owned(), commands };
+        let server = Server {
+            process: Process::open(greeting.pid)?,
+            socket: socket.to_owned(),
+            commands,
+            held_rings: greeting.holds_rings,
+        };
         Ok(Self {
             mount_point: mount_point.to_owned(),
             server: Some(server),
@@ -112,6 +121,11 @@ impl Gate {
         self.process().map(Process::pid)
     }
 
+    /// Whether sandboxes waited at the doorbell when we joined.
+    pub fn held_rings(&self) -> bool {
+        self.server.as_ref().is_some_and(|server| server.held_rings)
+    }
+
     pub fn runs_another_program(&self) -> bool {
         let program = |link: &Path| link.metadata().ok().map(|file| (file.dev(), file.ino()));
         self.process().is_some_and(|process| {
@@ -122,7 +136,7 @@ impl Gate {
     /// Passes on each report, and then `None` if the gate dies.
     pub fn listen(&self, relay: impl Fn(Option<Report>) + Send + 'static) -> io::Result<()> {
         let Some(server) = &self.server else { return Ok(()) };
-        let mut stream = connect(&server.socket)?.1.into_inner();
+        let mut stream = connect(&server.socket, PATIENCE)?.1.into_inner();
         stream.write_all(&protocol::line(&Command::Listen)?)?;
         stream.set_nonblocking(true)?;
         let mut lines =
@@ -243,20 +257,14 @@ impl Server {
     }
 }
 
-/// This very program, even if its file has been replaced.
-pub(super) fn own_program(subcommand: &str) -> std::process::Command {
-    let mut command = std::process::Command::new("/proc/self/exe");
-    command.arg0("buildgovernor").arg(subcommand).env_clear().current_dir("/");
-    command
+pub(super) fn is_listening(socket: &Path, patience: Duration) -> bool {
+    connect(socket, patience).is_ok()
 }
 
-pub(super) fn is_listening(socket: &Path) -> bool {
-    connect(socket).is_ok()
-}
-
-/// Rings for the sandbox with this first process, and returns whether it may go on.
-pub(super) fn ring(socket: &Path, pid: u32) -> io::Result<bool> {
-    let (_, mut gate) = connect(socket)?;
+/// Rings for the sandbox with this first process, and returns whether it may go on. The gate must
+/// greet within `patience`.
+pub(super) fn ring(socket: &Path, pid: u32, patience: Duration) -> io::Result<bool> {
+    let (_, mut gate) = connect(socket, patience)?;
     gate.get_ref().set_read_timeout(Some(GRACE + PATIENCE))?;
     gate.get_mut().write_all(&protocol::line(&Command::Ring { pid })?)?;
     let mut verdict = String::new();
@@ -264,9 +272,9 @@ pub(super) fn ring(socket: &Path, pid: u32) -> io::Result<bool> {
     Ok(serde_json::from_str(&verdict)?)
 }
 
-fn connect(socket: &Path) -> io::Result<(Greeting, BufReader<UnixStream>)> {
+fn connect(socket: &Path, patience: Duration) -> io::Result<(Greeting, BufReader<UnixStream>)> {
     let stream = UnixStream::connect(socket).at(socket)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(patience))?;
     stream.set_write_timeout(Some(PATIENCE))?;
     let mut reader = BufReader::new(stream);
     let mut line = String::new();

@@ -4,10 +4,12 @@
 //! of the agent. `link` is the agent's end. The server decides nothing: it shows what it is told
 //! to, and reports what builds do.
 
+mod helpers;
 mod link;
 mod protocol;
 mod server;
 
+pub use helpers::Helper;
 pub use link::Gate;
 pub use protocol::{Directory, Entrance, Report};
 pub use server::{detach, is_served, serve, stand_in};

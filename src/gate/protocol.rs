@@ -15,12 +15,14 @@ pub(super) const VERSION: u32 = 1;
 /// waiting build's `max-silent-time`.
 pub(super) const GRACE: Duration = Duration::from_secs(15);
 
-/// The gate's first line on each connection. Its shape never changes.
+/// The gate's first line on each connection. Every version must be able to read it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Greeting {
     pub version: u32,
     pub pid: u32,
     pub mount_error: Option<String>,
+    #[serde(default)]
+    pub holds_rings: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use rustix::process::{Signal, kill_process};
 
-use crate::harness::{Guest::Current, cases};
+use crate::harness::{Guest::Current, Guest::Old, cases};
 use crate::kit::Via::{Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::bus::Transport::System;
@@ -18,6 +18,10 @@ cases![
     all_three_killed,
     a_remount_that_was_cut_short_is_finished.only(Current),
     upgrade.only(Current),
+    upgrade_spares_a_sandbox_at_the_doorbell.only(Old),
+    a_gate_that_hung_meanwhile_is_replaced.only(Current),
+    a_gate_that_cannot_mount_leaves_no_dead_one.only(Current),
+    it_starts_over_a_stand_in_that_it_has_no_record_of.only(Current),
     build_daemon_restarts.only(Current),
     it_starts_over_a_cgroup_left_behind.only(Current),
     a_failed_start_leaves_no_dead_gate.only(Current),
@@ -74,14 +78,63 @@ fn upgrade() {
     let mut gate = None;
     builds_survive(|| {
         gate = agent::process("gate");
-        sh("cd /usr/local/bin; cp buildgovernor next; mv next buildgovernor
-            systemctl restart buildgovernor.service");
+        replace_program();
+        sh("systemctl restart buildgovernor.service");
     });
     assert_eq!(agent::process("gate"), gate);
     agent::wait_for("it is idle", Status::is_idle);
     sh("systemctl restart buildgovernor.service");
     assert_ne!(agent::process("gate"), gate);
     Nix.running("newest", "mem:64M").finish();
+}
+
+fn replace_program() {
+    sh("cd /usr/local/bin; cp buildgovernor next; mv next buildgovernor");
+}
+
+/// This kernel would fail the sandbox if its gate were replaced.
+fn upgrade_spares_a_sandbox_at_the_doorbell() {
+    agent::offer(USUAL_OFFER);
+    nix::restart_daemon_if_stale();
+    replace_program();
+    sh("systemctl stop buildgovernor.service");
+    let mut held = Nix.submit("held", "mem:64M");
+    agent::wait_for_ring();
+    sh("systemctl start buildgovernor.service");
+    held.wait_until_running();
+    held.finish();
+    agent::wait_for("it is idle", Status::is_idle);
+    sh("systemctl restart buildgovernor.service");
+}
+
+fn a_gate_that_hung_meanwhile_is_replaced() {
+    builds_survive(|| {
+        let gate = agent::process("gate").unwrap();
+        sh("systemctl stop buildgovernor.service");
+        kill_process(gate, Signal::STOP).unwrap();
+        sh("systemctl start buildgovernor.service");
+        assert!(!agent::processes("gate").contains(&gate));
+    });
+}
+
+fn a_gate_that_cannot_mount_leaves_no_dead_one() {
+    agent::offer(USUAL_OFFER);
+    nix::restart_daemon_if_stale();
+    sh("mv /dev/fuse /dev/fuse.away");
+    kill_process(agent::process("gate").unwrap(), Signal::KILL).unwrap();
+    wait_until("it is said", || attempt("buildgovernor status").stdout.contains("/dev/fuse"));
+    sh("mv /dev/fuse.away /dev/fuse");
+    Nix.running("ungoverned", "").finish();
+    Run.running("governed", "mem:64M").finish();
+    sh("systemctl restart buildgovernor.service");
+}
+
+fn it_starts_over_a_stand_in_that_it_has_no_record_of() {
+    agent::offer(USUAL_OFFER);
+    sh("systemctl stop buildgovernor.service; rm /run/buildgovernor/state/host.json");
+    kill_process(agent::process("gate").unwrap(), Signal::KILL).unwrap();
+    sh("systemctl start buildgovernor.service");
+    Run.running("first", "mem:64M").finish();
 }
 
 fn build_daemon_restarts() {
@@ -267,7 +320,7 @@ fn a_held_sandbox_blocks_no_other_path() {
     kill_process(daemon, Signal::STOP).unwrap();
     sh("echo 2 >/proc/sys/vm/drop_caches");
     let mut held = Nix.submit("held", "");
-    wait_until("it rings", || attempt("grep -qs request_wait_answer /proc/[0-9]*/wchan").code == 0);
+    agent::wait_for_ring();
     sh("stat /run/buildgovernor/gate/grants");
     kill_process(daemon, Signal::CONT).unwrap();
     held.wait_until_running();

@@ -5,10 +5,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::harness::Guest::{Current, Old};
 use crate::harness::cases;
 use crate::kit::Via::Nix;
-use crate::kit::agent::{self, USUAL_OFFER};
+use crate::kit::agent::{self, USUAL_OFFER, wait_for_ring};
 use crate::kit::guix::Declared::Features;
 use crate::kit::guix::{self, Kind};
-use crate::kit::{Build, MIB, attempt, cgroups, nix, sh, wait_until};
+use crate::kit::{Build, MIB, cgroups, nix, sh, wait_until};
 
 cases![
     sandbox_waits_for_the_next_gate,
@@ -40,10 +40,6 @@ impl Drop for StoppedAgent {
 fn kill_gate() {
     kill_process(agent::process("gate").unwrap(), Signal::KILL).unwrap();
     wait_until("it is gone", || agent::process("gate").is_none());
-}
-
-fn wait_for_ring() {
-    wait_until("it rings", || attempt("grep -qs request_wait_answer /proc/[0-9]*/wchan").code == 0);
 }
 
 fn assert_governed(mut build: Build) {

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Status, command_lines, nix, sh, wait_until};
+use super::{Status, attempt, command_lines, nix, sh, wait_until};
 
 pub const CONFIG: &str = "/etc/buildgovernor/config.toml";
 
@@ -125,6 +125,12 @@ pub fn kill(commands: &[&str]) {
         commands.iter().all(|command| process(command).is_some_and(|new| !old.contains(&new)))
     });
     wait_for("they serve", |_| Path::new(GRANTS).exists());
+}
+
+/// Until a sandbox is held at the doorbell.
+#[track_caller]
+pub fn wait_for_ring() {
+    wait_until("it rings", || attempt("grep -qs request_wait_answer /proc/[0-9]*/wchan").code == 0);
 }
 
 #[track_caller]

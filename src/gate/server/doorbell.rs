@@ -29,6 +29,10 @@ impl Doorbell {
         }
     }
 
+    pub fn holds_rings(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     pub fn has_caught(&self, pid: u32) -> bool {
         self.last_caught.as_ref().is_some_and(|caught| caught.pid() == pid && caught.is_alive())
     }

@@ -53,16 +53,16 @@ pub async fn serve(mount_point: &Path, private: bool) -> io::Result<()> {
 
     let (shared, finished) = (Arc::new(Shared::default()), Arc::new(Notify::new()));
     let mounted = start_file_system(mount_point, socket, &shared, finished.clone());
-    let greeting = protocol::line(&Greeting {
-        version: protocol::VERSION,
-        pid: std::process::id(),
-        mount_error: mounted.as_ref().err().map(io::Error::to_string),
-    })?;
+    let mount_error: Option<String> = mounted.as_ref().err().map(io::Error::to_string);
+    if mount_error.is_some() {
+        // The last gate's mount would fail every build once its stand-in has left.
+        detach(mount_point);
+    }
     let mut stand_in = mounted.ok().flatten();
     doorbell::agent_left(&shared);
     let hung_up = private.then(|| finished.clone());
     tokio::select! {
-        error = accept(&listener, &greeting, &shared, hung_up) => return Err(error),
+        error = accept(&listener, mount_error, &shared, hung_up) => return Err(error),
         Some(never) = async { Some(stand_in.as_mut()?.keep(&shared).await) } => match never {},
         _ = terminated.recv() => {}
         () = finished.notified() => return Ok(()),
@@ -91,7 +91,7 @@ fn start_file_system(
         fuser::SessionACL::All,
         fuser::Config::default(),
     )?;
-    let stand_in = socket.map(|socket| StandIn::start(device, socket)).transpose()?;
+    let stand_in = socket.map(|socket| StandIn::start(device, socket));
     mount::attach(&tree, mount_point).at(mount_point)?;
     std::thread::Builder::new().name("fuse".to_owned()).spawn(move || {
         if let Err(error) = session.run() {
@@ -104,7 +104,7 @@ fn start_file_system(
 
 async fn accept(
     listener: &UnixListener,
-    greeting: &[u8],
+    mount_error: Option<String>,
     shared: &Arc<Shared>,
     hung_up: Option<Arc<Notify>>,
 ) -> io::Error {
@@ -113,7 +113,13 @@ async fn accept(
             Ok((stream, _)) => stream,
             Err(error) => return error,
         };
-        let (shared, hung_up, greeting) = (shared.clone(), hung_up.clone(), greeting.to_vec());
+        let greeting = Greeting {
+            version: protocol::VERSION,
+            pid: std::process::id(),
+            mount_error: mount_error.clone(),
+            holds_rings: shared.lock().doorbell.holds_rings(),
+        };
+        let (shared, hung_up) = (shared.clone(), hung_up.clone());
         tokio::spawn(async move {
             if let Err(error) = converse(stream, &greeting, &shared).await {
                 warn!("the gate lost the agent: {error}");
@@ -123,9 +129,13 @@ async fn accept(
     }
 }
 
-async fn converse(mut stream: UnixStream, greeting: &[u8], shared: &Arc<Shared>) -> io::Result<()> {
+async fn converse(
+    mut stream: UnixStream,
+    greeting: &Greeting,
+    shared: &Arc<Shared>,
+) -> io::Result<()> {
     let (reader, mut writer) = stream.split();
-    writer.write_all(greeting).await?;
+    writer.write_all(&protocol::line(greeting)?).await?;
     let mut lines = BufReader::new(reader).lines();
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line)? {

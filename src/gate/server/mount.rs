@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
+use std::sync::mpsc::channel;
+use std::time::Duration;
 
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, UnmountFlags, fsconfig_create, fsconfig_set_flag,
@@ -14,6 +16,7 @@ use crate::gate::FILE_SYSTEM_TYPE;
 use crate::host::{self, AtPath, Process};
 
 const FUSE_SUPER_MAGIC: rustix::fs::FsWord = 0x6573_5546;
+const PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) fn open_device() -> io::Result<File> {
     let fuse = Path::new("/dev/fuse");
@@ -56,5 +59,9 @@ pub fn detach(mount_point: &Path) {
 
 /// Whether a gate, or the stand-in of one that has died, answers there.
 pub fn is_served(mount_point: &Path) -> bool {
-    rustix::fs::statfs(mount_point).is_ok_and(|it| it.f_type == FUSE_SUPER_MAGIC)
+    let ((answer, answered), path) = (channel::<bool>(), mount_point.to_owned());
+    let ask =
+        move || answer.send(rustix::fs::statfs(path).is_ok_and(|it| it.f_type == FUSE_SUPER_MAGIC));
+    // A server that hangs would hold the asker for ever.
+    std::thread::Builder::new().spawn(ask).is_ok() && answered.recv_timeout(PATIENCE) == Ok(true)
 }

@@ -22,6 +22,8 @@ use crate::sandbox::is_first_of_its_namespace;
 const HANDOVER: Duration = Duration::from_secs(15);
 const RECHECK: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(10);
+/// A gate that still waits for its cgroup has a socket, but does not greet.
+const GREETING_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Sleeps until the gate dies. Returns once the next has taken over, or the old mount is gone.
 pub fn stand_in(socket: &Path) -> io::Result<()> {
@@ -81,7 +83,7 @@ fn pass_on_rings(device: &File, rung: &Receiver<Question>, socket: &Path, is_ope
                 reply(device, &question);
                 verdict.is_some()
             }
-            Err(RecvTimeoutError::Timeout) => is_listening(socket),
+            Err(RecvTimeoutError::Timeout) => is_listening(socket, GREETING_PATIENCE),
             Err(RecvTimeoutError::Disconnected) => return,
         };
         if has_gate {
@@ -93,7 +95,7 @@ fn pass_on_rings(device: &File, rung: &Receiver<Question>, socket: &Path, is_ope
 
 fn ring_until(socket: &Path, pid: u32, deadline: Duration) -> Option<bool> {
     loop {
-        match ring(socket, pid) {
+        match ring(socket, pid, deadline.saturating_sub(host::now()).max(GREETING_PATIENCE)) {
             Err(_) if host::now() < deadline => std::thread::sleep(RETRY),
             outcome => return outcome.ok(),
         }

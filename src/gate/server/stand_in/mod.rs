@@ -12,7 +12,6 @@ mod wire;
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -23,7 +22,7 @@ use tracing::warn;
 
 use super::state::{Shared, State};
 use crate::config::WhenStopped;
-use crate::gate::link::own_program;
+use crate::gate::Helper;
 pub use duty::stand_in;
 
 /// One that keeps failing is started no more often than this.
@@ -33,12 +32,12 @@ pub(super) struct StandIn {
     device: File,
     /// Where every gate listens.
     socket: PathBuf,
-    process: Child,
+    process: Option<Child>,
 }
 
 impl StandIn {
-    pub fn start(device: File, socket: PathBuf) -> io::Result<Self> {
-        Ok(Self { process: spawn(&device, &socket)?, device, socket })
+    pub fn start(device: File, socket: PathBuf) -> Self {
+        Self { process: spawn(&device, &socket), device, socket }
     }
 
     /// Keeps one alive and informed.
@@ -47,24 +46,24 @@ impl StandIn {
             let turn = tokio::time::sleep(SHORTEST_TURN);
             self.inform_until_it_ends(shared).await;
             turn.await;
-            match spawn(&self.device, &self.socket) {
-                Ok(process) => self.process = process,
-                Err(error) => warn!("cannot start another stand-in for the gate: {error}"),
-            }
+            self.process = spawn(&self.device, &self.socket);
         }
     }
 
     pub async fn dismiss(&mut self) {
-        let _ = self.process.kill().await;
+        if let Some(process) = &mut self.process {
+            let _ = process.kill().await;
+        }
     }
 
     async fn inform_until_it_ends(&mut self, shared: &Shared) {
-        let Some(mut input) = self.process.stdin.take() else { return };
+        let Some(process) = &mut self.process else { return };
+        let Some(mut input) = process.stdin.take() else { return };
         let mut told = WhenStopped::default();
         loop {
             let news = move |state: &mut State| Some(state.when_stopped).filter(|it| *it != told);
             tokio::select! {
-                _ = self.process.wait() => return,
+                _ = process.wait() => return,
                 setting = shared.wait_for(news) => told = setting,
             }
             let _ = input.write_u8(u8::from(told == WhenStopped::Closed)).await;
@@ -72,7 +71,11 @@ impl StandIn {
     }
 }
 
-fn spawn(device: &File, socket: &Path) -> io::Result<Child> {
-    let mut command = tokio::process::Command::from(own_program("stand-in"));
-    command.arg(socket).stdin(Stdio::piped()).stdout(device.try_clone()?).spawn()
+fn spawn(device: &File, socket: &Path) -> Option<Child> {
+    let mut command = tokio::process::Command::from(Helper::StandIn { socket }.command());
+    device
+        .try_clone()
+        .and_then(|device| command.stdin(Stdio::piped()).stdout(device).spawn())
+        .inspect_err(|error| warn!("cannot start a stand-in for the gate: {error}"))
+        .ok()
 }

@@ -1,0 +1,47 @@
+//! Starting the gate and its stand-in, and finding those that cannot say who they are.
+
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use rustix::process::Signal;
+
+use crate::host::Process;
+
+const PROGRAM: &str = "buildgovernor";
+
+#[derive(Clone, Copy)]
+pub enum Helper<'a> {
+    Gate { mount_point: &'a Path },
+    StandIn { socket: &'a Path },
+}
+
+impl Helper<'_> {
+    /// This very program, even if its file has been replaced.
+    pub(super) fn command(self) -> Command {
+        let (mut command, (subcommand, path)) = (Command::new("/proc/self/exe"), self.arguments());
+        command.arg0(PROGRAM).arg(subcommand).arg(path).env_clear().current_dir("/");
+        command
+    }
+
+    /// Spares those of other users, and those in containers, where the path means another.
+    pub fn kill_all(self) {
+        let (subcommand, path) = self.arguments();
+        let words = [PROGRAM.as_bytes(), subcommand.as_bytes(), path.as_os_str().as_bytes(), b""];
+        let command_line: Vec<u8> = words.join(&0);
+        let (user, mounts) = (rustix::process::getuid(), Path::new("/proc/self/ns/mnt"));
+        Process::all()
+            .filter(|it| it.status().is_ok_and(|status| status.ruid == user.as_raw()))
+            .filter(|it| it.proc_path("ns/mnt").read_link().ok() == mounts.read_link().ok())
+            .filter(|it| it.read("cmdline").is_ok_and(|line| line == command_line))
+            .for_each(|it| it.signal(Signal::KILL));
+    }
+
+    fn arguments(&self) -> (&'static str, &Path) {
+        match self {
+            Self::Gate { mount_point } => ("gate", mount_point),
+            Self::StandIn { socket } => ("stand-in", socket),
+        }
+    }
+}
