@@ -45,7 +45,9 @@ fn two_clients_never_overfill_the_server() {
     let mut most = 0;
     while !clients.iter_mut().all(|(_, make)| make.has_exited()) {
         let compilers = sh("ps -ww -o cgroup:200= -C cc1,as || true");
-        assert!(compilers.lines().all(|cgroup| cgroup.contains("/builds/")), "{compilers}");
+        // ps has a dash for one that ended as it looked.
+        let mut cgroups = compilers.lines().filter(|cgroup| cgroup.trim() != "-");
+        assert!(cgroups.all(|cgroup| cgroup.contains("/builds/")), "{compilers}");
         let granted =
             agent::status().grants.iter().filter(|grant| grant.state == "granted").count();
         most = most.max(granted);
