@@ -30,10 +30,11 @@ impl Helper<'_> {
         let (subcommand, path) = self.arguments();
         let words = [PROGRAM.as_bytes(), subcommand.as_bytes(), path.as_os_str().as_bytes(), b""];
         let command_line: Vec<u8> = words.join(&0);
-        let (user, mounts) = (rustix::process::getuid(), Path::new("/proc/self/ns/mnt"));
+        let (user, mounts) =
+            (rustix::process::getuid(), std::fs::read_link("/proc/self/ns/mnt").ok());
         Process::all()
             .filter(|it| it.status().is_ok_and(|status| status.ruid == user.as_raw()))
-            .filter(|it| it.proc_path("ns/mnt").read_link().ok() == mounts.read_link().ok())
+            .filter(|it| it.proc_path("ns/mnt").read_link().ok() == mounts)
             .filter(|it| it.read("cmdline").is_ok_and(|line| line == command_line))
             .for_each(|it| it.signal(Signal::KILL));
     }

@@ -150,9 +150,8 @@ impl Chaos {
     fn check_what_runs(&self) -> Vec<(usize, String, Pid)> {
         let mut running = Vec::new();
         let mut admitted = Vec::new();
-        for (pid, line) in command_lines() {
-            let Some((_, name)) = line.split_once("probe Linger ") else { continue };
-            let is_its = |job: &Job| job.builds.get(name).is_some_and(|it| *it < Stage::Released);
+        for (pid, name) in builders() {
+            let is_its = |job: &Job| job.builds.get(&name).is_some_and(|it| *it < Stage::Released);
             let Some(index) = self.jobs.iter().position(|job| !job.is_doomed && is_its(job)) else {
                 continue;
             };
@@ -167,7 +166,7 @@ impl Chaos {
                 // It must be caught and admitted before it may end.
                 continue;
             }
-            running.push((index, name.to_owned(), pid));
+            running.push((index, name, pid));
         }
         // These were all running at once, since each was admitted before and is still alive.
         admitted.retain(|(_, pid, _)| is_alive(*pid));
@@ -237,13 +236,8 @@ impl Chaos {
     }
 
     fn end_orphans(&self) {
-        for (pid, line) in command_lines() {
-            if line
-                .split_once("probe Linger ")
-                .is_some_and(|(_, name)| self.orphans.iter().any(|it| it == name))
-            {
-                let _ = kill_process(pid, Signal::USR1);
-            }
+        for (pid, _) in builders().filter(|(_, name)| self.orphans.contains(name)) {
+            let _ = kill_process(pid, Signal::USR1);
         }
     }
 
@@ -279,6 +273,12 @@ fn start_client(kind: &str, names: &[String], needs: &[String]) -> Process {
             )
         }
     }
+}
+
+/// Those that have started, with their builds' names.
+fn builders() -> impl Iterator<Item = (Pid, String)> {
+    command_lines()
+        .filter_map(|(pid, line)| Some((pid, line.split_once("probe Linger ")?.1.to_owned())))
 }
 
 fn is_alive(pid: Pid) -> bool {
