@@ -6,6 +6,7 @@ mod kernel_log;
 mod mounts;
 mod path_watch;
 mod process;
+mod signals;
 mod vitals;
 
 use std::fs::{self, File};
@@ -29,6 +30,7 @@ pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;
 pub use process::{Process, ProcessIdentity, is_busy, private_memory, stat_of};
+pub use signals::is_signalled;
 pub use vitals::Vitals;
 
 const USUAL_PID_MAX: u64 = 32_768;

@@ -4,12 +4,13 @@ use crate::harness::cases;
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::drm::{self, GPUS};
-use crate::kit::{Build, MIB, cgroups, wait_until};
+use crate::kit::{Build, MIB, cgroups, sh, wait_until};
 
 cases![
     builds_overlap_only_outside_the_group(Nix, Run),
     unit_is_held_back_while_it_is_still_open(Nix, Run),
     killed_member_frees_the_unit,
+    wait_outlasts_a_pause,
     undeclared_group_is_an_error(Nix, Run),
     run_holds_the_group_for_one_command,
     run_is_in_the_group_throughout,
@@ -83,6 +84,19 @@ fn killed_member_frees_the_unit() {
     member.kill();
     next.end().succeeded();
     next.sh(&use_gpu());
+    next.finish();
+}
+
+fn wait_outlasts_a_pause() {
+    offer_one_gpu();
+    let [mut member, mut next] = ["member", "next"].map(|name| Run.running(name, "test.gpu:1"));
+    member.enter_group("test");
+    next.begin("probe open $gate/groups/test");
+    next.client.wait_for_log("buildgovernor: waiting for");
+    sh("buildgovernor pause next; buildgovernor resume next");
+    next.assert_blocked();
+    member.finish();
+    next.end().succeeded();
     next.finish();
 }
 

@@ -1,14 +1,15 @@
 //! A device whose every handle is counted, with a real pseudo-terminal behind it.
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
-use crate::kit::{Build, DENIED, Terminal, agent};
+use crate::kit::{Build, DENIED, Terminal, agent, sh};
 
 cases![
     data_and_settings_pass_both_ways(Nix, Run),
     third_open_waits_for_a_close(Nix, Run),
     third_open_waits_for_a_kill(Nix, Run),
     blocked_callers_can_be_killed,
+    read_outlasts_a_pause_and_a_stop.only(Current),
     usual_path_is_proxied_in_a_sandbox,
     real_node_is_denied_under_run,
 ];
@@ -80,6 +81,27 @@ fn blocked_callers_can_be_killed() {
     wait_for_handles(0);
     terminal.send("whole\n");
     assert_eq!(build.sh(&format!("head -n 1 5<>{NODE} <{NODE}")), "whole");
+    build.finish();
+}
+
+fn read_outlasts_a_pause_and_a_stop() {
+    let (mut terminal, mut build) = holder_of_two_handles(Run);
+    let disturb_reader = |build: &mut Build| {
+        build.begin(&format!("probe read {NODE}"));
+        build.assert_blocked();
+        wait_for_handles(1);
+        sh("buildgovernor pause holder; buildgovernor resume holder
+            reader=$(pgrep -f '^probe read'); kill -STOP $reader; kill -CONT $reader");
+        build.assert_blocked();
+    };
+    disturb_reader(&mut build);
+    terminal.send("late\n");
+    build.end().succeeded().said("late");
+
+    // The kernel has reported its one interruption, and a signal must still end the wait.
+    disturb_reader(&mut build);
+    sh("pkill -f '^probe read'");
+    build.end().exited(143);
     build.finish();
 }
 

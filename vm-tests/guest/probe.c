@@ -210,6 +210,13 @@ static void watch_writes(char **arguments) {
 /* open NODE */
 static void open_only(char **arguments) { open_node(arguments[0]); }
 
+/* read NODE: prints what one read gives, and does not try again after EINTR as busybox would. */
+static void read_once(char **arguments) {
+    char text[64];
+    int length = must(read(open_node(arguments[0]), text, sizeof text), "read");
+    printf("%.*s", length, text);
+}
+
 /* open-nonblocking NODE */
 static void open_nonblocking(char **arguments) {
     must(open(arguments[0], O_RDWR | O_NOCTTY | O_NONBLOCK), arguments[0]);
@@ -291,6 +298,7 @@ static const struct {
     {"poll", 2, poll_input},   {"kvm", 1, kvm},
     {"time-kvm", 2, time_kvm}, {"drm", 1, drm},
     {"keep-vm", 1, keep_vm},   {"time-echo", 3, time_echo},
+    {"read", 1, read_once},
 };
 
 int main(int argc, char **argv) {

@@ -3,12 +3,16 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fuser::{Errno, FileHandle, FopenFlags, ReplyOpen, Request, RequestId};
 use tokio::sync::oneshot;
 
 use super::{groups, proxy};
-use crate::host::lock;
+use crate::host::{is_signalled, lock};
+
+/// The kernel reports only the first interruption of a request, so later signals are looked for.
+const SIGNAL_POLL: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(super) enum OpenFile {
@@ -25,9 +29,11 @@ pub(super) struct OpenFiles {
     interruptible: Mutex<HashMap<RequestId, oneshot::Sender<()>>>,
 }
 
-/// Ends a wait when its caller gets a signal.
+/// Ends a wait when its caller gets a signal. The kernel also reports a freeze or a stop as an
+/// interruption, and a program expects no error from those.
 pub(super) struct Interruption {
-    signalled: oneshot::Receiver<()>,
+    interrupted: oneshot::Receiver<()>,
+    thread: u32,
     files: Arc<OpenFiles>,
     request: RequestId,
 }
@@ -40,7 +46,14 @@ impl Interruption {
         tokio::select! {
             biased;
             outcome = work => outcome.map_err(Into::into),
-            _ = &mut self.signalled => Err(Errno::EINTR),
+            () = self.signalled() => Err(Errno::EINTR),
+        }
+    }
+
+    async fn signalled(&mut self) {
+        let _ = (&mut self.interrupted).await;
+        while !is_signalled(self.thread) {
+            tokio::time::sleep(SIGNAL_POLL).await;
         }
     }
 }
@@ -79,9 +92,10 @@ impl OpenFiles {
     }
 
     pub fn interruption(self: &Arc<Self>, request: &Request) -> Interruption {
-        let (signal, signalled) = oneshot::channel::<()>();
-        lock(&self.interruptible).insert(request.request_id(), signal);
-        Interruption { signalled, files: self.clone(), request: request.request_id() }
+        let (interrupt, interrupted) = oneshot::channel::<()>();
+        let (thread, request) = (request.pid(), request.request_id());
+        lock(&self.interruptible).insert(request, interrupt);
+        Interruption { interrupted, thread, files: self.clone(), request }
     }
 
     pub fn interrupt(&self, request: RequestId) {
