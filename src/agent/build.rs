@@ -92,6 +92,11 @@ pub(super) struct Sharer {
 }
 
 impl Record {
+    /// The user who asked for it, where `uid` may be a daemon's.
+    pub fn requester(&self) -> Option<u32> {
+        self.request.as_ref().map(|request| request.turn.user)
+    }
+
     /// Takes as long wherever the first difference is.
     pub fn has_token(&self, offered: &str) -> bool {
         let difference = |own: &String| {

@@ -202,7 +202,8 @@ impl Agent {
         self.observe();
         match self.scheduler.forecast(request.clone()) {
             Ok(None) => Verdict::Now,
-            Ok(Some(wait)) => Verdict::Later(self.describe_wait(&wait, None)),
+            // A dispatcher asks for all of its users, and prints the answer in their logs.
+            Ok(Some(wait)) => Verdict::Later(self.describe_wait(&wait, None, None)),
             Err(misfit) => Verdict::Never(misfit.to_string()),
         }
     }

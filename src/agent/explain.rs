@@ -83,16 +83,23 @@ impl Agent {
         if let Some(uid) = build.record.paused_by {
             return Some(format!("paused by user {uid}; `buildgovernor resume {id}` continues it"));
         }
+        let reader = build.record.requester();
         if let Some((hold, _)) = build.relief.hold {
-            return Some(self.describe_hold(hold, build.meter.sample.peak_bytes));
+            return Some(self.describe_hold(hold, build.meter.sample.peak_bytes, reader));
         }
         match self.scheduler.waits_for_groups(id).next() {
-            Some((group, wait)) => Some(self.describe_wait(&wait, Some(group))),
-            None => Some(self.describe_wait(&self.scheduler.wait_for_admission(id)?, None)),
+            Some((group, wait)) => Some(self.describe_wait(&wait, Some(group), reader)),
+            None => Some(self.describe_wait(&self.scheduler.wait_for_admission(id)?, None, reader)),
         }
     }
 
-    pub(super) fn describe_wait(&self, wait: &Wait, group: Option<&str>) -> String {
+    /// For the log of the user `reader`, or else of anyone.
+    pub(super) fn describe_wait(
+        &self,
+        wait: &Wait,
+        group: Option<&str>,
+        reader: Option<u32>,
+    ) -> String {
         let prefix = group.map_or(String::new(), |group| format!("{group}."));
         let word = |name: &str| {
             let about = if wait.estimated.iter().any(|estimated| estimated == name) {
@@ -106,12 +113,15 @@ impl Agent {
         let obstacle = match &wait.obstacle {
             Obstacle::Short(shortages) => join(
                 shortages.iter().map(|short| {
-                    format!("{} ({})", word(&short.name), self.describe_shortage(short))
+                    format!("{} ({})", word(&short.name), self.describe_shortage(short, reader))
                 }),
                 " and ",
             ),
             Obstacle::Behind(older) => {
-                format!("{everything} (kept for {}, which has waited longer)", self.name_of(*older))
+                format!(
+                    "{everything} (kept for {}, which has waited longer)",
+                    self.name_of(*older, reader)
+                )
             }
             Obstacle::Drained => "`buildgovernor undrain` (the host is drained)".to_owned(),
             Obstacle::Unsafe => format!("{everything} (kept for the groups of running builds)"),
@@ -136,13 +146,13 @@ impl Agent {
         format!("waiting for {obstacle}; {} in line{expected}", ordinal(wait.place))
     }
 
-    fn describe_hold(&self, hold: Hold, size: u64) -> String {
+    fn describe_hold(&self, hold: Hold, size: u64, reader: Option<u32>) -> String {
         let plan = self.scheduler.plan();
         let pool = spell_rounded(MEM, self.pool_memory().unwrap_or(plan.pool_bytes));
         let why = match hold {
             Hold::Behind(leader) => format!(
                 "so that {} has room to finish in a pool of mem:{pool}",
-                self.name_of(leader)
+                self.name_of(leader, reader)
             ),
             Hold::NoRoom if plan.is_squeezed => {
                 "while other programs have the host's memory".to_owned()
@@ -160,7 +170,11 @@ impl Agent {
         self.say(id, format!("it gets {jobs} of {cores} cores, since by its history more would not fit in memory; declare cpu to choose"));
     }
 
-    fn describe_shortage(&self, Shortage { name, free, capacity, holders }: &Shortage) -> String {
+    fn describe_shortage(
+        &self,
+        Shortage { name, free, capacity, holders }: &Shortage,
+        reader: Option<u32>,
+    ) -> String {
         let mut text =
             format!("{} of {} free", spell_rounded(name, *free), spell_rounded(name, *capacity));
         let out_of_service =
@@ -184,7 +198,7 @@ impl Agent {
                 .map(|left| format!(", {} left", roughly(left)));
             format!(
                 "{} holds {}{}",
-                self.name_of(*id),
+                self.name_of(*id, reader),
                 spell_rounded(name, *amount),
                 left.unwrap_or_default()
             )
@@ -197,8 +211,11 @@ impl Agent {
         text
     }
 
-    fn name_of(&self, id: Id) -> &str {
-        self.builds.get(&id).map_or("a build", |build| &build.record.name)
+    /// Logs are published, so one user's says nothing of what another builds.
+    pub(super) fn name_of(&self, id: Id, reader: Option<u32>) -> String {
+        let record = self.builds.get(&id).map(|build| &build.record);
+        let own = record.filter(|record| reader.is_some() && record.requester() == reader);
+        own.map_or_else(|| format!("build {id}"), |record| record.name.clone())
     }
 
     pub(super) fn explain_out_of_memory(

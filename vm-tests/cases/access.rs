@@ -15,6 +15,7 @@ cases![
     member_may_acquire,
     only_root_may_cancel_for_others,
     gate_directory_is_its_owners_alone,
+    log_names_only_its_own_users_builds.only(Current),
     users_own_sandbox_is_not_believed,
     member_cannot_move_or_steer_anothers_process.only(Current),
     build_cannot_reach_anothers_directory_or_token.only(Current),
@@ -61,6 +62,19 @@ fn only_root_may_cancel_for_others() {
     roots.finish();
     sh(&cancel("members"));
     members.outcome().failed();
+}
+
+fn log_names_only_its_own_users_builds() {
+    agent::offer(USUAL_OFFER);
+    let (members, roots) = (members_build(), Run.running("roots", "mem:256M"));
+    let anonymous = format!("build {} holds 64M", agent::status().grant("members").id);
+    let waiter = Nix.waiting("waiter", "mem:512M");
+    let refusal = sh(&format!("busctl call {GOVERNOR} {ROOT} {GOVERNOR} Fits as 1 mem:512M"));
+    assert!(refusal.contains(&anonymous) && !refusal.contains("roots"));
+    members.finish();
+    roots.finish();
+    let log = waiter.finish().said("roots holds 256M").said(&anonymous).stderr;
+    assert!(!log.contains("members"));
 }
 
 fn gate_directory_is_its_owners_alone() {
