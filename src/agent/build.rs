@@ -97,6 +97,17 @@ impl Record {
         self.request.as_ref().map(|request| request.turn.user)
     }
 
+    /// Puts its times on a clock that is `lag` behind the one that they were read from.
+    pub fn set_back(&mut self, lag: Duration) {
+        let mut moments: Vec<&mut Duration> = vec![&mut self.arrived];
+        moments.extend(self.holding.as_mut().map(|holding| &mut holding.since));
+        if let Some(Request { turn, expires, .. }) = &mut self.request {
+            turn.rank = turn.rank.saturating_sub_unsigned(lag.as_micros() as u64);
+            moments.extend(expires.iter_mut().chain([&mut turn.arrived]));
+        }
+        moments.into_iter().for_each(|moment| *moment = moment.saturating_sub(lag));
+    }
+
     /// Takes as long wherever the first difference is.
     pub fn has_token(&self, offered: &str) -> bool {
         let difference = |own: &String| {

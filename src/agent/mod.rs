@@ -184,8 +184,12 @@ impl Agent {
         loop {
             self.announce_changes();
             let interval = if self.builds.is_empty() { IDLE_TICK } else { BUSY_TICK };
-            let expiries =
-                [self.scheduler.next_expiry(), self.store.host().overrides.next_expiry()];
+            let overrides_left = (self.store.host().overrides.next_expiry())
+                .map(|end| end.saturating_sub(host::uptime()));
+            let expiries = [
+                self.scheduler.next_expiry(),
+                overrides_left.map(|left| host::now().saturating_add(left)),
+            ];
             let next_tick =
                 expiries.into_iter().flatten().fold(last_tick + interval, Duration::min);
             let next_nudge = if self.needs_nudging() { last_nudge + NUDGE } else { next_tick };

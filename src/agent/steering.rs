@@ -130,7 +130,7 @@ impl Agent {
     }
 
     pub(super) fn expire_overrides(&mut self) {
-        let now = host::now();
+        let now = host::uptime();
         for name in self.store.host().overrides.expired(now) {
             self.store.update_host(|host| host.overrides.end_passing(&name));
             self.refresh_offer();
@@ -206,7 +206,7 @@ impl Agent {
             Denial::Busy(format!("{} does not fit now: {why}", join(in_force.words(), ",")))
         })?;
 
-        let described = overrides.describe(host::now());
+        let described = overrides.describe(host::uptime());
         if let Some(build) = self.builds.get_mut(&id) {
             (build.record.request, build.record.asked, build.record.overrides) =
                 (Some(request), Some(asked), overrides);
@@ -263,6 +263,7 @@ impl Agent {
     }
 }
 
+/// A person who sets something for eight hours means the clock on the wall.
 fn deadline(lifetime: Option<Duration>) -> Option<Duration> {
-    lifetime.map(|lifetime| host::now().saturating_add(lifetime))
+    lifetime.map(|lifetime| host::uptime().saturating_add(lifetime))
 }

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{FlockOperation, flock};
@@ -19,7 +20,9 @@ use crate::cgroup::Tree;
 use crate::host::{self, AtPath, ProcessIdentity};
 use crate::scheduler::{Id, Overrides};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+/// Its records have times that count the host's sleep.
+const FIRST_VERSION: u32 = 1;
 const HOST_FILE: &str = "host.json";
 /// Ids are taken in blocks, so that most requests need not write `HOST_FILE`.
 const ID_BLOCK: Id = 100;
@@ -67,8 +70,8 @@ impl Store {
             );
         }
         let host_file = directory.join(HOST_FILE);
-        let host: HostRecord =
-            host_file.exists().then(|| read_or_set_aside(&host_file)).flatten().unwrap_or_default();
+        let stored = host_file.exists().then(|| read_or_set_aside(&host_file)).flatten();
+        let host: HostRecord = stored.map(|stored| stored.contents).unwrap_or_default();
         let mut store = Self { directory, last_id: host.ids_taken, host, _lock: lock };
         store.last_id = store.record_files().map(|(id, _)| id).fold(store.last_id, Id::max);
         Ok(store)
@@ -98,8 +101,9 @@ impl Store {
 
     /// Oldest first.
     pub fn records(&self) -> Vec<Record> {
-        let mut records: Vec<Record> =
-            self.record_files().filter_map(|(_, path)| read_or_set_aside(&path)).collect();
+        let slept = host::uptime().saturating_sub(host::now());
+        let stored = self.record_files().filter_map(|(_, path)| read_or_set_aside(&path));
+        let mut records: Vec<Record> = stored.map(|stored| migrate(stored, slept)).collect();
         records.sort_by_key(|record| record.id);
         records
     }
@@ -151,15 +155,24 @@ fn write(path: &Path, contents: &impl Serialize) {
     }
 }
 
-fn read_or_set_aside<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    let read = || -> Result<T> {
+fn migrate(Versioned { version, mut contents }: Versioned<Record>, slept: Duration) -> Record {
+    if version == FIRST_VERSION {
+        contents.set_back(slept);
+    }
+    contents
+}
+
+fn read_or_set_aside<T: DeserializeOwned>(path: &Path) -> Option<Versioned<T>> {
+    let read = || -> Result<Versioned<T>> {
         let stored: Versioned<serde_json::Value> = serde_json::from_slice(&fs::read(path)?)?;
         ensure!(
-            stored.version == VERSION,
-            "it has format {}, and this agent reads {VERSION}",
+            (FIRST_VERSION..=VERSION).contains(&stored.version),
+            "it has format {}, and this agent reads up to {VERSION}",
             stored.version
         );
-        serde_json::from_value(stored.contents).context("its contents are damaged")
+        let contents: T =
+            serde_json::from_value(stored.contents).context("its contents are damaged")?;
+        Ok(Versioned { version: stored.version, contents })
     };
     let aside = path.with_extension("unreadable");
     let set_aside = |error: &anyhow::Error| {
@@ -190,7 +203,11 @@ mod tests {
         ];
         files.iter().for_each(|(name, text)| fs::write(paths.state().join(name), text).unwrap());
         let mut store = Store::open(&paths).unwrap();
-        let records = store.records();
+        let stored = || read_or_set_aside(&store.record_path(7)).unwrap();
+        let after_sleep = migrate(stored(), Duration::from_secs(800));
+        assert_eq!(after_sleep.holding.unwrap().since, Duration::from_secs(15));
+        assert_eq!(after_sleep.request.unwrap().turn.rank, 211_700_005 - 800_000_000);
+        let records = [migrate(stored(), Duration::ZERO)];
         let request = records[0].request.as_ref().unwrap();
         assert_eq!(
             (&request.needs, records[0].memory_offered),
@@ -200,7 +217,9 @@ mod tests {
         store.update_host(|_| ());
         for (name, text) in files {
             let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
-            assert_eq!(json(&fs::read_to_string(paths.state().join(name)).unwrap()), json(text));
+            let mut expected = json(text);
+            expected["version"] = VERSION.into();
+            assert_eq!(json(&fs::read_to_string(paths.state().join(name)).unwrap()), expected);
         }
         assert_eq!(store.next_id(), 101);
     }

@@ -199,7 +199,7 @@ impl Agent {
         Status {
             version: FORMAT,
             host: self.host_view(),
-            overrides: self.store.host().overrides.describe(host::now()),
+            overrides: self.store.host().overrides.describe(host::uptime()),
             daemon_uids: self.daemon_uids(),
             unenforced: self.unenforced(),
             units: units
@@ -304,7 +304,7 @@ impl Agent {
             handles: BTreeMap::new(),
             jobs: build.jobs.as_ref().map_or(0, |jobs| jobs.slots.max(1)),
             paused: record.paused_by.is_some(),
-            overrides: record.overrides.describe(host::now()),
+            overrides: record.overrides.describe(host::uptime()),
             reason: build.fate.clone().or_else(|| self.reason_for_waiting(id)).unwrap_or_default(),
             environment,
             place: 0,

@@ -128,5 +128,5 @@ fn running(name: &str) -> Option<(Process, Duration)> {
     // Rounded up, so that a daemon that started in the same tick as the write is not taken for older.
     let started =
         Duration::from_millis((stat.starttime + 1) * 1000 / procfs::ticks_per_second().max(1));
-    Some((daemon, host::now().saturating_sub(started)))
+    Some((daemon, host::uptime().saturating_sub(started)))
 }

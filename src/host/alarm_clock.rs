@@ -19,7 +19,7 @@ pub struct AlarmClock {
 impl AlarmClock {
     pub fn new() -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = timerfd_create(TimerfdClockId::Boottime, flags)?;
+        let timer = timerfd_create(TimerfdClockId::Monotonic, flags)?;
         Ok(Self { timer: super::register(timer, Interest::READABLE)?, set_for: None })
     }
 

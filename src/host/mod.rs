@@ -35,8 +35,14 @@ pub use vitals::Vitals;
 
 const USUAL_PID_MAX: u64 = 32_768;
 
-/// Time since boot, which means the same to the next agent.
+/// How long the host has been awake since boot, which means the same to the next agent. No build
+/// runs or idles while the host sleeps.
 pub fn now() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
+}
+
+/// Time since boot with the sleep in it, as a person and /proc count.
+pub fn uptime() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }
 
