@@ -30,6 +30,7 @@ mod recovery;
 mod relief;
 mod reservations;
 mod sandboxes;
+mod settings;
 mod site;
 mod steering;
 mod store;
@@ -38,7 +39,6 @@ mod tasks;
 mod view;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -56,12 +56,12 @@ pub use nix_settings::job_slots;
 pub use offer::Resources;
 pub use paths::{Paths, SOCKET_VARIABLE};
 pub use reservations::Booking;
+pub use settings::{ExtraUsers, Settings};
 pub use site::{Mode, PrivateGate, retire};
 pub use subscribers::{Change, SubscriberId};
 pub use view::{GrantFile, GrantView, HostView, State, Status, Story};
 
 use crate::cgroup::{Cgroup, Watcher};
-use crate::config::Config;
 use crate::device::Inventory;
 use crate::history::History;
 use crate::host::{self, KernelLog};
@@ -82,22 +82,6 @@ const NUDGE: Duration = Duration::from_millis(200);
 const PARTS_OF_TIME: u32 = 4;
 /// An agent whose loop stands still for this long dies, so that any init can start another.
 const HANG_SECONDS: u32 = 25;
-
-#[derive(Clone, Debug, Default)]
-pub struct ExtraUsers {
-    pub daemons: Vec<String>,
-    pub acquirers: Vec<String>,
-}
-
-pub struct Settings {
-    pub config: Config,
-    /// As named on the command line.
-    pub config_path: Option<PathBuf>,
-    /// In addition to those in the configuration.
-    pub users: ExtraUsers,
-    pub paths: Paths,
-    pub mode: Mode,
-}
 
 pub struct Agent {
     settings: Settings,
@@ -132,6 +116,7 @@ impl Agent {
     pub async fn start(settings: Settings) -> Result<Self> {
         let resources = Resources::read().context("cannot tell what this host has")?;
         let mut store = Store::open(&settings.paths)?;
+        settings.keep_copy();
         let site = Site::establish(&settings, &mut store).await?;
         let (handle, jobs) = Handle::channel();
         let notified = handle.clone();

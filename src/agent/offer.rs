@@ -8,7 +8,7 @@ use tracing::{error, info, warn};
 
 use super::Agent;
 use crate::cgroup::Cgroup;
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::device::{Discovery, Inventory};
 use crate::feature::{DISK, GIB, Offer};
 use crate::host::{self, PathWatch};
@@ -53,38 +53,34 @@ impl Resources {
 impl Agent {
     /// A configuration that is refused leaves the old one in force.
     pub fn reload(&mut self) {
-        match Config::load(self.settings.config_path.as_deref()) {
-            Ok(config) => {
-                let before = self.scheduler.offered().offer.clone();
-                if config.cgroup != self.settings.config.cgroup {
-                    warn!("a new `cgroup` takes effect at the next boot");
-                }
-                let earlier = std::mem::replace(&mut self.settings.config, config);
-                if earlier.build_control_listen != self.settings.config.build_control_listen {
-                    self.listen_for_build_control_on_tcp();
-                }
-                if earlier.history != self.settings.config.history {
-                    self.history = super::learning::open_history(&self.settings);
-                }
-                self.export_metrics();
-                self.site.gate.configure(&self.site.tree, self.settings.config.when_stopped);
-                self.refresh_offer();
-                let offer = &self.scheduler.offered().offer;
-                let hint = if *offer == before {
-                    ""
-                } else {
-                    "; restart nix-daemon for it to accept new amounts"
-                };
-                info!("reloaded the configuration: offering {offer}{hint}");
-            }
-            Err(refusal) => error!("{refusal}; the old configuration stays in force"),
+        let (earlier, before) =
+            (self.settings.config.clone(), self.scheduler.offered().offer.clone());
+        if let Err(refusal) = self.settings.read_config() {
+            self.settings.refusal = Some(refusal);
+            self.settings.problem().inspect(|problem| error!("{problem}"));
+            return;
         }
+        self.settings.keep_copy();
+        if earlier.cgroup != self.settings.config.cgroup {
+            warn!("a new `cgroup` takes effect at the next boot");
+        }
+        if earlier.build_control_listen != self.settings.config.build_control_listen {
+            self.listen_for_build_control_on_tcp();
+        }
+        if earlier.history != self.settings.config.history {
+            self.history = super::learning::open_history(&self.settings);
+        }
+        self.export_metrics();
+        self.site.gate.configure(&self.site.tree, self.settings.config.when_stopped);
+        self.refresh_offer();
+        let offer = &self.scheduler.offered().offer;
+        let hint =
+            if *offer == before { "" } else { "; restart nix-daemon for it to accept new amounts" };
+        info!("reloaded the configuration: offering {offer}{hint}");
     }
 
     pub(super) fn watch_configuration(&self) {
-        let path: PathBuf =
-            self.settings.config_path.clone().unwrap_or(config::DEFAULT_PATH.into());
-        let path = std::path::absolute(&path).unwrap_or(path);
+        let path: PathBuf = self.settings.config_file();
         // A file that has gone is most likely about to come back. SIGHUP falls back to the defaults.
         let watching = self.on_change(vec![path.clone()], move |agent| {
             if path.is_file() {

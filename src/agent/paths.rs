@@ -63,8 +63,12 @@ impl Paths {
     }
 }
 
-/// That of a standing agent, which outlives the boot.
 pub(super) fn history() -> Option<PathBuf> {
+    Some(lasting_directory()?.join("history.sqlite"))
+}
+
+/// That of a standing agent, which outlives the boot.
+pub(super) fn lasting_directory() -> Option<PathBuf> {
     let named = |variable: &str| {
         std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
     };
@@ -72,5 +76,5 @@ pub(super) fn history() -> Option<PathBuf> {
         true => PathBuf::from("/var/lib"),
         false => named("XDG_STATE_HOME").or_else(|| Some(named("HOME")?.join(".local/state")))?,
     };
-    Some(state.join("buildgovernor/history.sqlite"))
+    Some(state.join("buildgovernor"))
 }

@@ -21,8 +21,9 @@ use crate::host::{self, AtPath};
 pub fn start(arguments: Daemon) -> Result<ExitCode> {
     let Daemon { config, pid_file, daemon_users, acquire_users, command } = arguments;
     let users = ExtraUsers { daemons: daemon_users, acquirers: acquire_users };
-    let (config, config_path) = (Config::load(config.path.as_deref())?, config.path);
+    let config_path = config.path;
     if !command.is_empty() {
+        let config = Config::load(config_path.as_deref())?;
         return serve_privately(config, config_path, users, true, &command);
     }
     logging::start(Level::INFO);
@@ -30,7 +31,7 @@ pub fn start(arguments: Daemon) -> Result<ExitCode> {
     let paths = Paths::own().context(
         "a user's agent needs XDG_RUNTIME_DIR; set it, or start a private one with `daemon -- CMD`",
     )?;
-    let settings = Settings { config, config_path, users, paths, mode: Mode::Standing };
+    let settings = Settings::standing(config_path, users, paths)?;
     block_on(stand(settings, pid_file.as_deref())).map(|()| ExitCode::SUCCESS)
 }
 
@@ -105,7 +106,8 @@ pub fn serve_privately(
     let mode = Mode::Private { gate, command_pid: child.process.pid() };
     raise_descriptor_limit();
     let ending = block_on(async {
-        let mut agent = Agent::start(Settings { config, config_path, users, paths, mode }).await?;
+        let mut agent =
+            Agent::start(Settings::new(config, config_path, users, paths, mode)).await?;
         let handle = agent.handle();
         let serve = async {
             dbus::serve_socket(&socket, handle, dbus::Quotas::default())?;

@@ -71,11 +71,15 @@ fn line_at(bytes: &[u8], offset: usize) -> usize {
 impl Config {
     /// A named file must exist. Without a name, the default file is read if there is one.
     pub fn load(named: Option<&Path>) -> Result<Self, ConfigError> {
+        Self::load_with_text(named).map(|(config, _)| config)
+    }
+
+    pub fn load_with_text(named: Option<&Path>) -> Result<(Self, String), ConfigError> {
         let path = named.unwrap_or(Path::new(DEFAULT_PATH));
         match read_bounded(path) {
-            Ok(bytes) => Self::parse(path, &bytes),
+            Ok(bytes) => Ok((Self::parse(path, &bytes)?, String::from_utf8_lossy(&bytes).into())),
             Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
-                Ok(Self::default())
+                Ok((Self::default(), String::new()))
             }
             Err(error) => Err(ConfigError {
                 path: path.to_owned(),

@@ -44,9 +44,17 @@ fn bad_reload_keeps_the_old_file_in_force() {
 
     let status = agent::status();
     assert_eq!(status.capacity["mem"], 512 * MIB);
-    assert_eq!((agent::pid(), status.features), (pid, features));
+    assert_eq!((agent::pid(), &status.features), (pid, &features));
     Run.running("unharmed", "mem:512M").finish();
-    agent::offer(USUAL_OFFER);
+
+    // The second time, nothing is left in /run, as after a boot.
+    for meanwhile in ["true", "rm /run/buildgovernor/state/last-good-config.json"] {
+        sh(&format!("{meanwhile}; systemctl restart buildgovernor.service"));
+        assert_eq!(agent::status().features, status.features);
+    }
+    attempt("buildgovernor status").said("config.toml:1").said("last good configuration");
+    agent::write_config(USUAL_OFFER, "");
+    wait_until("it is no longer said", || !sh("buildgovernor status").contains("last good"));
 }
 
 fn larger_offer_admits_a_waiting_build() {

@@ -93,11 +93,12 @@ fn it_builds_through_a_restart_and_without_the_agent() {
     sh("systemctl stop buildgovernor.service");
     client(&["after-a-stop"], Nothing, "[ ! -e /dev/buildgovernor ]").wait().succeeded();
 
-    // The state after booting with a bad configuration.
+    // The state after booting with a configuration that has never been good.
     sh(&format!(
         "systemctl stop guix-daemon.service buildgovernor.service
         systemctl stop buildgovernor-builds.scope
         while umount --lazy /run/buildgovernor/gate 2>/dev/null; do :; done
+        rm /run/buildgovernor/state/last-good-config.json /var/lib/buildgovernor/last-good-config.json
         echo 'features = \"mem:0\"' >{}
         systemctl start guix-daemon.service",
         agent::CONFIG

@@ -36,6 +36,7 @@ pub fn reset() {
         while umount --lazy /run/buildgovernor/gate; do :; done
         set -e
         rm -rf /run/buildgovernor /etc/buildgovernor /usr/local/bin/buildgovernor /etc/cdi \\
+            /var/lib/buildgovernor \\
             /run/vm-tests.installed /run/vm-tests.nix-settings {SHARED_DIRECTORY}"
         ),
     )
