@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use zbus::fdo::ConnectionCredentials;
 use zbus::message::{Flags, Type};
 use zbus::{Connection, Message, MessageStream};
@@ -16,7 +16,7 @@ use super::methods::Call;
 use super::objects::signal_for;
 use super::{BUS, Quotas, quota};
 use crate::agent::{Caller, Change, Handle, SubscriberId};
-use crate::host::lock;
+use crate::host::{groups_of, lock};
 
 /// Past this many calls in progress, a socket is not read, and calls from the bus are refused.
 const MAX_SOCKET_CALLS: usize = 16;
@@ -58,10 +58,13 @@ impl Peer {
             )
             .await?;
         let credentials: ConnectionCredentials = reply.body().deserialize()?;
-        let caller = Caller {
-            uid: credentials.unix_user_id().ok_or_else(unknown)?,
-            groups: credentials.unix_group_ids().cloned().unwrap_or_default(),
+        let uid = credentials.unix_user_id().ok_or_else(unknown)?;
+        let groups: Vec<u32> = match credentials.into_unix_group_ids() {
+            Some(groups) => groups,
+            // dbus 1.12 does not tell them. Its own policies go by the user database too.
+            None => spawn_blocking(move || groups_of(uid)).await.map_err(|_| unknown())?,
         };
+        let caller = Caller { uid, groups };
         let mut senders = self.senders();
         if senders.len() >= SENDERS_REMEMBERED {
             senders.clear();

@@ -63,6 +63,15 @@ pub fn uids_of<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<u32> {
         .collect()
 }
 
+/// By the user database. None for a user that it does not have.
+pub fn groups_of(uid: u32) -> Vec<u32> {
+    let look_up = || {
+        let user = nix::unistd::User::from_uid(uid.into()).ok()??;
+        nix::unistd::getgrouplist(&std::ffi::CString::new(user.name).ok()?, user.gid).ok()
+    };
+    look_up().into_iter().flatten().map(|group| group.as_raw()).collect()
+}
+
 pub fn runs_systemd() -> bool {
     sd_notify::booted().unwrap_or(false)
 }
