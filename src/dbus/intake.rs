@@ -1,35 +1,27 @@
-//! Reading from a client of the socket, who may be anyone.
+//! The sockets beneath zbus: a client's, who may be anyone, and the bus's, which passes on what
+//! anyone sends.
 //!
 //! Left to itself, zbus takes an endless handshake and any number of descriptors, and sets aside up
 //! to 128 MiB on the word of a header.
 
-use std::fs::File;
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
 use tokio::io::Interest;
-use tokio::net::UnixStream;
-use tokio::net::unix::OwnedReadHalf;
 use zbus::Message;
-use zbus::connection::socket::{BoxedSplit, ReadHalf, Split};
+use zbus::connection::socket::{BoxedSplit, ReadHalf, Split, WriteHalf};
 use zbus::fdo::ConnectionCredentials;
 
 use super::header::{HEADER_BYTES, bytes_after, has_valid_names};
+use crate::host::{ClientStream, Descriptors};
 
 const MAX_HANDSHAKE_BYTES: usize = 4 << 10;
 const MAX_MESSAGE_BYTES: u64 = 128 << 10;
 const MAX_DESCRIPTORS: usize = 4;
-
-/// What becomes of the descriptors that a client sends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Descriptors {
-    Taken,
-    /// By /dev/null. Even closing a file can hang, if its sender serves its file system.
-    Replaced,
-}
 
 #[derive(Debug)]
 struct Intake {
@@ -40,17 +32,31 @@ struct Intake {
 
 #[derive(Debug)]
 struct Messages {
-    stream: OwnedReadHalf,
+    stream: Arc<ClientStream>,
     descriptors: Descriptors,
-    /// Those of the present message that zbus has not been given, and how many it has had in all.
+    /// Those of the present message that zbus has not been given, and how many more it may have.
     received: Vec<OwnedFd>,
-    count: usize,
+    room: usize,
 }
 
-pub(super) fn limit(stream: UnixStream, uid: u32, descriptors: Descriptors) -> BoxedSplit {
-    let (stream, writer) = stream.into_split();
-    let messages = Messages { stream, descriptors, received: Vec::new(), count: 0 };
-    Split::new(Box::new(Intake { uid, handshake_bytes: 0, messages }), Box::new(writer))
+#[derive(Debug)]
+struct Replies(Arc<ClientStream>);
+
+pub(super) fn of_client(stream: ClientStream, uid: u32, descriptors: Descriptors) -> BoxedSplit {
+    let (messages, replies) = split(stream, descriptors);
+    Split::new(Box::new(Intake { uid, handshake_bytes: 0, messages }), Box::new(replies))
+}
+
+/// The bus has its own limits, and has checked each header.
+pub(super) fn of_bus(stream: ClientStream) -> BoxedSplit {
+    let (messages, replies) = split(stream, Descriptors::Pidfds);
+    Split::new(Box::new(messages), Box::new(replies))
+}
+
+fn split(stream: ClientStream, descriptors: Descriptors) -> (Messages, Replies) {
+    let stream = Arc::new(stream);
+    let replies = Replies(stream.clone());
+    (Messages { stream, descriptors, received: Vec::new(), room: usize::MAX }, replies)
 }
 
 fn past_a_limit() -> io::Error {
@@ -61,13 +67,10 @@ fn past_a_limit() -> io::Error {
 impl ReadHalf for Intake {
     /// For the handshake. It stops at a line's end, so that no part of a message is read here.
     async fn recvmsg(&mut self, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
-        let stream: &UnixStream = self.messages.stream.as_ref();
-        let read_line = || -> io::Result<usize> {
-            let (seen, _) = rustix::net::recv(stream, &mut *buffer, RecvFlags::PEEK)?;
-            let end = memchr::memchr(b'\n', &buffer[..seen]).map_or(seen, |newline| newline + 1);
-            Ok(rustix::io::read(stream, &mut buffer[..end])?)
-        };
-        let length = stream.async_io(Interest::READABLE, read_line).await?;
+        let stream: &ClientStream = &self.messages.stream;
+        let (seen, _) = stream.peek(buffer).await?;
+        let end = memchr::memchr(b'\n', &buffer[..seen]).map_or(seen, |newline| newline + 1);
+        let (length, _) = stream.receive(&mut buffer[..end], Descriptors::None).await?;
         self.handshake_bytes += length;
         match length {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
@@ -83,7 +86,7 @@ impl ReadHalf for Intake {
         _: &mut Vec<OwnedFd>,
     ) -> zbus::Result<Message> {
         let (mut header, mut length) = ([0u8; HEADER_BYTES], 0usize);
-        self.messages.count = 0;
+        self.messages.room = MAX_DESCRIPTORS;
         while length < HEADER_BYTES {
             length += self.messages.read(&mut header[length..]).await?;
         }
@@ -107,37 +110,44 @@ impl ReadHalf for Messages {
     async fn recvmsg(&mut self, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
         Ok((self.read(buffer).await?, std::mem::take(&mut self.received)))
     }
+
+    fn can_pass_unix_fd(&self) -> bool {
+        true
+    }
 }
 
 impl Messages {
     async fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-        let room = if self.descriptors == Descriptors::Taken { space.len() } else { 0 };
-        let stream: &UnixStream = self.stream.as_ref();
-        let receive = || -> io::Result<(usize, Vec<OwnedFd>)> {
-            let mut control = RecvAncillaryBuffer::new(&mut space[..room]);
-            let mut parts = [IoSliceMut::new(buffer)];
-            let outcome =
-                rustix::net::recvmsg(stream, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
-            let mut files: Vec<OwnedFd> = Vec::new();
-            for message in control.drain() {
-                if let RecvAncillaryMessage::ScmRights(sent) = message {
-                    files.extend(sent);
-                }
-            }
-            if outcome.flags.contains(ReturnFlags::CTRUNC) {
-                files.push(File::open("/dev/null")?.into());
-            }
-            Ok((outcome.bytes, files))
-        };
-        let (length, files) = stream.async_io(Interest::READABLE, receive).await?;
-        self.count += files.len();
+        let (length, files) = self.stream.receive(buffer, self.descriptors).await?;
+        self.room = self.room.checked_sub(files.len()).ok_or_else(past_a_limit)?;
         self.received.extend(files);
-        match length {
-            0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            _ if self.count > MAX_DESCRIPTORS => Err(past_a_limit()),
-            _ => Ok(length),
-        }
+        if length == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(length) }
+    }
+}
+
+#[async_trait]
+impl WriteHalf for Replies {
+    async fn sendmsg(&mut self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        let socket = self.0.socket();
+        let send = || -> io::Result<usize> {
+            let mut space =
+                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
+                return Err(past_a_limit());
+            }
+            let parts = [IoSlice::new(bytes)];
+            Ok(rustix::net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL)?)
+        };
+        socket.async_io(Interest::WRITABLE, send).await
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        Ok(rustix::net::shutdown(self.0.socket(), Shutdown::Write)?)
+    }
+
+    fn can_pass_unix_fd(&self) -> bool {
+        true
     }
 }
 
@@ -156,10 +166,11 @@ mod tests {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
         crate::fuzz::bytes(&[call.unwrap().data()], |bytes| {
             runtime.block_on(async {
-                let (mut client, server) = UnixStream::pair().unwrap();
+                let (mut client, server) = tokio::net::UnixStream::pair().unwrap();
                 client.write_all(bytes).await.unwrap();
                 drop(client);
-                let mut reader = limit(server, 0, Descriptors::Taken).take().0;
+                let mut reader =
+                    of_client(ClientStream::new(server), 0, Descriptors::Pidfds).take().0;
                 let Ok(message) = reader.receive_message(1, &mut Vec::new(), &mut Vec::new()).await
                 else {
                     return false;

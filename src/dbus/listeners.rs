@@ -2,20 +2,20 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
+use zbus::address::transport::{Transport, UnixSocket};
 use zbus::connection::Builder;
 use zbus::fdo::RequestNameFlags;
-use zbus::{Guid, MessageStream};
+use zbus::{Address, Guid, MessageStream};
 
-use super::intake::{self, Descriptors};
-use super::{NAME, Quotas, connection, quota};
+use super::{NAME, Quotas, connection, intake, quota};
 use crate::agent::{Caller, Handle};
-use crate::host::{self, PathWatch};
+use crate::host::{self, ClientStream, Descriptors, PathWatch};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
 /// Of one user, besides one for each request that it may make.
@@ -33,7 +33,7 @@ pub fn serve_socket(path: &Path, agent: Handle, quotas: Quotas) -> io::Result<()
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => drop(tokio::spawn(serve_peer(
-                    stream,
+                    ClientStream::new(stream),
                     guid.clone(),
                     agent.clone(),
                     quotas.clone(),
@@ -49,13 +49,14 @@ pub fn serve_socket(path: &Path, agent: Handle, quotas: Quotas) -> io::Result<()
 }
 
 async fn serve_peer(
-    stream: UnixStream,
+    stream: ClientStream,
     guid: Guid<'static>,
     agent: Handle,
     quotas: Quotas,
 ) -> Option<()> {
-    let credentials = stream.peer_cred().ok()?;
-    let mut caller = Caller { uid: credentials.uid(), groups: supplementary_groups(&stream).ok()? };
+    let credentials = stream.socket().peer_cred().ok()?;
+    let mut caller =
+        Caller { uid: credentials.uid(), groups: supplementary_groups(stream.socket()).ok()? };
     caller.groups.push(credentials.gid());
     // Before the agent is asked, since its answer can cost a look-up in a directory service.
     let wait = quotas.wait(&caller);
@@ -73,8 +74,8 @@ async fn serve_peer(
     if !wait.is_zero() {
         sleep(wait).await;
     }
-    let descriptors = if requests > 0 { Descriptors::Taken } else { Descriptors::Replaced };
-    let builder = Builder::socket(intake::limit(stream, caller.uid, descriptors));
+    let descriptors = if requests > 0 { Descriptors::Pidfds } else { Descriptors::None };
+    let builder = Builder::socket(intake::of_client(stream, caller.uid, descriptors));
     let handshake = builder.server(guid).ok()?.p2p().max_queued(QUEUED_MESSAGES).build();
     match timeout(HANDSHAKE_PATIENCE, handshake).await {
         Ok(Ok(connection)) => {
@@ -137,7 +138,8 @@ pub async fn serve_bus(agent: Handle, quotas: Quotas) {
 
 async fn join_bus() -> zbus::Result<MessageStream> {
     let join = async {
-        let connection = Builder::system()?.build().await?;
+        let stream = ClientStream::new(UnixStream::connect(bus_socket()?).await?);
+        let connection = Builder::socket(intake::of_bus(stream)).build().await?;
         let calls = MessageStream::from(&connection);
         connection.request_name_with_flags(NAME, RequestNameFlags::DoNotQueue.into()).await?;
         Ok(calls)
@@ -145,4 +147,13 @@ async fn join_bus() -> zbus::Result<MessageStream> {
     timeout(HANDSHAKE_PATIENCE, join)
         .await
         .unwrap_or_else(|_| Err(io::Error::from(io::ErrorKind::TimedOut).into()))
+}
+
+fn bus_socket() -> zbus::Result<PathBuf> {
+    if let Transport::Unix(unix) = Address::system()?.transport() {
+        if let UnixSocket::File(path) = unix.path() {
+            return Ok(path.clone());
+        }
+    }
+    Err(zbus::Error::Address("the system bus must have a `unix:path=` address".to_owned()))
 }

@@ -1,6 +1,7 @@
 //! The machine around the agent: its processes, load, clock and files.
 
 mod alarm_clock;
+mod client_stream;
 mod headroom;
 mod kernel_log;
 mod mounts;
@@ -25,6 +26,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::net::UnixListener;
 
 pub use alarm_clock::AlarmClock;
+pub use client_stream::{ClientStream, Descriptors};
 pub use headroom::{Headroom, busy_time, disk_space};
 pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};

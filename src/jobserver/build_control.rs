@@ -11,6 +11,8 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::host::ClientStream;
+
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_LINE_BYTES: usize = 128;
 const MAX_FOLLOWERS: usize = 256;
@@ -61,7 +63,9 @@ where
     let mut strangers: VecDeque<JoinHandle<Option<()>>> = VecDeque::new();
     loop {
         let accepted: io::Result<Box<dyn Stream>> = match &listener {
-            Listener::Unix(unix) => unix.accept().await.map(|(stream, _)| Box::new(stream) as _),
+            Listener::Unix(unix) => {
+                unix.accept().await.map(|(stream, _)| Box::new(ClientStream::new(stream)) as _)
+            }
             Listener::Tcp(tcp) => tcp.accept().await.map(|(stream, _)| Box::new(stream) as _),
         };
         let Ok(mut stream) = accepted else {

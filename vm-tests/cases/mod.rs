@@ -8,6 +8,7 @@ mod build_control;
 mod chaos;
 mod config;
 mod dbus;
+mod descriptors;
 mod discovery;
 mod distcc;
 mod fleet;
@@ -22,6 +23,7 @@ mod limits;
 mod manual;
 mod nesting;
 mod nixos;
+mod old_bus;
 mod pool;
 mod postponement;
 mod pressure;
@@ -60,6 +62,8 @@ pub fn all() -> Vec<Case> {
         release::cases(),
         dbus::cases(),
         access::cases(),
+        descriptors::cases(),
+        old_bus::cases(),
         quotas::cases(),
         hostile::cases(),
         nesting::cases(),

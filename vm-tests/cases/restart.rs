@@ -5,12 +5,13 @@ use rustix::process::{Signal, kill_process};
 use crate::harness::{Guest::Current, Guest::Old, cases};
 use crate::kit::Via::{Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::Transport::System;
+use crate::kit::bus::Transport::{Socket, System};
 use crate::kit::bus::{Bus, GOVERNOR, ROOT};
 use crate::kit::drm::{self, GPUS};
 use crate::kit::{MIB, Status, TOOLS, attempt, cgroups, nix, sh, wait_until};
 
 cases![
+    sleep_is_not_counted.only(Current),
     orderly_restart,
     agent_killed,
     gate_killed,
@@ -86,6 +87,21 @@ fn upgrade() {
     sh("systemctl restart buildgovernor.service");
     assert_ne!(agent::process("gate"), gate);
     Nix.running("newest", "mem:64M").finish();
+}
+
+/// The agent comes back to a boot clock that has run on for a night, as it does during sleep.
+fn sleep_is_not_counted() {
+    agent::offer(USUAL_OFFER);
+    let lease = Bus::connect(Socket).acquire(&["mem:64M"], &[]).unwrap();
+    sh("buildgovernor set cpu:1 --for 4h");
+    agent::restart_with(
+        "RestrictNamespaces=no\nExecStart=\n\
+         ExecStart=unshare --time --boottime 28800 /usr/local/bin/buildgovernor daemon",
+    );
+    agent::wait_for("the hours that were set are over", |status| status.capacity["cpu"] == 2);
+    assert!(agent::status().grants[0].age_seconds < 3600);
+    drop(lease);
+    agent::restart_with("");
 }
 
 fn replace_program() {

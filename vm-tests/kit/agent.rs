@@ -22,6 +22,8 @@ pub const DOORBELL: &str = "/run/buildgovernor/gate/doorbell";
 /// Unlike the doorbell, it is there only while a gate lives.
 pub const GRANTS: &str = "/run/buildgovernor/gate/grants";
 
+pub const DROP_INS: &str = "/run/systemd/system/buildgovernor.service.d";
+
 const INSTALLED_MARK: &str = "/run/vm-tests.installed";
 
 #[track_caller]
@@ -91,6 +93,14 @@ pub fn uninstall() {
         fs::remove_file(INSTALLED_MARK).unwrap();
         nix::assume_daemon_is_fresh();
     }
+}
+
+/// Begins to restart the service with these lines added to it, and with none from before.
+pub fn restart_with(lines: &str) {
+    fs::create_dir_all(DROP_INS).unwrap();
+    fs::write(format!("{DROP_INS}/test.conf"), format!("[Service]\n{lines}\n")).unwrap();
+    sh("systemctl daemon-reload; systemctl stop buildgovernor.service
+        systemctl start --no-block buildgovernor.service");
 }
 
 /// Zero while the service has no process.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use super::agent::DROP_INS;
 use super::{Process, SHARED_DIRECTORY, Status, agent, cgroups, nix, sh, wait_until};
 
 pub fn prepare() {
@@ -36,7 +37,7 @@ pub fn reset() {
         while umount --lazy /run/buildgovernor/gate; do :; done
         set -e
         rm -rf /run/buildgovernor /etc/buildgovernor /usr/local/bin/buildgovernor /etc/cdi \\
-            /var/lib/buildgovernor \\
+            /var/lib/buildgovernor {DROP_INS} \\
             /run/vm-tests.installed /run/vm-tests.nix-settings {SHARED_DIRECTORY}"
         ),
     )

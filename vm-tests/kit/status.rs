@@ -26,6 +26,7 @@ pub struct Grant {
     pub name: String,
     pub source: String,
     pub state: String,
+    pub age_seconds: u64,
     pub held: BTreeMap<String, u64>,
     pub estimated: Vec<String>,
     pub groups: Vec<String>,
