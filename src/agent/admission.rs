@@ -3,7 +3,7 @@
 use tracing::{debug, info};
 
 use super::Agent;
-use crate::cgroup::{Alert, Cgroup, OutOfMemory, Place};
+use crate::cgroup::{Alert, Cgroup, OutOfMemory};
 use crate::feature::MEM;
 use crate::host::{self, ProcessIdentity};
 use crate::scheduler::{Action, Event, Id};
@@ -133,12 +133,8 @@ impl Agent {
         if build.is_granted() && build.record.process.is_some() {
             self.site.gate.withdraw(id);
         }
-        let places = build
-            .record
-            .place
-            .into_iter()
-            .chain(build.record.source.is_sandbox().then_some(Place::Lobby));
-        let cgroups = places.map(|place| self.site.tree.cgroup(place, id));
+        let lobby = build.record.source.is_sandbox().then(|| build.record.lobby(&self.site.tree));
+        let cgroups = build.cgroup(&self.site.tree).into_iter().chain(lobby);
         self.leftovers.extend(cgroups.filter(|cgroup| cgroup.remove().is_err()));
         self.store.forget(id);
         if build.record.request.is_some() || build.fate.is_some() {
@@ -150,6 +146,9 @@ impl Agent {
             self.look();
         }
         self.feed(Event::Ended(id));
+        if !build.record.daemon_limits.cgroups.is_empty() {
+            self.site.tree.remove_empty_copies();
+        }
     }
 
     fn admit(&mut self, id: Id) {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
 use super::Agent;
+use super::daemon_limits::DaemonLimits;
 use super::meter::Meter;
 use super::relief::Relief;
 use crate::cgroup::{Cgroup, Place, Tree, Watch};
@@ -63,6 +64,8 @@ pub(super) struct Record {
     /// Absent for a grant that only counts.
     pub process: Option<ProcessIdentity>,
     pub place: Option<Place>,
+    #[serde(skip_serializing_if = "DaemonLimits::is_empty")]
+    pub daemon_limits: DaemonLimits,
     pub cgroup_owner: Option<(u32, u32)>,
     pub log: Option<LogIdentity>,
     pub mounts: Vec<Bind>,
@@ -89,9 +92,37 @@ pub(super) struct Sharer {
     pub process: ProcessIdentity,
     pub source: Source,
     pub mounts: Vec<Bind>,
+    /// Whether a user other than the grant's asked for it.
+    #[serde(default)]
+    pub is_anothers: bool,
+    /// Its daemon's limit on processes and threads.
+    #[serde(default)]
+    pub most_tasks: Option<u64>,
 }
 
 impl Record {
+    pub fn new(id: Id, name: String, source: Source, uid: u32) -> Self {
+        Self { id, name, source, uid, arrived: host::now(), ..Self::default() }
+    }
+
+    pub fn cgroup(&self, tree: &Tree) -> Option<Cgroup> {
+        let cgroup = tree.cgroup(self.place?, &self.daemon_limits.cgroups, self.id);
+        cgroup.is_usable().then_some(cgroup)
+    }
+
+    pub fn lobby(&self, tree: &Tree) -> Cgroup {
+        tree.cgroup(Place::Lobby, &[], self.id)
+    }
+
+    pub fn live_sharers(&self) -> impl Iterator<Item = &Sharer> {
+        self.sharers.iter().filter(|sharer| Process::find(sharer.process).is_some())
+    }
+
+    /// The user who may steer it. There is none while another user's build shares its grant.
+    pub fn owner(&self) -> Option<u32> {
+        Some(self.uid).filter(|_| !self.live_sharers().any(|sharer| sharer.is_anothers))
+    }
+
     /// The user who asked for it, where `uid` may be a daemon's.
     pub fn requester(&self) -> Option<u32> {
         self.request.as_ref().map(|request| request.turn.user)
@@ -150,7 +181,7 @@ pub(super) struct Build {
 
 impl Build {
     pub fn cgroup(&self, tree: &Tree) -> Option<Cgroup> {
-        self.record.place.map(|place| tree.cgroup(place, self.record.id)).filter(Cgroup::is_usable)
+        self.record.cgroup(tree)
     }
 
     pub fn is_granted(&self) -> bool {
@@ -184,14 +215,7 @@ impl Build {
 
 impl Agent {
     pub(super) fn new_record(&mut self, name: String, source: Source, uid: u32) -> Record {
-        Record {
-            id: self.store.next_id(),
-            name,
-            source,
-            uid,
-            arrived: host::now(),
-            ..Record::default()
-        }
+        Record::new(self.store.next_id(), name, source, uid)
     }
 
     pub(super) fn track(&mut self, record: Record, process: Option<Process>) -> &mut Build {

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::unistd::Group;
 
+use super::daemon_limits::DaemonLimits;
 use super::learning::Petition;
 use super::{Agent, Source};
 use crate::feature::Needs;
@@ -120,7 +121,12 @@ impl Agent {
                 .map(|package| Key::new(Source::Client.name(), caller.uid, package)),
             only_counts: process.is_none(),
         };
-        let request = self.request_for(&petition, needs);
+        let mut request = self.request_for(&petition, needs);
+        let limits = process.as_ref().map(|it| DaemonLimits::of_command(it, &self.site.tree));
+        let daemon_limits = limits.transpose()?.unwrap_or_default();
+        if request.waived.is_none() {
+            request.shared_limits = daemon_limits.to_share(&self.site.tree);
+        }
         let reservation = match &wish.reservation {
             Some(token) => self.reservation_with_token(token),
             None => self.reservation_named(&name, &request, Some(caller)),
@@ -132,6 +138,7 @@ impl Agent {
         let mut record = self.new_record(name, Source::Client, caller.uid);
         let id = record.id;
         (record.request, record.package) = (Some(request), package);
+        record.daemon_limits = daemon_limits;
         record.process = process.as_ref().map(Process::identity).transpose()?;
         self.track(record, process);
         let lease = self.issue_lease(id).inspect_err(|_| self.end(id))?;

@@ -2,12 +2,14 @@
 //! agent finishes what the last one began.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
 use super::Agent;
 use super::build::Build;
+use super::daemon_limits::{DaemonLimits, return_to_daemon};
 use crate::cgroup::{Limits, Place};
 use crate::device::Access;
 use crate::feature::{CPU, MEM};
@@ -18,6 +20,8 @@ use crate::scheduler::{Grant, Id};
 
 /// Where the kernel must kill and could choose, it takes an undeclared build first.
 const ELASTIC_OOM_SCORE: &str = "1000";
+/// For how long a reading of a daemon's limits is taken to be current.
+const LIMITS_LAST: Duration = Duration::from_secs(1);
 
 impl Agent {
     pub(super) fn confine_or_kill(&mut self, id: Id) {
@@ -54,21 +58,19 @@ impl Agent {
             .or(grant.request.job_limit())
             .or(offered_cores.map(|offered| offered as u64))
             .filter(|_| is_limited);
-        let place = if is_elastic && build.record.cgroup_owner.is_none() {
-            Place::Pool
-        } else {
-            Place::Own
-        };
-        build.record.place = build.record.process.map(|_| place);
-        if build.record.process.is_some() && build.record.token.is_none() {
-            build.record.token = Some(host::random_token()?);
-        }
-        self.store.save(&build.record);
         if build.record.process.is_none() {
+            self.store.save(&build.record);
             return Ok(());
         }
-        let (cgroup, lobby) =
-            (self.site.tree.cgroup(place, id), self.site.tree.cgroup(Place::Lobby, id));
+        if build.record.token.is_none() {
+            build.record.token = Some(host::random_token()?);
+        }
+        let place = self.choose_place(id, is_elastic)?;
+        let Some(build) = self.builds.get(&id) else { return Ok(()) };
+        let (cgroup, lobby) = (
+            build.cgroup(&self.site.tree).unwrap_or_default(),
+            build.record.lobby(&self.site.tree),
+        );
         cgroup.create()?;
         let (process, source) = (build.process.clone(), build.record.source);
         let has_not_started = build.record.mounts.is_empty();
@@ -86,9 +88,9 @@ impl Agent {
             self.show(id, access)?;
             anyhow::Ok(moving.and_then(|thread| thread.join().ok()).transpose()?)
         })?;
-        if let Some(process) = process {
+        if let Some(process) = &process {
             if let Some(cores) = cores.filter(|_| source.is_sandbox() && has_not_started) {
-                lower_build_cores(&process, cores).unwrap_or_else(|error| {
+                lower_build_cores(process, cores).unwrap_or_else(|error| {
                     warn!("cannot lower NIX_BUILD_CORES of build {id}: {error:#}")
                 });
             }
@@ -101,7 +103,11 @@ impl Agent {
             if self.gate_lost {
                 return Ok(());
             }
-            cgroup.take_all_from(&lobby)?;
+            match process.filter(|_| place == Place::Daemon) {
+                Some(sandbox) => return_to_daemon(&sandbox, &lobby)?,
+                None if cgroup.is_usable() => cgroup.take_all_from(&lobby)?,
+                None => {}
+            }
             let _ = lobby.remove();
         }
         if is_frozen {
@@ -115,26 +121,68 @@ impl Agent {
         Ok(())
     }
 
+    /// Records where it is to run, and prepares the cgroups around that place.
+    fn choose_place(&mut self, id: Id, is_elastic: bool) -> Result<Place> {
+        let build = self.builds.get(&id).context("it has ended")?;
+        let is_in_lobby = build.record.place == Some(Place::Lobby);
+        // Its daemon's limits may have changed while it waited.
+        let has_waited = host::now() > build.record.arrived + LIMITS_LAST;
+        let sandbox = build.process.as_ref().filter(|_| is_in_lobby && has_waited);
+        let fresh =
+            sandbox.and_then(|sandbox| DaemonLimits::of_sandbox(sandbox, &self.site.tree).ok());
+        let record = &mut self.builds.get_mut(&id).context("it has ended")?.record;
+        fresh.into_iter().for_each(|limits| record.daemon_limits = limits);
+        let place = match &record.daemon_limits.obstacle {
+            Some(_) => Place::Daemon,
+            None if is_elastic && record.cgroup_owner.is_none() => Place::Pool,
+            None => Place::Own,
+        };
+        record.place = Some(place);
+        self.store.save(record);
+        let carried = self.carry_limits_over(id);
+        let record = &mut self.builds.get_mut(&id).context("it has ended")?.record;
+        match (carried, record.daemon_limits.obstacle.clone()) {
+            (Err(error), _) if is_in_lobby => {
+                let obstacle = format!("its daemon's limits cannot be carried over ({error})");
+                record.daemon_limits.obstacle = Some(obstacle);
+                self.choose_place(id, is_elastic)
+            }
+            (Err(error), _) if !record.source.is_sandbox() => {
+                self.say_once(id, format!("it has lost limits of its service: {error}"));
+                Ok(place)
+            }
+            (Err(error), _) if record.mounts.is_empty() => {
+                Err(error).context("cannot carry its daemon's limits over")
+            }
+            (_, Some(obstacle)) if record.mounts.is_empty() => {
+                self.say(
+                    id,
+                    format!(
+                        "it runs in its daemon's cgroup, with no limits of its own: {obstacle}"
+                    ),
+                );
+                Ok(place)
+            }
+            _ => Ok(place),
+        }
+    }
+
     /// Brings its limits and device filter in line with what it holds, and returns what it may use.
     fn restrict(&mut self, id: Id) -> Result<Option<Access>> {
         self.limit_pool();
         let (Some(build), Some(grant)) = (self.builds.get(&id), self.scheduler.grant(id)) else {
             return Ok(None);
         };
-        let Some(cgroup) = build
-            .record
-            .place
-            .filter(|_| build.is_granted())
-            .map(|place| self.site.tree.cgroup(place, id))
-        else {
+        if !(build.is_granted() && build.has_confined_processes()) {
             return Ok(None);
-        };
+        }
+        let cgroup = build.cgroup(&self.site.tree).unwrap_or_default();
         let access = self.access(grant, &build.leaving);
         cgroup.apply(&self.limits(build, grant))?;
         let denied_before = build.access.as_ref().map(|before| &before.denied);
         let needs_filter = denied_before
             .map_or(!self.inventory.devices.is_empty(), |before| *before != access.denied);
-        if needs_filter && self.site.device_filter_error.is_none() {
+        if needs_filter && cgroup.is_usable() && self.site.device_filter_error.is_none() {
             let mut allowed = access.direct();
             allowed.extend(
                 denied_before
@@ -196,7 +244,10 @@ impl Agent {
             }
             None => Vec::new(),
         };
-        let tasks = (!build.is_only_observed()).then(|| self.tasks_for_one_build());
+        let cores = within(cores, &build.record.daemon_limits.cores);
+        let of_sharers = build.record.live_sharers().filter_map(|sharer| sharer.most_tasks);
+        let tasks =
+            of_sharers.chain((!build.is_only_observed()).then(|| self.tasks_for_one_build())).min();
         Limits { memory_bytes: grant.cap(MEM), cores, owns_cores: own.is_some(), tasks }
     }
 
@@ -216,4 +267,15 @@ impl Agent {
         let keys: Vec<&str> = units.map(|unit| unit.key.as_str()).collect();
         self.inventory.access(&grant.request.needs, &groups, &keys)
     }
+}
+
+/// As many cores as were `chosen`, out of those `allowed`. An empty list stands for all.
+fn within(chosen: Vec<u32>, allowed: &[u32]) -> Vec<u32> {
+    if allowed.is_empty() {
+        return chosen;
+    }
+    let mut cores: Vec<u32> = allowed.to_vec();
+    cores.sort_by_key(|core| !chosen.contains(core));
+    cores.truncate(if chosen.is_empty() { allowed.len() } else { chosen.len() });
+    cores
 }

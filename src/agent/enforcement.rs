@@ -30,7 +30,7 @@ impl Site {
 impl Agent {
     pub(super) fn unenforced(&self) -> Vec<String> {
         let mut sentences = self.site.unenforced();
-        sentences.extend(self.settings.problem());
+        sentences.extend(self.settings.problem().into_iter().chain(self.unconfined_builds()));
         sentences.extend(self.offer_problems().into_iter().chain(self.history.problem()));
         sentences
     }

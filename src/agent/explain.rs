@@ -10,7 +10,7 @@ use crate::scheduler::{Hold, Id, Obstacle, Restraint, Shortage, Wait};
 use crate::text::{join, ordinal, roughly, whole_seconds};
 
 /// Well inside any `max-silent-time` that is in real use.
-const REMINDER: Duration = Duration::from_secs(10);
+pub(super) const REMINDER: Duration = Duration::from_secs(10);
 const LINES_KEPT: usize = 8;
 const HOLDERS_NAMED: usize = 3;
 
@@ -124,6 +124,9 @@ impl Agent {
                 )
             }
             Obstacle::Drained => "`buildgovernor undrain` (the host is drained)".to_owned(),
+            Obstacle::SharedLimit(name) => {
+                format!("{everything} (its daemon's other builds fill the limit of {name})")
+            }
             Obstacle::Unsafe => format!("{everything} (kept for the groups of running builds)"),
             Obstacle::Restrained(Restraint::Cores { foreign: 0 }) => {
                 "a core (each has a build)".to_owned()
@@ -227,6 +230,10 @@ impl Agent {
     ) -> String {
         let is_declared = self.scheduler.grant(id).is_some_and(|grant| grant.cap(MEM).is_some());
         let had = if is_declared { spell_amount(MEM, had) } else { spell_rounded(MEM, had) };
+        let is_own_fault = is_declared && cause == OutOfMemory::AtOwnLimit;
+        if let Some(limit) = self.daemon_limit_reached(id).filter(|_| !is_own_fault) {
+            return format!("out of memory: {victim} was killed at {limit}; raise it there");
+        }
         let circumstances = match (is_declared, cause, self.pool_memory()) {
             (true, OutOfMemory::AtOwnLimit, _) => {
                 format!("at the declared mem:{had}; raise it, or add a [[rule]]")

@@ -6,6 +6,7 @@ use tokio::sync::oneshot;
 
 use super::build::Build;
 use super::{Agent, Denial, Mode, Settings};
+use crate::cgroup::Place;
 use crate::feature::{CPU, Feature, MEM, MIB, Needs, spell_amount};
 use crate::history::{Entry, History, Key, Page};
 use crate::host;
@@ -57,6 +58,8 @@ impl Agent {
             .scheduler
             .grant(build.record.id)
             .filter(|_| build.is_granted() && build.has_confined_processes())
+            // Nothing has measured it there.
+            .filter(|_| build.record.place != Some(Place::Daemon))
         else {
             return;
         };

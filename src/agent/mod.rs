@@ -5,14 +5,18 @@
 //! methods for one concern.
 
 mod admission;
+mod awaited;
 mod build;
 mod build_hook;
+mod caretaker;
 mod clients;
 mod confine;
+mod daemon_limits;
 mod enforcement;
 mod explain;
 mod furnish;
 mod groups;
+mod guix_daemons;
 mod handle;
 mod health;
 mod jobs;
@@ -48,6 +52,7 @@ use tracing::{info, warn};
 
 pub use build::Source;
 pub use build_hook::BUILD_HOOK;
+pub use caretaker::take_care;
 pub use clients::{Acquisition, Caller, Denial, Verdict};
 pub use enforcement::unenforced_without_agent;
 pub use handle::Handle;
@@ -96,6 +101,7 @@ pub struct Agent {
     history: History,
     lookout: lookout::Lookout,
     pool_limits: pool::Written,
+    copies: daemon_limits::Copies,
     /// Cgroups that were still busy when their builds ended.
     leftovers: Vec<Cgroup>,
     watcher: Watcher,
@@ -115,7 +121,7 @@ impl Agent {
     /// Takes over whatever an earlier agent left running.
     pub async fn start(settings: Settings) -> Result<Self> {
         let resources = Resources::read().context("cannot tell what this host has")?;
-        let mut store = Store::open(&settings.paths)?;
+        let mut store = caretaker::take_store_from_caretaker(&settings.paths).await?;
         settings.keep_copy();
         let site = Site::establish(&settings, &mut store).await?;
         let (handle, jobs) = Handle::channel();
@@ -133,6 +139,7 @@ impl Agent {
             site,
             store,
             pool_limits: pool::Written::default(),
+            copies: daemon_limits::Copies::default(),
             leftovers: Vec::new(),
             watcher: Watcher::new(move |id, alert| {
                 notified.post(move |agent| agent.heed(id, alert))
@@ -207,7 +214,7 @@ impl Agent {
         let tree = self.site.tree.clone();
         if self.settings.mode == Mode::Standing {
             self.freeze_arrivals();
-            self.offer_job_slots(false);
+            nix_settings::withdraw_job_slots(&self.settings.paths);
             return Ok(());
         }
         self.builds.values().for_each(|build| build.kill(&tree));
@@ -227,7 +234,10 @@ impl Agent {
 
     fn tick(&mut self) {
         self.load = host::load(self.resources.cores.len());
-        self.leftovers.retain(|cgroup| cgroup.remove().is_err());
+        if !self.leftovers.is_empty() {
+            self.leftovers.retain(|cgroup| cgroup.remove().is_err());
+            self.site.tree.remove_empty_copies();
+        }
         self.return_left_groups();
         self.expire_overrides();
         self.read_vitals();
@@ -236,6 +246,7 @@ impl Agent {
             self.observe();
         }
         self.feed(Event::TimePassed);
+        self.find_awaited_sandboxes();
         self.remind_waiters();
         let running: Vec<Id> = self.scheduler.grants().map(|(id, _)| id).collect();
         running.into_iter().for_each(|id| self.explain_refused_forks(id));

@@ -9,6 +9,7 @@ use std::os::fd::OwnedFd;
 use anyhow::{Context, Result};
 
 use super::build::{Build, Sharer};
+use super::daemon_limits::return_to_daemon;
 use super::{Agent, Denial};
 use crate::feature::{Amounts, CPU, Feature, MEM, Needs};
 use crate::host::Process;
@@ -76,7 +77,11 @@ impl Agent {
             .as_ref()
             .and_then(|client| self.site.tree.build_of(client.pid()).filter(|_| client.is_alive()));
         let request = self.builds.get_mut(&id).and_then(|build| build.record.request.as_mut());
-        request.filter(|it| it.waived.is_none()).into_iter().for_each(|it| it.parent = parent);
+        if let Some(request) = request.filter(|it| it.waived.is_none()) {
+            request.parent = parent;
+            // A parent that runs in its daemon's cgroup is not found, and must not be waited for.
+            request.shared_limits.retain(|_, _| parent.is_some() || !requester.is_recursive);
+        }
         let is_guaranteed = |(holdings, wanted): (Holdings, Needs)| {
             wanted.features().all(|it| !holdings.is_elastic_in(&it.name))
         };
@@ -88,26 +93,47 @@ impl Agent {
     }
 
     pub(super) fn share_or_condemn(&mut self, id: Id) {
-        let parent = self.check_sharing(id).map(|(holdings, _)| holdings.id);
-        let shared = parent.and_then(|parent| {
-            self.absorb(id, parent).context("it could not be moved into its parent's grant")
-        });
+        let shared = match self.check_sharing(id).map(|(holdings, _)| holdings.id) {
+            Ok(parent) => {
+                self.absorb(id, parent).context("it could not be moved into its parent's grant")
+            }
+            Err(_) if self.condemn_command_in_its_way(id) => Ok(()),
+            Err(error) => Err(error),
+        };
         if let Err(error) = shared {
             self.condemn(id, format!("can never run here: {error:#}"));
         }
     }
 
-    /// What the sandbox's parent holds, and what the sandbox wants of that.
+    /// A sandbox that no build asked for is not to blame. A command that waits for it, and neither
+    /// leaves it room nor can share with it, would have failed by itself as well.
+    fn condemn_command_in_its_way(&mut self, id: Id) -> bool {
+        let Some(record) = self.builds.get(&id).map(|build| &build.record) else { return false };
+        let Some(request) = record.request.clone().filter(|it| it.parent.is_none()) else {
+            return false;
+        };
+        let Some((command, others)) = request.awaited_by.split_last() else { return false };
+        let line = format!(
+            "can never finish: it waits for {}, which needs [{}] and has no room beside it; add that to this request",
+            record.name, request.needs
+        );
+        self.condemn(*command, line);
+        self.set_awaited_by(id, others.to_vec());
+        true
+    }
+
+    /// What a parent of the sandbox holds, and what the sandbox wants of that.
     fn check_sharing(&self, id: Id) -> Result<(Holdings<'_>, Needs)> {
         let record = &self.builds.get(&id).context("it has ended")?.record;
         let request = record.request.as_ref().context("it has no request")?;
-        let holdings = (request.parent)
-            .and_then(|parent| Some(Holdings::of(parent, self.scheduler.grant(parent)?)))
-            .context("its parent has ended")?;
         let is_ours = |wanted: &Feature| {
             wanted.amount.is_some() || self.inventory.devices.contains_key(&wanted.name)
         };
         let wanted: Needs = request.needs.features().filter(is_ours).collect();
+        let parents =
+            request.parents().filter_map(|id| Some(Holdings::of(id, self.scheduler.grant(id)?)));
+        let holdings =
+            parents.min_by_key(|it| it.cover(&wanted).is_err()).context("its parent has ended")?;
         holdings.cover(&wanted).map_err(anyhow::Error::msg)?;
         anyhow::ensure!(
             record.cgroup_owner.is_none(),
@@ -123,8 +149,18 @@ impl Agent {
         let (source, lobby) =
             (child.record.source, child.cgroup(&self.site.tree).unwrap_or_default());
         let process = child.process.clone().context("it has no process")?;
-        let sharer = Sharer { process: process.identity()?, source, mounts: Vec::new() };
+        let (user, limits) = (child.record.requester(), child.record.daemon_limits.clone());
+        let parent_name = self.name_of(parent, user);
         let outer = self.builds.get_mut(&parent).context("its parent has ended")?;
+        let sharer = Sharer {
+            process: process.identity()?,
+            source,
+            mounts: Vec::new(),
+            is_anothers: user != outer.record.requester(),
+            most_tasks: limits.imposed(&self.site.tree).filter_map(|it| it.tasks()).min(),
+        };
+        // Its daemon's limits cannot be copied into a cgroup that has processes.
+        let stays_with_daemon = limits.is_restricted && limits != outer.record.daemon_limits;
         let cgroup = outer.cgroup(&self.site.tree).unwrap_or_default();
         if let Some(cores) = self.scheduler.grant(parent).and_then(|grant| outer.cores(grant)) {
             let _ = lower_build_cores(&process, cores);
@@ -133,13 +169,13 @@ impl Agent {
             known.process != sharer.process && Process::find(known.process).is_some()
         });
         outer.record.sharers.push(sharer);
-        let line = format!(
-            "{} ({parent}) asked for this build, which shares its grant and has no limits of its own",
-            outer.record.name
-        );
         self.enforce_or_kill(parent);
-        self.say(id, line);
-        cgroup.take_all_from(&lobby)?;
+        self.say(id, format!("{parent_name} waits for this build, which shares its grant and has no limits of its own"));
+        if stays_with_daemon {
+            return_to_daemon(&process, &lobby)?
+        } else {
+            cgroup.take_all_from(&lobby)?
+        }
         self.end(id);
         Ok(())
     }

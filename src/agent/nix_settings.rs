@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tracing::warn;
 
-use super::Agent;
+use super::{Agent, Paths};
 use crate::config::{Config, WhenStopped};
 use crate::feature::{CPU, Offer};
 use crate::gate::{DOORBELL, SANDBOX_PATH};
@@ -18,6 +18,13 @@ pub fn job_slots(cores: u64) -> u64 {
     cores.saturating_mul(2).max(LEAST_JOB_SLOTS)
 }
 
+/// Each client reads this setting anew, so it can be taken back when builds are not governed.
+pub(super) fn withdraw_job_slots(paths: &Paths) {
+    if paths.nix_job_slots().exists() {
+        write(&paths.nix_job_slots(), "");
+    }
+}
+
 impl Agent {
     pub(super) fn advertise_to_nix(&self, offer: &Offer) {
         let Config { groups, when_stopped, observe_only, .. } = &self.settings.config;
@@ -29,11 +36,11 @@ impl Agent {
             self.build_hook_setting(),
         );
         self.write_for_nix(&self.settings.paths.nix_settings(), &settings);
-        self.offer_job_slots(!observe_only);
+        let can_catch = self.site.gate.unavailable.is_none() && !host::forbids_tracing();
+        self.offer_job_slots(can_catch && !observe_only);
     }
 
-    /// Each client reads this setting anew, so it can be taken back when builds are not governed.
-    pub(super) fn offer_job_slots(&self, is_governing: bool) {
+    fn offer_job_slots(&self, is_governing: bool) {
         let cores = self.settings.config.features.amount(CPU).unwrap_or(self.resources.cpu);
         let setting =
             if is_governing { format!("max-jobs = {}\n", job_slots(cores)) } else { String::new() };
@@ -41,12 +48,18 @@ impl Agent {
     }
 
     fn write_for_nix(&self, path: &Path, settings: &str) {
-        let text = [HEADING, settings].concat();
-        // Left alone when it is the same, so that its age tells `doctor` whether Nix has read it.
-        if self.site.wants_gate && std::fs::read(path).ok().as_deref() != Some(text.as_bytes()) {
-            if let Err(error) = host::replace_file(path, text.as_bytes(), 0o644) {
-                warn!("cannot write {}, so Nix will not know the offer: {error}", path.display());
-            }
+        if self.site.wants_gate {
+            write(path, settings);
+        }
+    }
+}
+
+fn write(path: &Path, settings: &str) {
+    let text = [HEADING, settings].concat();
+    // Left alone when it is the same, so that its age tells `doctor` whether Nix has read it.
+    if std::fs::read(path).ok().as_deref() != Some(text.as_bytes()) {
+        if let Err(error) = host::replace_file(path, text.as_bytes(), 0o644) {
+            warn!("cannot write {}, so Nix will not know the offer: {error}", path.display());
         }
     }
 }

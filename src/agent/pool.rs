@@ -39,6 +39,7 @@ impl Setting {
 impl Agent {
     /// The pool gets what the guarantees leave, so an undeclared build can take from none of them.
     pub(super) fn limit_pool(&mut self) {
+        self.limit_copies();
         let tree = &self.site.tree;
         let mut offered = self.scheduler.capacity().stated(MEM);
         let (mut guaranteed, mut estimated, mut weight): (u64, u64, u64) = (0, 0, 0);
@@ -53,9 +54,8 @@ impl Agent {
             } else if build.record.process.is_some() {
                 estimated += grant.held.get(MEM);
                 weight += cpu_weight(grant.holding.cores.len());
-                outside_pool.extend(
-                    (build.record.place == Some(Place::Own)).then(|| tree.cgroup(Place::Own, id)),
-                );
+                let is_outside = build.record.place == Some(Place::Own);
+                outside_pool.extend(is_outside.then(|| build.cgroup(tree)).flatten());
             }
         }
         // An empty pool keeps its old limit, which spares a declared build the wait for reclaim.
@@ -87,6 +87,6 @@ impl Agent {
     }
 
     pub(super) fn pool_memory(&self) -> Option<u64> {
-        self.pool_limits.wanted_memory
+        self.pool_limits.wanted_memory.into_iter().chain(self.copies.pool_memory).min()
     }
 }

@@ -43,7 +43,7 @@ impl Agent {
             }
         }
         self.store.update_host(|host| host.remounting = false);
-        self.limit_tasks_of_all_builds();
+        self.refresh_offer();
         Ok(())
     }
 
@@ -72,6 +72,7 @@ impl Agent {
         }
         self.site.tree.lift_relief();
         self.remove_strays();
+        self.site.tree.remove_empty_copies();
         self.store.remove_orphans();
         if !self.builds.is_empty() {
             info!("taking over {} builds from the last agent", self.builds.len());
@@ -112,10 +113,14 @@ impl Agent {
         if build.record.source == Source::Client && !self.resume_lease(id) {
             return self.end(id);
         }
-        // The gate has frozen every sandbox, or after a long absence thawed them all.
+        let sandbox = self.builds.get(&id).and_then(|build| build.process.clone());
+        let sandbox = sandbox.filter(|process| cgroup.is_usable() && process.is_alive());
+        // After a long absence, the caretaker may have let it run in its daemon's cgroup.
         let outcome: Result<()> = if has_request {
             cgroup
                 .freeze()
+                .and_then(|()| sandbox.map_or(Ok(()), |it| cgroup.attach_family(&it)))
+                .and_then(|()| cgroup.freeze())
                 .and_then(|()| self.watch(id, &cgroup))
                 .map(|()| self.submit(id, None))
                 .map_err(Into::into)

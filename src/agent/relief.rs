@@ -98,7 +98,8 @@ impl Agent {
         else {
             return;
         };
-        let (cgroup, relief) = (self.site.tree.cgroup(Place::Pool, id), &mut build.relief);
+        let (cgroup, relief) =
+            (build.cgroup(&self.site.tree).unwrap_or_default(), &mut build.relief);
         let fence = plan.fence.filter(|(fenced, _)| *fenced == id).map(|(_, bytes)| bytes);
         let is_close = |(old, new): (u64, u64)| old.abs_diff(new) < plan.pool_bytes / 512;
         if fence != relief.fence

@@ -1,22 +1,77 @@
 //! Catching a sandbox: from its ring of the doorbell to its place in line.
 
 use std::io;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
+use super::build::Record;
+use super::daemon_limits::DaemonLimits;
 use super::learning::Petition;
 use super::{Agent, Source};
-use crate::cgroup::Place;
+use crate::cgroup::{Cgroup, Place, Tree};
 use crate::config::WhenStopped;
 use crate::feature::{FeatureError, Needs};
 use crate::history::{Key, package_of};
 use crate::host::{self, Process};
-use crate::sandbox::{self, Daemon, Declaration, Log, MoveFirst, Requester};
+use crate::sandbox::{self, Arrival, Daemon, Declaration, Log, Move, Requester};
 use crate::scheduler::Id;
 
 /// The part of a `uid-range` build's cgroup that is its own. The limits are on the level above.
 const DELEGATED: &str = "delegated";
+
+/// Nothing for a sandbox that has to be left as it is.
+pub(super) fn record_of(
+    id: Id,
+    arrival: Arrival,
+    process: &Process,
+    tree: &Tree,
+) -> io::Result<Option<Record>> {
+    let cgroup_owner = arrival.cgroup_owner.filter(|_| tree.root().has_unified());
+    let daemon_limits = DaemonLimits::of_sandbox(process, tree)?;
+    // A `uid-range` build cannot move later: its cgroup becomes the root of its cgroup namespace.
+    let place = if cgroup_owner.is_some() { Place::Own } else { Place::Lobby };
+    if place == Place::Own {
+        if let Some(obstacle) = &daemon_limits.obstacle {
+            warn!("{} is not governed: it is a `uid-range` build, and {obstacle}", arrival.name);
+            return Ok(None);
+        }
+        tree.make_copies(place, &daemon_limits.cgroups)?;
+    }
+    Ok(Some(Record {
+        process: Some(process.identity()?),
+        place: Some(place),
+        daemon_limits,
+        cgroup_owner,
+        ..Record::new(id, arrival.name, Source::Nix, arrival.daemon_uid)
+    }))
+}
+
+/// Returns the cgroup in which the sandbox will be frozen when `done` is called.
+pub(super) fn hold_at_exec(
+    record: &Record,
+    process: Arc<Process>,
+    tree: &Tree,
+    done: impl FnOnce(io::Result<()>) + Send + 'static,
+) -> Result<Cgroup> {
+    let cgroup = record.cgroup(tree).context("there is no cgroup to hold it in")?;
+    cgroup.create()?;
+    let (home, when) = match record.cgroup_owner {
+        Some((uid, gid)) => {
+            let home = cgroup.child(DELEGATED);
+            home.create()?;
+            cgroup.limit_nesting()?;
+            home.delegate_to(uid, gid)?;
+            (home, Move::BeforeSetUp)
+        }
+        None if record.daemon_limits.is_restricted => (cgroup.clone(), Move::AtExec),
+        None => (cgroup.clone(), Move::DuringSetUp),
+    };
+    sandbox::freeze_at_exec(process, home, cgroup.clone(), when, done)
+        .context("cannot trace it")?;
+    Ok(cgroup)
+}
 
 impl Agent {
     pub(super) fn answer_doorbell(&mut self, ring: u64, pid: u32) {
@@ -37,12 +92,10 @@ impl Agent {
             return Ok(());
         };
 
-        let mut record = self.new_record(arrival.name, Source::Nix, arrival.daemon_uid);
-        let id = record.id;
-        record.process = Some(process.identity()?);
-        record.cgroup_owner = arrival.cgroup_owner.filter(|_| self.site.tree.root().has_unified());
-        // It cannot move later, because its cgroup becomes the root of its cgroup namespace.
-        record.place = Some(if record.cgroup_owner.is_some() { Place::Own } else { Place::Lobby });
+        let id = self.store.next_id();
+        let Some(record) = record_of(id, arrival, &process, &self.site.tree)? else {
+            return Ok(());
+        };
         self.store.save(&record);
         self.track(record, Some(process));
         self.trace(id).inspect_err(|_| self.end(id))
@@ -55,23 +108,14 @@ impl Agent {
 
     /// Also for a sandbox that an earlier agent had begun to trace.
     pub(super) fn trace(&mut self, id: Id) -> Result<()> {
-        let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
+        let Some(build) = self.builds.get(&id) else { return Ok(()) };
         let process = build.process.clone().context("its process is gone")?;
-        let cgroup = build.cgroup(&self.site.tree).context("there is no cgroup to hold it in")?;
-        cgroup.create()?;
-        let (mut home, mut move_first) = (cgroup.clone(), MoveFirst::No);
-        if let Some((uid, gid)) = build.record.cgroup_owner {
-            (home, move_first) = (cgroup.child(DELEGATED), MoveFirst::Yes);
-            home.create()?;
-            cgroup.limit_nesting()?;
-            home.delegate_to(uid, gid)?;
-        }
-        self.watch(id, &cgroup)?;
         let handle = self.handle.clone();
         let done = move |outcome: io::Result<()>| {
             handle.post(move |agent| agent.builder_stopped(id, outcome))
         };
-        sandbox::freeze_at_exec(process, home, cgroup, move_first, done).context("cannot trace it")
+        let cgroup = hold_at_exec(&build.record, process, &self.site.tree, done)?;
+        Ok(self.watch(id, &cgroup)?)
     }
 
     /// What the tracers hold would run on unchecked when they end with the agent.
@@ -116,7 +160,10 @@ impl Agent {
             self.obstacle_to(&needs).map_or_else(|| Ok(self.request_for(&petition, needs)), Err);
         let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
         (build.record.source, build.record.package) = (source, Some(package));
-        build.record.request = Some(request.map_err(anyhow::Error::msg)?);
+        let request = build.record.request.insert(request.map_err(anyhow::Error::msg)?);
+        if request.waived.is_none() {
+            request.shared_limits = build.record.daemon_limits.to_share(&self.site.tree);
+        }
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use tracing::warn;
 
 use super::{Mode, Paths, paths};
 use crate::config::{self, Config, ConfigError};
-use crate::host;
+use crate::host::durable;
 
 const COPY_VERSION: u32 = 1;
 const COPY_FILE: &str = "last-good-config.json";
@@ -41,6 +41,8 @@ struct ConfigCopy {
     version: u32,
     path: PathBuf,
     text: String,
+    /// Those that were named on the command line.
+    daemon_users: Vec<String>,
 }
 
 impl Settings {
@@ -88,7 +90,8 @@ impl Settings {
     /// For the agent that has the lock on the state.
     pub(super) fn keep_copy(&self) {
         let (path, text) = (self.config_file(), self.config_text.clone());
-        let copy = ConfigCopy { version: COPY_VERSION, path, text };
+        let daemon_users = self.users.daemons.clone();
+        let copy = ConfigCopy { version: COPY_VERSION, path, text, daemon_users };
         for file in copy_files(&self.paths).filter(|_| self.mode == Mode::Standing) {
             if let Err(error) = copy.write(&file) {
                 warn!("cannot keep a copy of the configuration in {}: {error}", file.display());
@@ -104,11 +107,14 @@ impl Settings {
 
 /// That of the standing agent that ran last.
 pub(super) fn last_config(paths: &Paths) -> Option<Config> {
-    copy_files(paths).find_map(|file| ConfigCopy::read(&file))?.parse()
+    let copy = copy_files(paths).find_map(|file| ConfigCopy::read(&file))?;
+    let mut config = copy.parse()?;
+    config.daemon_users.extend(copy.daemon_users);
+    Some(config)
 }
 
-pub(super) fn remove_copies(paths: &Paths) {
-    copy_files(paths).for_each(|file| drop(fs::remove_file(file)));
+pub(super) fn remove_lasting_copy() {
+    paths::lasting_directory().inspect(|it| drop(fs::remove_file(it.join(COPY_FILE))));
 }
 
 /// The second outlives the boot, and the first is there even if the disk is full.
@@ -132,7 +138,7 @@ impl ConfigCopy {
         if fs::read(file).is_ok_and(|stored| stored == bytes) {
             return Ok(());
         }
-        file.parent().map(fs::create_dir_all).transpose()?;
-        host::replace_file(file, &bytes, 0o600)
+        file.parent().map(|directory| durable::make_directory(directory, 0o755)).transpose()?;
+        durable::replace_file(file, &bytes, 0o600, None)
     }
 }

@@ -1,16 +1,18 @@
 //! Getting a cgroup subtree and a gate, or finding those of the agent before.
 
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
+use super::caretaker::take_store_from_caretaker;
+use super::settings::remove_lasting_copy;
 use super::store::Store;
-use super::{Paths, Settings};
+use super::{Paths, Settings, guix_daemons};
 use crate::cgroup::{Cgroup, Scope, Tree, is_scope_active};
-use crate::gate::{self, FILE_SYSTEM_TYPE, FULL, Gate, Helper};
+use crate::gate::{self, Gate, Helper};
 use crate::host::{self, Process};
-use crate::sandbox::{Bind, has_mount, processes_with_mount, rebind};
 
 const BUILDS_SCOPE: &str = "buildgovernor-builds.scope";
 const SUBTREE: &str = "buildgovernor";
@@ -79,16 +81,21 @@ impl Site {
 }
 
 /// Ends the gate of a standing agent that has stopped, and removes what the two left behind.
-/// False if builds are still running: they go on, and their cgroups and records stay.
+/// False if builds are still running: a caretaker sees them to their end, and their records stay.
 pub async fn retire(paths: &Paths) -> Result<bool> {
-    let store = Store::open(paths)?;
+    let store = take_store_from_caretaker(paths).await?;
+    remove_lasting_copy();
     Gate::rejoin(&paths.gate_socket(), &paths.gate()).inspect(Gate::dismiss);
+    // The gate starts one as it leaves.
+    Helper::Caretaker { directory: &paths.directory }.kill_all();
     gate::detach(&paths.gate());
     let tree = store.host().tree.clone().unwrap_or_default();
     end_stand_ins(paths);
     if tree.build_cgroups().iter().any(|(_, build)| build.is_populated()) {
-        tree.release_builds();
         let _ = std::fs::remove_file(paths.socket());
+        drop(store);
+        let mut caretaker = Helper::Caretaker { directory: &paths.directory }.command();
+        caretaker.stderr(Stdio::null()).spawn().context("cannot let the waiting builds go on")?;
         return Ok(false);
     }
     // systemd removes most of it too, as soon as the scope is empty.
@@ -104,8 +111,10 @@ async fn standing(settings: &Settings, store: &mut Store) -> Result<(Tree, Gate)
         Some(both) => both,
         None => start_gate(settings, store).await?,
     };
-    if store.host().remounting && gate.unavailable.is_none() {
-        reconnect_guix_daemons(&settings.paths, &tree, store);
+    if gate.unavailable.is_some() {
+        guix_daemons::disconnect(&tree, store);
+    } else if store.host().remounting {
+        guix_daemons::connect(&settings.paths, &tree, store);
     }
     Ok((tree, gate))
 }
@@ -166,30 +175,6 @@ async fn is_lasting(tree: &Tree, paths: &Paths, in_scope: bool) -> bool {
 
 fn end_stand_ins(paths: &Paths) {
     Helper::StandIn { socket: &paths.gate_socket() }.kill_all();
-}
-
-/// guix-daemon has the old gate's node over its /dev/full, and every build would fail on it.
-fn reconnect_guix_daemons(paths: &Paths, tree: &Tree, store: &mut Store) {
-    let bind =
-        Bind { source: paths.gate().join(FULL), target: "/dev/full".into(), read_only: false };
-    let mut daemons = processes_with_mount(FILE_SYSTEM_TYPE, &bind.target);
-    daemons.retain(|process| tree.build_of(process.pid()).is_none());
-    let has_old_node = |daemon: &Process| has_mount(daemon, FILE_SYSTEM_TYPE, &bind.target);
-    let unfinished = store.host().reconnecting.iter().copied().filter_map(Process::find);
-    daemons.extend(unfinished.filter(|daemon| !has_old_node(daemon)));
-    let mut note = |daemons: &[Process]| {
-        let identities = daemons.iter().filter_map(|daemon| daemon.identity().ok()).collect();
-        store.update_host(|host| host.reconnecting = identities);
-    };
-    note(&daemons);
-    daemons.retain(|daemon| {
-        rebind(daemon, FILE_SYSTEM_TYPE, &bind)
-            .inspect_err(|error| {
-                warn!("cannot reconnect the guix-daemon with process {}: {error}", daemon.pid())
-            })
-            .is_err()
-    });
-    note(&daemons);
 }
 
 async fn standing_tree(settings: &Settings, gate: &Process, in_scope: bool) -> Result<Tree> {

@@ -124,7 +124,7 @@ impl Agent {
     }
 
     pub fn cancel(&mut self, caller: &Caller, id: Id) -> Result<(), Denial> {
-        caller.may_steer(Some(self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?.record.uid))?;
+        caller.may_steer(self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?.record.owner())?;
         self.condemn(id, format!("cancelled by user {}", caller.uid));
         Ok(())
     }
@@ -229,10 +229,11 @@ impl Agent {
 
     fn may_steer_running(&self, caller: &Caller, id: Id) -> Result<(), Denial> {
         let build = self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?;
-        let Record { uid, paused_by, set_by, overrides, .. } = &build.record;
+        let Record { paused_by, set_by, overrides, .. } = &build.record;
         // What root has done to a build is not for its owner to undo.
         let set_by = set_by.filter(|_| *overrides != Overrides::default());
-        [Some(*uid), *paused_by, set_by]
+        caller.may_steer(build.record.owner())?;
+        [*paused_by, set_by]
             .into_iter()
             .flatten()
             .try_for_each(|owner| caller.may_steer(Some(owner)))?;

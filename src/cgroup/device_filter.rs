@@ -2,11 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use cgroups_rs::fs::devices::{DevicePermissions, DeviceType, DevicesController};
 use serde::{Deserialize, Serialize};
 
+use super::bpf::{self, DEVICE_HOOK, Instruction};
 use super::{Branch, Cgroup};
 use crate::host::AtPath;
 
@@ -36,7 +36,7 @@ impl Cgroup {
     pub fn can_filter_devices(&self) -> io::Result<()> {
         match (self.branch("devices"), self.unified()) {
             (Some(_), _) => Ok(()),
-            (None, Some(_)) => load(&program(&[])).map(drop),
+            (None, Some(_)) => bpf::load_device_filter(&program(&[])).map(drop),
             (None, None) => Err(io::Error::other("no cgroup hierarchy can filter them")),
         }
     }
@@ -59,43 +59,12 @@ fn filter_with_controller(
     })
 }
 
-// From linux/bpf.h.
-const PROG_LOAD: u32 = 5;
-const PROG_ATTACH: u32 = 8;
-const PROG_DETACH: u32 = 9;
-const PROG_GET_FD_BY_ID: u32 = 13;
-const PROG_QUERY: u32 = 16;
-const PROG_TYPE_CGROUP_DEVICE: u32 = 15;
-const ATTACH_CGROUP_DEVICE: u32 = 6;
-const ALLOW_MULTI: u32 = 2;
-const MAX_PROGRAMS_ON_A_CGROUP: usize = 64;
-
-/// An attached program belongs to the cgroup, so it outlives the agent. The new one goes on before
-/// the old comes off, and while both are there a device must pass both.
+/// The new program goes on before the old comes off, so there is no moment without a filter.
 fn filter_with_program(branch: &Branch, denied: &[DeviceNumber]) -> io::Result<()> {
     let cgroup = File::open(&branch.directory).at(&branch.directory)?;
-    let earlier = attached_programs(&cgroup)?;
-    let change = |command: u32, program: &OwnedFd, flags: u32| {
-        let mut attributes = Attributes::default();
-        attributes.set(&[
-            cgroup.as_raw_fd().unsigned_abs(),
-            program.as_raw_fd().unsigned_abs(),
-            ATTACH_CGROUP_DEVICE,
-            flags,
-        ]);
-        attributes.call(command).map(drop)
-    };
-    change(PROG_ATTACH, &load(&program(denied))?, ALLOW_MULTI)?;
-    earlier.iter().try_for_each(|program| change(PROG_DETACH, program, 0))
-}
-
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-struct Instruction {
-    opcode: u8,
-    registers: u8,
-    offset: i16,
-    immediate: u32,
+    let earlier = bpf::attached(&cgroup, DEVICE_HOOK)?;
+    bpf::attach(&cgroup, DEVICE_HOOK, &bpf::load_device_filter(&program(denied))?)?;
+    earlier.into_iter().try_for_each(|id| bpf::detach(&cgroup, DEVICE_HOOK, id))
 }
 
 /// Returns 0 for a denied device and 1 for any other. Register 1 points at three words: the access
@@ -129,65 +98,4 @@ fn program(denied: &[DeviceNumber]) -> Vec<Instruction> {
     }
     code.extend(verdict(1));
     code
-}
-
-fn load(code: &[Instruction]) -> io::Result<OwnedFd> {
-    let mut attributes = Attributes::default();
-    attributes.set(&[PROG_TYPE_CGROUP_DEVICE, code.len() as u32]);
-    attributes.point(2, code.as_ptr());
-    attributes.point(4, c"MIT".as_ptr());
-    attributes.open(PROG_LOAD)
-}
-
-fn attached_programs(cgroup: &File) -> io::Result<Vec<OwnedFd>> {
-    const COUNT: usize = 6;
-    let mut ids = [0u32; MAX_PROGRAMS_ON_A_CGROUP];
-    let mut query = Attributes::default();
-    query.set(&[cgroup.as_raw_fd().unsigned_abs(), ATTACH_CGROUP_DEVICE]);
-    query.point(4, ids.as_mut_ptr());
-    query.0[COUNT] = MAX_PROGRAMS_ON_A_CGROUP as u32;
-    query.call(PROG_QUERY)?;
-    let open = |id: &u32| {
-        let mut attributes = Attributes::default();
-        attributes.set(&[*id]);
-        attributes.open(PROG_GET_FD_BY_ID)
-    };
-    ids.iter().take(query.0[COUNT] as usize).map(open).collect()
-}
-
-/// `union bpf_attr` as words. It is longer than any command here uses, because a query also writes
-/// to fields that newer kernels have added.
-#[derive(Default)]
-#[repr(C, align(8))]
-struct Attributes([u32; 32]);
-
-#[allow(unsafe_code)]
-impl Attributes {
-    fn set(&mut self, first_words: &[u32]) {
-        self.0.iter_mut().zip(first_words).for_each(|(word, value)| *word = *value);
-    }
-
-    fn point<T>(&mut self, word: usize, target: *const T) {
-        let address = target.expose_provenance() as u64;
-        let halves = [address as u32, (address >> 32) as u32];
-        (self.0[word], self.0[word + 1]) = if cfg!(target_endian = "little") {
-            (halves[0], halves[1])
-        } else {
-            (halves[1], halves[0])
-        };
-    }
-
-    fn call(&mut self, command: u32) -> io::Result<i32> {
-        // SAFETY: `self` is as long as the size passed. The two callers that put pointers in it
-        // point at buffers that outlive this call and are as long as the counts beside them.
-        let result = unsafe {
-            libc::syscall(libc::SYS_bpf, command, self.0.as_mut_ptr(), size_of::<Self>())
-        };
-        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
-    }
-
-    fn open(&mut self, command: u32) -> io::Result<OwnedFd> {
-        // SAFETY: both commands that come here return a new descriptor, which nothing else owns.
-        self.call(command).map(|descriptor| unsafe { OwnedFd::from_raw_fd(descriptor) })
-    }
 }

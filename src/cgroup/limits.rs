@@ -11,7 +11,7 @@ use super::{Branch, Cgroup, keyed};
 use crate::text::join;
 
 /// The kernel's default period.
-const QUOTA_PERIOD_MICROS: u64 = 100_000;
+pub(super) const QUOTA_PERIOD_MICROS: u64 = 100_000;
 const MAX_WEIGHT: u64 = 10_000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -138,16 +138,20 @@ impl Cgroup {
             .read(if branch.unified { "memory.events.local" } else { "memory.oom_control" })
             .ok()?;
         // v1 does not count whose limit it was, but a build that never came near its own is innocent.
-        let came_near = || {
-            self.most_memory_charged()
-                >= branch.number("memory.limit_in_bytes").map(|limit| limit - limit / 16)
-        };
+        let came_near = || self.came_near_its_memory_limit();
         let was_own = keyed(&events, "oom").map_or_else(came_near, |own| own > 0);
         let cause = if was_own { OutOfMemory::AtOwnLimit } else { OutOfMemory::Above };
         ["oom_kill", "oom_group_kill"]
             .iter()
             .any(|key| keyed(&events, key) > Some(0))
             .then_some(cause)
+    }
+
+    pub fn came_near_its_memory_limit(&self) -> bool {
+        let limit = self.branch("memory").and_then(|branch| {
+            branch.number(if branch.unified { "memory.max" } else { "memory.limit_in_bytes" })
+        });
+        limit.is_some_and(|limit| self.most_memory_charged() >= Some(limit - limit / 16))
     }
 
     /// Its name in the kernel's reports of such kills.

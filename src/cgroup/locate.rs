@@ -112,6 +112,11 @@ impl Cgroup {
         })
     }
 
+    /// Whether systemd counts it to a user who has logged in.
+    pub fn is_a_users(&self) -> bool {
+        self.branches.iter().any(|branch| branch.name.starts_with("/user.slice"))
+    }
+
     /// The slice of the system unit that it belongs to.
     pub fn slice(&self) -> Option<String> {
         let systemd = self.unified().or(self.branch("name=systemd"))?;

@@ -49,6 +49,26 @@ impl Cgroup {
         Err(io::Error::other("its processes multiply faster than they can be moved"))
     }
 
+    /// Lets its processes, which are frozen, run in `home`.
+    pub fn release_into(&self, home: &Cgroup) -> io::Result<()> {
+        // A stop signal would go with them.
+        if !self.has_unified() {
+            self.thaw()?;
+        }
+        home.take_all_from(self)
+    }
+
+    /// Whether it has been told to freeze.
+    pub fn is_frozen(&self) -> bool {
+        match self.unified() {
+            Some(branch) => branch.number("cgroup.freeze") == Some(1),
+            None => {
+                let state = |pid: &u32| crate::host::stat_of(pid).map(|stat| stat.state);
+                self.members().first().and_then(state) == Some('T')
+            }
+        }
+    }
+
     /// Those of the cgroups beneath it too.
     pub fn members(&self) -> Vec<u32> {
         let directories = self.directory().map(descendants).unwrap_or_default();

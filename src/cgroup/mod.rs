@@ -4,7 +4,9 @@
 //! have. cgroups-rs is only ever pointed at directories that we made: its own constructors also
 //! write to every ancestor, and those are not ours.
 
+mod bpf;
 mod device_filter;
+mod imposed;
 mod limits;
 mod locate;
 mod members;
@@ -21,6 +23,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use device_filter::DeviceNumber;
+pub use imposed::{Imposed, Remainder};
 pub use limits::{Limits, OutOfMemory, cpu_weight};
 pub use scope::{Scope, is_scope_active};
 pub use tree::{Place, Tree};

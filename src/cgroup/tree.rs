@@ -10,14 +10,19 @@
 //!       benched/        those of its processes that are frozen for want of memory
 //! ```
 //!
+//! If a build's daemon is in a cgroup that has limits, there is a copy of that cgroup between
+//! `builds` or `elastic` and the build, named like `@system.slice:nix-daemon.service`.
+//!
 //! The lobby is outside the limits because a full host has no memory to give a sandbox that only
 //! waits. `builds` has no limit of its own: files that a finished build left in a tmpfs stay charged
 //! to it, and would come out of the next build's guarantee.
 
 use std::io;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::imposed::limits_io;
 use super::{Branch, Cgroup};
 use crate::host::Process;
 
@@ -25,14 +30,17 @@ const V2_CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 /// Against 100 for the cgroups beside ours, so that builds give way to other work.
 const BACKGROUND_WEIGHT: u64 = 20;
 const ELASTIC: &str = "elastic";
+const COPY_PREFIX: char = '@';
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Place {
     Lobby,
     /// Directly under `builds`.
     Own,
     Pool,
+    /// Back in its daemon's cgroup, which is not ours.
+    Daemon,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -104,41 +112,56 @@ impl Tree {
         self.root.child("lobby").tracker_only()
     }
 
-    pub fn cgroup(&self, place: Place, id: u64) -> Cgroup {
-        let parent = match place {
-            Place::Lobby => self.lobby(),
+    pub fn cgroup(&self, place: Place, copied: &[PathBuf], id: u64) -> Cgroup {
+        self.copy(place, copied).child(id.to_string())
+    }
+
+    /// The copy of the last of the cgroups `copied`, which lies within the copies of the others.
+    pub fn copy(&self, place: Place, copied: &[PathBuf]) -> Cgroup {
+        let top = match place {
+            Place::Lobby => return self.lobby(),
             Place::Own => self.builds(),
             Place::Pool => self.pool(),
+            Place::Daemon => Cgroup::default(),
         };
-        parent.child(id.to_string())
+        copied.iter().fold(top, |parent, name| parent.child(name_of_copy(name)))
+    }
+
+    /// They have no limits yet.
+    pub fn make_copies(&self, place: Place, copied: &[PathBuf]) -> io::Result<()> {
+        let mut above: Vec<Cgroup> = vec![self.given.clone(), self.root.clone(), self.builds()];
+        for (depth, name) in copied.iter().enumerate() {
+            above.push(self.copy(place, &copied[..depth]));
+            let mut copy = self.copy(place, &copied[..=depth]);
+            copy.create()?;
+            copy.enable_controllers();
+            // This controller has a cost, and we have no other use for it.
+            if limits_io(&self.root.at(name)) {
+                let mut branches = above.iter().filter_map(Cgroup::unified);
+                branches.try_for_each(|branch| branch.write("cgroup.subtree_control", "+io"))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn remove_empty_copies(&self) {
+        let all = [self.builds(), self.pool()].into_iter().flat_map(with_copies);
+        for copy in all.rev().filter(|cgroup| cgroup.is_copy() && cgroup.children().is_empty()) {
+            let _ = copy.remove();
+        }
     }
 
     /// The cgroup of every build, as the kernel has them.
     pub fn build_cgroups(&self) -> Vec<(u64, Cgroup)> {
-        let children = [self.lobby(), self.builds(), self.pool()]
-            .into_iter()
-            .flat_map(|parent| parent.children());
-        children.filter_map(|(name, cgroup)| Some((name.parse().ok()?, cgroup))).collect()
+        [self.lobby(), self.builds(), self.pool()].into_iter().flat_map(builds_in).collect()
     }
 
     /// Takes down every fence, and lets every benched process go on.
     pub fn lift_relief(&self) {
-        for (_, build) in self.pool().children() {
+        for (_, build) in builds_in(self.pool()) {
             let _ = build.limit_memory(None);
             build.unbench_all();
         }
-    }
-
-    /// Lets the running builds of the pool go on, and leaves the line as it is.
-    pub fn release_pool(&self) {
-        self.lift_relief();
-        self.pool().children().iter().for_each(|(_, build)| drop(build.thaw()));
-    }
-
-    /// For when no agent is left to thaw anything.
-    pub fn release_builds(&self) {
-        self.lift_relief();
-        self.build_cgroups().iter().for_each(|(_, build)| drop(build.thaw()));
     }
 
     /// The build that a process, or thread, belongs to.
@@ -146,7 +169,7 @@ impl Tree {
         let path = self.root.path_to(pid)?;
         let mut parts = path.iter().filter_map(|part| part.to_str());
         parts.next().filter(|top| ["lobby", "builds"].contains(top))?;
-        parts.find(|part| *part != ELASTIC)?.parse().ok()
+        parts.find(|part| *part != ELASTIC && !part.starts_with(COPY_PREFIX))?.parse().ok()
     }
 
     /// Removes the subtree once its builds are gone. Its residents move back.
@@ -162,7 +185,28 @@ impl Tree {
     }
 }
 
+fn name_of_copy(original: &Path) -> String {
+    format!("{COPY_PREFIX}{}", original.to_string_lossy().trim_start_matches('/').replace('/', ":"))
+}
+
+/// `top` and the copies beneath it, parents first.
+fn with_copies(top: Cgroup) -> Vec<Cgroup> {
+    let copies = top.children().into_iter().map(|(_, child)| child).filter(Cgroup::is_copy);
+    let beneath: Vec<Cgroup> = copies.flat_map(with_copies).collect();
+    [vec![top], beneath].concat()
+}
+
+fn builds_in(top: Cgroup) -> impl Iterator<Item = (u64, Cgroup)> {
+    let children = with_copies(top).into_iter().flat_map(|parent| parent.children());
+    children.filter_map(|(name, cgroup)| Some((name.parse().ok()?, cgroup)))
+}
+
 impl Cgroup {
+    fn is_copy(&self) -> bool {
+        let name = self.directory().and_then(Path::file_name);
+        name.is_some_and(|name| name.to_string_lossy().starts_with(COPY_PREFIX))
+    }
+
     /// Hands controllers down to the children, and forgets those that it may not.
     fn enable_controllers(&mut self) {
         self.learn_controllers();
@@ -184,7 +228,7 @@ impl Cgroup {
     /// Undoes `enable_controllers`, so that processes may live here again.
     fn disable_controllers(&self) -> io::Result<()> {
         let Some(branch) = self.unified() else { return Ok(()) };
-        branch.controllers.iter().try_for_each(|controller| {
+        branch.read("cgroup.subtree_control")?.split_whitespace().try_for_each(|controller| {
             branch.write("cgroup.subtree_control", &format!("-{controller}"))
         })
     }

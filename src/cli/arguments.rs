@@ -129,6 +129,9 @@ pub enum Command {
     /// Answers the doorbell if the gate dies; the gate starts it
     #[command(hide = true)]
     StandIn { socket: PathBuf },
+    /// Looks after the line while the agent is away; the gate starts it
+    #[command(hide = true)]
+    Caretaker { directory: PathBuf },
 }
 
 impl Command {

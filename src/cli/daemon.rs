@@ -12,8 +12,9 @@ use tracing::Level;
 
 use super::arguments::Daemon;
 use super::child::Child;
+use super::daemons::NixSettings;
 use super::{block_on, logging};
-use crate::agent::{Agent, ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
+use crate::agent::{self, Agent, ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
 use crate::config::Config;
 use crate::dbus;
 use crate::host::{self, AtPath};
@@ -33,6 +34,15 @@ pub fn start(arguments: Daemon) -> Result<ExitCode> {
     )?;
     let settings = Settings::standing(config_path, users, paths)?;
     block_on(stand(settings, pid_file.as_deref())).map(|()| ExitCode::SUCCESS)
+}
+
+pub fn take_care(directory: PathBuf) -> Result<()> {
+    // It may have been started from a terminal, and outlives that.
+    let _ = rustix::process::setsid();
+    rustix::thread::set_name(c"buildgovernor")?;
+    logging::start(Level::WARN);
+    raise_descriptor_limit();
+    block_on(agent::take_care(&Paths { directory }, || NixSettings::read()?.job_slots()))
 }
 
 /// Each build that waits costs a few descriptors.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use nix::unistd::Group;
 
 use crate::agent::Paths;
+use crate::cgroup::Cgroup;
 use crate::gate::{DOORBELL, FILE_SYSTEM_TYPE};
 use crate::host::{self, Process};
 use crate::sandbox::has_mount;
@@ -109,6 +110,11 @@ pub fn guix_daemon_is_connected() -> Option<bool> {
 
 pub fn guix_daemon_uid() -> Option<u32> {
     Some(running("guix-daemon")?.0.status().ok()?.euid)
+}
+
+/// The cgroup of a daemon that is running.
+pub fn cgroup_of(name: &str) -> Option<Cgroup> {
+    Cgroup::of_process(running(name)?.0.pid()).ok()
 }
 
 /// The listening daemon and its age. It forks for each client, and forks may outlive a restart.

@@ -6,14 +6,18 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::daemons::{NixSettings, guix_daemon_is_connected, guix_daemon_uid, nix_daemon_is_stale};
+use super::daemons::{
+    self, NixSettings, guix_daemon_is_connected, guix_daemon_uid, nix_daemon_is_stale,
+};
 use super::locate;
 use crate::agent::{Paths, Resources, unenforced_without_agent};
+use crate::cgroup::Cgroup;
 use crate::config::Config;
 use crate::dbus::Client;
 use crate::device::{Discovery, Inventory};
 use crate::feature::{MEM, spell_rounded};
-use crate::text::join;
+use crate::gate::Helper;
+use crate::text::{join, label};
 
 #[derive(Default)]
 struct Findings {
@@ -53,6 +57,7 @@ pub async fn examine(config_path: Option<&Path>) -> Result<ExitCode> {
     examine_agent(&mut findings).await;
     if locate::socket().is_none_or(|socket| socket == Paths::system().socket()) {
         examine_daemons(&mut findings);
+        examine_daemon_limits(&mut findings);
     }
     if discovery.gpus.iter().any(|gpu| !gpu.overlaps(&inventory.node_paths())) {
         findings.note("this host has GPUs that are not governed; to offer them, add this to the configuration:");
@@ -129,6 +134,25 @@ fn examine_daemons(findings: &mut Findings) {
             "guix-daemon is not connected; restart it, or run `buildgovernor setup`".to_owned(),
         ]),
         None => {}
+    }
+}
+
+fn examine_daemon_limits(findings: &mut Findings) {
+    // The gate is in the agent's subtree, so limits that are around both are lost to no build.
+    let gate = Helper::Gate { mount_point: &Paths::system().gate() }.running().pop();
+    let destination = gate.and_then(|gate| Cgroup::of_process(gate.pid()).ok());
+    for name in ["nix-daemon", "guix-daemon"] {
+        let Some(daemon) = daemons::cgroup_of(name) else { continue };
+        let destination = destination.clone().unwrap_or_else(|| daemon.at(Path::new("/")));
+        for imposed in daemon.limits_lost_in(&destination) {
+            match imposed.obstacle() {
+                Some(obstacle) => findings.problems([format!("{name}'s builds stay in its cgroup, one at a time and with no limits of their own: {obstacle}; set it on buildgovernor.slice instead")]),
+                None => findings.fine(format_args!("{name}'s builds keep the limits of {}: {}", label(&imposed.name.to_string_lossy()), join(imposed.kinds(), ", "))),
+            }
+        }
+    }
+    if crate::host::firewall_knows_cgroups() {
+        findings.note("the firewall may have rules for a daemon's cgroup, so builds that use the network stay in it, with no limits of their own");
     }
 }
 

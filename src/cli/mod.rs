@@ -99,6 +99,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
             logging::start(tracing::Level::WARN);
             block_on(async { Ok(crate::gate::serve(&mount_point, private).await?) }).map(succeed)
         }
+        Command::Caretaker { directory } => daemon::take_care(directory).map(succeed),
         Command::StandIn { socket } => Ok(crate::gate::stand_in(&socket).map(succeed)?),
     }
 }

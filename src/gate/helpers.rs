@@ -1,9 +1,9 @@
-//! Starting the gate and its stand-in, and finding those that cannot say who they are.
+//! Starting the gate, its stand-in and the caretaker, and finding those that cannot say who they are.
 
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 
@@ -15,18 +15,24 @@ const PROGRAM: &str = "buildgovernor";
 pub enum Helper<'a> {
     Gate { mount_point: &'a Path },
     StandIn { socket: &'a Path },
+    Caretaker { directory: &'a Path },
 }
 
 impl Helper<'_> {
     /// This very program, even if its file has been replaced.
-    pub(super) fn command(self) -> Command {
+    pub fn command(self) -> Command {
         let (mut command, (subcommand, path)) = (Command::new("/proc/self/exe"), self.arguments());
         command.arg0(PROGRAM).arg(subcommand).arg(path).env_clear().current_dir("/");
+        command.stdin(Stdio::null()).stdout(Stdio::null());
         command
     }
 
-    /// Spares those of other users, and those in containers, where the path means another.
     pub fn kill_all(self) {
+        self.running().iter().for_each(|it| it.signal(Signal::KILL));
+    }
+
+    /// Without those of other users, and those in containers, where the path means another.
+    pub fn running(self) -> Vec<Process> {
         let (subcommand, path) = self.arguments();
         let words = [PROGRAM.as_bytes(), subcommand.as_bytes(), path.as_os_str().as_bytes(), b""];
         let command_line: Vec<u8> = words.join(&0);
@@ -36,13 +42,14 @@ impl Helper<'_> {
             .filter(|it| it.status().is_ok_and(|status| status.ruid == user.as_raw()))
             .filter(|it| it.proc_path("ns/mnt").read_link().ok() == mounts)
             .filter(|it| it.read("cmdline").is_ok_and(|line| line == command_line))
-            .for_each(|it| it.signal(Signal::KILL));
+            .collect()
     }
 
     fn arguments(&self) -> (&'static str, &Path) {
         match self {
             Self::Gate { mount_point } => ("gate", mount_point),
             Self::StandIn { socket } => ("stand-in", socket),
+            Self::Caretaker { directory } => ("caretaker", directory),
         }
     }
 }

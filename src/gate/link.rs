@@ -12,7 +12,7 @@ use rustix::process::{Signal, WaitId, WaitIdOptions};
 use tokio::io::AsyncBufReadExt;
 use tracing::warn;
 
-use super::protocol::{self, Command, GRACE, Greeting};
+use super::protocol::{self, Command, Greeting, LONGEST_RING};
 use super::{Directory, Entrance, GRANT_FILE, GRANTS, Helper, JOBS, JOBSERVER, Report};
 use crate::cgroup::Tree;
 use crate::config::WhenStopped;
@@ -265,7 +265,7 @@ pub(super) fn is_listening(socket: &Path, patience: Duration) -> bool {
 /// greet within `patience`.
 pub(super) fn ring(socket: &Path, pid: u32, patience: Duration) -> io::Result<bool> {
     let (_, mut gate) = connect(socket, patience)?;
-    gate.get_ref().set_read_timeout(Some(GRACE + PATIENCE))?;
+    gate.get_ref().set_read_timeout(Some(LONGEST_RING + PATIENCE))?;
     gate.get_mut().write_all(&protocol::line(&Command::Ring { pid })?)?;
     let mut verdict = String::new();
     gate.read_line(&mut verdict)?;

@@ -8,12 +8,15 @@ use crate::cgroup::Tree;
 use crate::config::WhenStopped;
 use crate::device::GrantedNode;
 
-/// An agent replaces a running gate that has another.
-pub(super) const VERSION: u32 = 1;
+/// An agent replaces a running gate that has another. It must also change with the layout of the
+/// cgroups, and with the format of the records, which the gate's caretaker reads.
+pub(super) const VERSION: u32 = 2;
 
-/// How long the agent may be away or silent. Long enough for a restart, and short enough for a
-/// waiting build's `max-silent-time`.
+/// How long the agent may be away before a caretaker comes. Long enough for a restart, and short
+/// enough for a waiting build's `max-silent-time`.
 pub(super) const GRACE: Duration = Duration::from_secs(15);
+/// For a sandbox at the doorbell. A hung agent has died by then, and been replaced.
+pub(super) const LONGEST_RING: Duration = Duration::from_secs(50);
 
 /// The gate's first line on each connection. Every version must be able to read it.
 #[derive(Debug, Serialize, Deserialize)]

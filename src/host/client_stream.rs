@@ -20,9 +20,10 @@ use tokio::net::UnixStream;
 
 /// Of one read. Any more are dropped.
 const MAX_DESCRIPTORS: usize = 8;
-/// With this many threads blocked on what they were sent, no descriptor is looked at any more.
+/// Of each kind. They are counted apart, so that a stranger cannot keep pidfds from being taken.
 const MAX_BLOCKED_THREADS: usize = 64;
-static BLOCKED_THREADS: AtomicUsize = AtomicUsize::new(0);
+static CLOSING_THREADS: AtomicUsize = AtomicUsize::new(0);
+static SKIPPING_THREADS: AtomicUsize = AtomicUsize::new(0);
 
 /// Which of a client's descriptors are taken. /dev/null stands in for the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +78,7 @@ impl ClientStream {
         let (length, has_files) = self.peek(buffer).await?;
         let may_look = has_files
             && taken == Descriptors::Pidfds
-            && BLOCKED_THREADS.load(Ordering::Relaxed) < MAX_BLOCKED_THREADS;
+            && CLOSING_THREADS.load(Ordering::Relaxed) < MAX_BLOCKED_THREADS;
         let looked = may_look.then(|| self.look_at_files(length)).transpose()?;
         let (count, are_pidfds) = looked.as_ref().map_or((1, false), |(found, _)| *found);
         if !has_files || are_pidfds {
@@ -106,11 +107,14 @@ impl ClientStream {
 
     /// Only this connection waits, if letting go of the descriptors does.
     async fn skip(&self, length: usize) -> io::Result<()> {
+        if SKIPPING_THREADS.load(Ordering::Relaxed) >= MAX_BLOCKED_THREADS {
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
         let socket: OwnedFd = self.stream.as_fd().try_clone_to_owned()?;
         let (report, skipped) = tokio::sync::oneshot::channel::<io::Result<usize>>();
         thread::Builder::new().spawn(move || {
-            let outcome = rustix::io::read(&socket, &mut vec![0u8; length][..]);
-            drop(socket);
+            let read = move || rustix::io::read(socket, &mut vec![0u8; length][..]);
+            let outcome = counted(&SKIPPING_THREADS, read);
             let _ = report.send(outcome.map_err(io::Error::from));
         })?;
         skipped.await.map_err(io::Error::other)?.map(drop)
@@ -165,6 +169,13 @@ impl AsyncWrite for ClientStream {
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_shutdown(context)
     }
+}
+
+fn counted<T>(threads: &AtomicUsize, work: impl FnOnce() -> T) -> T {
+    threads.fetch_add(1, Ordering::Relaxed);
+    let outcome = work();
+    threads.fetch_sub(1, Ordering::Relaxed);
+    outcome
 }
 
 fn receive(
@@ -226,9 +237,7 @@ fn hold_apart<T: Send + 'static>(
             found
         }));
         let _ = released.recv();
-        BLOCKED_THREADS.fetch_add(1, Ordering::Relaxed);
-        drop(files);
-        BLOCKED_THREADS.fetch_sub(1, Ordering::Relaxed);
+        counted(&CLOSING_THREADS, || drop(files));
     })?;
     Ok((outcome.recv().map_err(io::Error::other)??, Holder { _release: release }))
 }

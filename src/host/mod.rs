@@ -92,11 +92,18 @@ pub fn task_limit() -> u64 {
 
 /// The cores that this process may run on.
 pub fn cores() -> io::Result<Vec<u32>> {
-    let allowed = rustix::thread::sched_getaffinity(None)?;
-    Ok((0..rustix::thread::CpuSet::MAX_CPU)
-        .filter(|core| allowed.is_set(*core))
-        .map(|core| core as u32)
-        .collect())
+    Process::open(std::process::id())?.cores()
+}
+
+/// Even by root.
+pub fn forbids_tracing() -> bool {
+    fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope == "3\n")
+}
+
+/// Whether a rule of nftables or iptables may ask which cgroup a packet's socket was made in.
+pub fn firewall_knows_cgroups() -> bool {
+    let users = |module: &str| fs::read_to_string(format!("/sys/module/{module}/refcnt"));
+    ["nft_socket", "xt_cgroup"].into_iter().any(|it| users(it).is_ok_and(|count| count != "0\n"))
 }
 
 /// The one-minute load over the cores, at most 1, in hundredths so that noise signals no change.

@@ -120,6 +120,22 @@ impl Process {
             .collect()
     }
 
+    pub fn parent(&self) -> io::Result<Process> {
+        Self::open(self.stat()?.ppid.unsigned_abs())
+    }
+
+    /// Those that it may run on.
+    pub fn cores(&self) -> io::Result<Vec<u32>> {
+        let allowed = rustix::thread::sched_getaffinity(Some(self.pid))?;
+        let cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core));
+        Ok(cores.map(|core| core as u32).collect())
+    }
+
+    pub fn shares_network_with(&self, other: &Process) -> bool {
+        let network = |process: &Process| process.proc_path("ns/net").read_link().ok();
+        network(self) == network(other)
+    }
+
     pub fn children(&self) -> Vec<Process> {
         let pids = self.threads().into_iter().flat_map(|thread| self.children_of_thread(thread));
         let is_ours =

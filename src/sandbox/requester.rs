@@ -35,20 +35,31 @@ struct Peer {
 
 impl Requester {
     pub fn of(sandbox: &Process) -> Self {
-        let parent = sandbox.stat().and_then(|stat| Process::open(stat.ppid.unsigned_abs()));
-        let Ok(worker) = parent else { return Self::default() };
-        let peer = (0..DESCRIPTORS_SEARCHED)
-            .find_map(|descriptor| peer_on(&worker, descriptor, DAEMON_SOCKET));
+        let Ok(worker) = sandbox.parent() else { return Self::default() };
+        let peer = peer_of(&worker);
         let recursive = recursive_client(&worker, sandbox);
         Self {
             uid: peer.map(|peer| peer.uid).or_else(|| Some(worker.status().ok()?.ruid)),
             is_recursive: recursive.is_some(),
-            client: recursive.or_else(|| Some(peer?.started_by(worker.stat().ok()?.starttime)?.1)),
+            client: recursive.or_else(|| peer?.client_of(&worker)),
         }
     }
 }
 
+/// The process that `worker` builds for. With no daemon in between, that is the worker itself.
+pub(super) fn client_served_by(worker: Process) -> Process {
+    peer_of(&worker).and_then(|peer| peer.client_of(&worker)).unwrap_or(worker)
+}
+
+fn peer_of(worker: &Process) -> Option<Peer> {
+    (0..DESCRIPTORS_SEARCHED).find_map(|descriptor| peer_on(worker, descriptor, DAEMON_SOCKET))
+}
+
 impl Peer {
+    fn client_of(self, worker: &Process) -> Option<Process> {
+        Some(self.started_by(worker.stat().ok()?.starttime)?.1)
+    }
+
     /// With its start. One that began after its connection was served has only the same pid.
     fn started_by(self, served_ticks: u64) -> Option<(u64, Process)> {
         let process = Process::open(self.pid).ok()?;

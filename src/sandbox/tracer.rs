@@ -16,12 +16,15 @@ use crate::host::Process;
 
 const STACK_BYTES: usize = 256 << 10;
 
-/// Whether the move into the cgroup, which waits for the kernel, may overlap the sandbox's set-up.
+/// When the sandbox moves into its cgroup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MoveFirst {
-    No,
-    /// The sandbox is about to take whichever cgroup it is in for the root of its namespace.
-    Yes,
+pub enum Move {
+    /// It is about to take whichever cgroup it is in for the root of its namespace.
+    BeforeSetUp,
+    /// A move waits for the kernel, and this hides the wait.
+    DuringSetUp,
+    /// A builtin builder then never moves, and keeps its daemon's limits.
+    AtExec,
 }
 
 /// Returns once the `exec` can no longer be missed. The process moves to `home`, and `frozen` is
@@ -30,7 +33,7 @@ pub fn freeze_at_exec(
     process: Arc<Process>,
     home: Cgroup,
     frozen: Cgroup,
-    move_first: MoveFirst,
+    when: Move,
     done: impl FnOnce(io::Result<()>) + Send + 'static,
 ) -> io::Result<()> {
     let (report_start, started) = mpsc::channel::<io::Result<()>>();
@@ -40,7 +43,7 @@ pub fn freeze_at_exec(
             let seized = seize(&process, pid).and_then(|late| {
                 if late {
                     frozen.freeze().and_then(|()| home.attach_family(&process))?;
-                } else if move_first == MoveFirst::Yes {
+                } else if when == Move::BeforeSetUp {
                     home.attach(&process)?;
                 }
                 Ok(late)
@@ -48,16 +51,19 @@ pub fn freeze_at_exec(
             let late = seized.as_ref().ok().copied();
             let _ = report_start.send(seized.map(drop));
             let Some(late) = late else { return };
-            let let_it_set_up = || match move_first {
+            let let_it_set_up = || match when {
                 _ if late => Ok(()),
                 // Between two agents, a sandbox that is being set up is frozen.
-                MoveFirst::Yes => frozen.thaw(),
-                MoveFirst::No => home.attach(&process).and_then(|()| frozen.thaw()),
+                Move::BeforeSetUp | Move::AtExec => frozen.thaw(),
+                Move::DuringSetUp => home.attach(&process).and_then(|()| frozen.thaw()),
             };
             match let_it_set_up().and_then(|()| wait_for_exec(pid, late)) {
                 Ok(Outcome::Exited) => {}
                 Ok(Outcome::Stopped) => {
-                    done(frozen.freeze().and_then(|()| Ok(ptrace::detach(pid, None)?)))
+                    let must_move = when == Move::AtExec && !late;
+                    let moved = if must_move { home.attach(&process) } else { Ok(()) };
+                    let held = moved.and_then(|()| frozen.freeze());
+                    done(held.and_then(|()| Ok(ptrace::detach(pid, None)?)))
                 }
                 Err(error) => done(Err(error)),
             }

@@ -32,6 +32,8 @@ pub(super) struct Backfill<'a> {
     running: Vec<(Position, &'a Grant)>,
     /// Running builds that wait to enter a group. Last first.
     entering: Vec<(Position, &'a Grant)>,
+    /// By shared limit: the first waiter for room under it. Nothing passes it there.
+    full_limits: BTreeMap<String, Id>,
     /// How long the first waiter cannot start anyway, once that has been looked at.
     gap: Option<Duration>,
 }
@@ -55,6 +57,7 @@ impl<'a> Backfill<'a> {
             scheduler,
             capacity: scheduler.capacity(),
             room: BTreeMap::new(),
+            full_limits: BTreeMap::new(),
             behind,
             entering,
             running,
@@ -65,6 +68,9 @@ impl<'a> Backfill<'a> {
     /// The waiter that `request` could keep waiting, if there is one.
     pub fn delayed_by(&mut self, id: Id, request: &Request) -> Option<Id> {
         self.pass_entries_before(request.position(id));
+        if let Some(waiter) = request.shared_limits.keys().find_map(|it| self.full_limits.get(it)) {
+            return Some(*waiter);
+        }
         let lasts = request.duration().map(|duration| duration.mul_f64(DURATION_MARGIN));
         if lasts.zip(self.gap).is_some_and(|(lasts, gap)| lasts < gap) {
             return None;
@@ -83,6 +89,9 @@ impl<'a> Backfill<'a> {
         restraint: Option<Restraint>,
     ) {
         self.pass_entries_before(request.position(id));
+        if let Some(name) = self.scheduler.full_shared_limit(request) {
+            self.full_limits.entry(name.clone()).or_insert(id);
+        }
         // It waits for the pool to empty, which smaller builds could put off for ever.
         if let Some(Restraint::ForeignMemory(_)) = restraint {
             self.room.insert(MEM.to_owned(), (0, id));

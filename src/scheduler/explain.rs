@@ -29,6 +29,8 @@ pub enum Obstacle {
     /// It fits, but running builds may need the room to enter their groups.
     Unsafe,
     Drained,
+    /// The other builds of its daemon have all of the limit of this name.
+    SharedLimit(String),
     Restrained(Restraint),
 }
 
@@ -84,6 +86,7 @@ impl Scheduler {
         let obstacle = (self.offered().drained && !self.is_child(request))
             .then_some(Obstacle::Drained)
             .or_else(|| self.shortages(&wanted, &self.ledger.free()))
+            .or_else(|| self.full_shared_limit(request).cloned().map(Obstacle::SharedLimit))
             .or_else(|| self.restraints().on(request).map(Obstacle::Restrained))
             .or_else(|| self.waiter_in_the_way(id, request).map(Obstacle::Behind))
             .or_else(|| (!self.stays_safe_admitting(request)).then_some(Obstacle::Unsafe))?;

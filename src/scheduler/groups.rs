@@ -104,8 +104,9 @@ impl Scheduler {
     /// ceilings give way where waiting could not help, since a group is promised at admission.
     pub(super) fn free_for_entry(&self, id: Id) -> Amounts {
         let entrants = self.entering.iter().filter_map(|(id, _)| Some((*id, self.grant(*id)?)));
-        let held_up: BTreeSet<Id> =
-            entrants.flat_map(|(id, grant)| self.ancestors(&grant.request).chain([id])).collect();
+        let held_up: BTreeSet<Id> = entrants
+            .flat_map(|(id, grant)| self.ancestors(&grant.request).into_iter().chain([id]))
+            .collect();
         let can_finish = |other: Id| !held_up.contains(&other);
         let could_fit = self
             .ledger
@@ -139,7 +140,7 @@ impl Scheduler {
         unfinished.iter().for_each(|account| held.add(account.held));
         loop {
             let parents: BTreeSet<Id> =
-                unfinished.iter().filter_map(|account| account.request.parent).collect();
+                unfinished.iter().flat_map(|account| account.request.parents()).collect();
             let count = unfinished.len();
             unfinished.retain(|account| {
                 let fits = |(name, amount): (&str, u64)| {

@@ -14,6 +14,7 @@ mod overrides;
 mod pressure;
 mod queue;
 mod request;
+mod shared_limits;
 mod sizing;
 mod slots;
 #[cfg(test)]
@@ -47,6 +48,7 @@ const BACKFILL_DEPTH: usize = 64;
 
 #[derive(Clone, Debug)]
 pub enum Event {
+    /// It replaces a request of the same id that still waits.
     Submitted {
         id: Id,
         request: Request,
@@ -252,6 +254,7 @@ impl Scheduler {
     }
 
     fn submit(&mut self, id: Id, mut request: Request, actions: &mut Vec<Action>) {
+        self.queue.remove(id);
         match self.vet(&mut request) {
             Ok(()) => self.queue.push(id, request),
             Err(misfit) => actions.push(Action::Refuse { id, misfit }),
@@ -310,7 +313,10 @@ impl Scheduler {
     }
 
     fn has_space_for(&self, request: &Request, base: &Amounts, free: &Amounts) -> bool {
-        base.fits_in(free) && self.is_under_ceilings(request) && self.stays_safe_admitting(request)
+        base.fits_in(free)
+            && self.is_under_ceilings(request)
+            && self.full_shared_limit(request).is_none()
+            && self.stays_safe_admitting(request)
     }
 
     fn is_under_ceilings(&self, request: &Request) -> bool {

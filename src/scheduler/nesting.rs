@@ -4,7 +4,6 @@
 //! that itself waits for what parents hold is stranded: it leaves the line, to share its parent's grant.
 
 use std::collections::BTreeSet;
-use std::iter::successors;
 
 use super::backfill::Backfill;
 use super::{BACKFILL_DEPTH, Grant, Id, Request, Restraint, Scheduler};
@@ -12,12 +11,12 @@ use crate::feature::{Amounts, MEM};
 
 impl Scheduler {
     pub(super) fn is_child(&self, request: &Request) -> bool {
-        self.ancestors(request).next().is_some()
+        request.parents().any(|id| self.grant(id).is_some())
     }
 
     /// A guess must not strand a child in a grant that is smaller than the room beside it.
     pub(super) fn trim_estimate_of_child(&self, request: &mut Request) {
-        let Some(parent) = request.parent.and_then(|id| self.grant(id)) else { return };
+        let Some(parent) = request.parents().find_map(|id| self.grant(id)) else { return };
         let room = self.room_beside_ancestors(request);
         if parent.cap(MEM).is_some_and(|cap| cap < room.get(MEM)) {
             request.estimate.clamp_to(&room);
@@ -96,7 +95,7 @@ impl Scheduler {
     }
 
     fn room_beside_ancestors(&self, request: &Request) -> Amounts {
-        self.ledger.room_beside(&self.ancestors(request).collect())
+        self.ledger.room_beside(&self.ancestors(request))
     }
 
     fn could_finish_in(&self, request: &Request, room: &Amounts) -> bool {
@@ -107,9 +106,15 @@ impl Scheduler {
         self.queue.children().filter(|(_, request)| self.is_child(request))
     }
 
-    /// As far as they are still running. A parent is older than its child, so this ends.
-    pub(super) fn ancestors(&self, request: &Request) -> impl Iterator<Item = Id> + use<'_> {
-        successors(request.parent, |id| self.grant(*id)?.request.parent.filter(|older| older < id))
-            .filter(|id| self.grant(*id).is_some())
+    /// As far as they are still running.
+    pub(super) fn ancestors(&self, request: &Request) -> BTreeSet<Id> {
+        let (mut found, mut unvisited): (BTreeSet<Id>, Vec<Id>) =
+            (BTreeSet::new(), request.parents().collect());
+        while let Some(id) = unvisited.pop() {
+            if let Some(grant) = self.grant(id).filter(|_| found.insert(id)) {
+                unvisited.extend(grant.request.parents());
+            }
+        }
+        found
     }
 }

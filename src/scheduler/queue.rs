@@ -19,8 +19,8 @@ const MOST_HEAD_START: Duration = Duration::from_secs(60);
 /// A build with no history could be a long one.
 const UNKNOWN_CPU_TIME: Duration = Duration::from_secs(300);
 
-/// The needs, and the orders of magnitude of the estimate and of the duration.
-type Lane = (Needs, Option<u32>, Option<u32>);
+/// The needs, the orders of magnitude of the estimate and of the duration, and the shared limits.
+type Lane = (Needs, Option<u32>, Option<u32>, Vec<String>);
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
@@ -60,7 +60,7 @@ impl Queue {
         self.requests.insert(id, request.clone());
         self.line.insert(self.ahead_of(position), position);
         self.owners.entry(owner(&request)).or_default().insert(position);
-        self.children.extend(request.parent.map(|_| position));
+        self.children.extend(request.parents().next().map(|_| position));
         self.edit_lane(&request, |lane| lane.insert(position));
     }
 
@@ -124,7 +124,8 @@ impl Queue {
 
 fn lane(request: &Request) -> Lane {
     let duration = request.duration().map(|duration| duration.as_secs().max(1).ilog(16));
-    (request.needs.clone(), request.estimate.get(MEM).checked_ilog2(), duration)
+    let shared_limits: Vec<String> = request.shared_limits.keys().cloned().collect();
+    (request.needs.clone(), request.estimate.get(MEM).checked_ilog2(), duration, shared_limits)
 }
 
 fn owner(request: &Request) -> (i32, u32) {

@@ -1,5 +1,6 @@
 //! A request as the scheduler sees it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,12 @@ pub struct Request {
     /// The running build that asked for it, and waits for it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parent: Option<Id>,
+    /// Running builds that have asked for the same thing, and so wait for it too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub awaited_by: Vec<Id>,
+    /// By name: the limits of its daemon, which it shares with that daemon's other builds.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub shared_limits: BTreeMap<String, Amounts>,
 }
 
 /// Where a request stands in line. It is settled on arrival, and stored, so it outlives a restart.
@@ -42,6 +49,11 @@ pub struct Turn {
 pub(super) type Position = (i64, Id);
 
 impl Request {
+    /// The builds that cannot end before it has.
+    pub fn parents(&self) -> impl Iterator<Item = Id> + use<'_> {
+        self.parent.into_iter().chain(self.awaited_by.iter().copied())
+    }
+
     pub fn estimated(&self) -> Vec<String> {
         self.estimate.iter().map(|(name, _)| name.to_owned()).collect()
     }

@@ -6,7 +6,7 @@ use crate::kit::drm::{self, GPUS};
 use crate::kit::guix::Declared::{Features, Nothing, Property};
 use crate::kit::guix::Kind::{self, Root, Rootless};
 use crate::kit::guix::{GuixBuild, STOCK_BUILD_USERS, client, connect, wait_for_daemon};
-use crate::kit::{Status, agent, sh};
+use crate::kit::{Status, agent, attempt, sh, wait_until};
 
 cases![
     builds_are_governed(Root, Rootless).only(Current),
@@ -87,7 +87,7 @@ fn it_builds_through_a_restart_and_without_the_agent() {
     ended.client.wait().failed();
     agent::wait_for("its grant is returned", Status::is_idle);
     wait_for_daemon();
-    crash_between_two_gates();
+    go_without_a_gate();
     client(&["governed"], Nothing, "[ -e /dev/buildgovernor/grant ]").wait().succeeded();
 
     sh("systemctl stop buildgovernor.service");
@@ -108,12 +108,17 @@ fn it_builds_through_a_restart_and_without_the_agent() {
     agent::uninstall();
 }
 
-/// Leaves things as an agent does that dies after taking the old gate's node from guix-daemon.
-fn crash_between_two_gates() {
-    sh(r#"systemctl stop buildgovernor.service; systemctl stop buildgovernor-builds.scope
-        pid=$(systemctl show --property MainPID --value guix-daemon.service)
-        nsenter --mount --target $pid umount --lazy --no-canonicalize /dev/full
-        daemon="{\"pid\":$pid,\"start_ticks\":$(cut -d' ' -f22 /proc/$pid/stat)}"
-        sed -i "s/^{/{\"reconnecting\":[$daemon],/" /run/buildgovernor/state/host.json
-        systemctl start buildgovernor.service"#);
+/// The daemon must not be left with a dead gate's node, nor forgotten once it has the real one.
+fn go_without_a_gate() {
+    let build_ungoverned =
+        |name| client(&[name], Nothing, "[ ! -e /dev/buildgovernor ]").wait().succeeded();
+    sh("systemctl stop buildgovernor.service; systemctl stop buildgovernor-builds.scope");
+    build_ungoverned("after-the-gate");
+    sh(
+        "systemctl start buildgovernor.service; mv /dev/fuse /dev/fuse.away; pkill -KILL -f '^buildgovernor (gate|stand-in)'",
+    );
+    wait_until("it is said", || attempt("buildgovernor status").stdout.contains("/dev/fuse"));
+    sh("mv /dev/fuse.away /dev/fuse");
+    build_ungoverned("with-no-mount");
+    sh("systemctl restart buildgovernor.service");
 }

@@ -7,6 +7,7 @@ mod broken_nodes;
 mod build_control;
 mod chaos;
 mod config;
+mod daemon_limits;
 mod dbus;
 mod descriptors;
 mod discovery;
@@ -56,6 +57,7 @@ pub fn all() -> Vec<Case> {
         queue::cases(),
         arrival::cases(),
         limits::cases(),
+        daemon_limits::cases(),
         pool::cases(),
         sizing::cases(),
         pressure::cases(),

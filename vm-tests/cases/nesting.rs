@@ -4,12 +4,13 @@ use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::nix::{self, Derivation, WITH_GUEST_PROGRAMS};
-use crate::kit::{Build, MIB, SHARED_DIRECTORY, Shell, cgroups, sh};
+use crate::kit::{Build, MIB, SHARED_DIRECTORY, Shell, as_user, attempt, cgroups, sh};
 
 cases![
     nested_run_shares_the_grant(Nix, Run).only(Current),
     recursive_nix_shares_the_grant.only(Current),
     client_under_run_never_waits_for_its_own_grant,
+    client_under_run_needs_what_another_has_locked,
 ];
 
 fn nested_run_shares_the_grant(via: Via) {
@@ -93,4 +94,29 @@ fn client_under_run_never_waits_for_its_own_grant() {
     elastic.end().failed();
     sh("buildgovernor why vast | grep 'can never run here'");
     elastic.finish();
+}
+
+fn client_under_run_needs_what_another_has_locked() {
+    agent::offer(USUAL_OFFER);
+    let ask_too = |outer: &mut Build, name, needs| {
+        let expression = Derivation::new(name, needs).expression();
+        let client = "NIX_REMOTE=daemon /usr/bin/nix-build --option build-poll-interval 1";
+        outer.begin(&format!("{client} --no-out-link -E '{expression}'"));
+    };
+    let run = as_user("member", "buildgovernor run --name outer --need mem:448M --");
+    let mut outer = Build::under("outer", &run);
+    outer.wait_until_running();
+    let (mut locked, mut unwanted) =
+        (Nix.waiting("locked", "mem:256M"), Nix.waiting("unwanted", "mem:512M"));
+    ask_too(&mut outer, "locked", "mem:256M");
+    locked.wait_until_running();
+    unwanted.assert_waiting();
+    attempt(&as_user("member", "buildgovernor cancel outer")).failed().said("only root");
+    assert!(!locked.finish().said("shares its grant").stderr.contains("outer"));
+    outer.end().succeeded();
+
+    // The command could not have built this one by itself either, so it is the one to fail.
+    ask_too(&mut outer, "unwanted", "mem:512M");
+    outer.outcome().failed().said("can never finish");
+    unwanted.finish();
 }

@@ -95,8 +95,8 @@ fn sleep_is_not_counted() {
     let lease = Bus::connect(Socket).acquire(&["mem:64M"], &[]).unwrap();
     sh("buildgovernor set cpu:1 --for 4h");
     agent::restart_with(
-        "RestrictNamespaces=no\nExecStart=\n\
-         ExecStart=unshare --time --boottime 28800 /usr/local/bin/buildgovernor daemon",
+        "ExecStart=\n\
+         ExecStart=+unshare --time --boottime 28800 /usr/local/bin/buildgovernor daemon",
     );
     agent::wait_for("the hours that were set are over", |status| status.capacity["cpu"] == 2);
     assert!(agent::status().grants[0].age_seconds < 3600);
@@ -141,6 +141,7 @@ fn a_gate_that_cannot_mount_leaves_no_dead_one() {
     wait_until("it is said", || attempt("buildgovernor status").stdout.contains("/dev/fuse"));
     sh("mv /dev/fuse.away /dev/fuse");
     Nix.running("ungoverned", "").finish();
+    attempt("grep max-jobs /run/buildgovernor/nix-jobs.conf").exited(1);
     Run.running("governed", "mem:64M").finish();
     sh("systemctl restart buildgovernor.service");
 }

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use tokio::process::Child;
 use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::state::{Agent, Shared};
 use crate::config::WhenStopped;
-use crate::gate::protocol::{GRACE, Report};
+use crate::gate::Helper;
+use crate::gate::protocol::{GRACE, LONGEST_RING, Report};
 use crate::host::Process;
 
 #[derive(Default)]
@@ -68,7 +70,7 @@ pub(super) async fn ring(shared: &Shared, pid: u32) -> bool {
         state.doorbell.held.insert(ring, (pid, answer));
         state.agent.report(Report::Rang { ring, pid });
     }
-    if let Ok(Ok(proceed)) = tokio::time::timeout(GRACE, answered).await {
+    if let Ok(Ok(proceed)) = tokio::time::timeout(LONGEST_RING, answered).await {
         return proceed;
     }
     let mut state = shared.lock();
@@ -86,22 +88,21 @@ pub(super) fn agent_left(shared: &Arc<Shared>) {
     lobby.children().iter().for_each(|(_, sandbox)| drop(sandbox.freeze()));
     let shared = shared.clone();
     tokio::spawn(async move {
-        tokio::time::sleep(GRACE).await;
-        if shared.lock().doorbell.agents == agents {
-            warn!(
-                "the agent has been away for {}s; builds are no longer governed",
-                GRACE.as_secs()
-            );
-            shared.lock().doorbell.give_up_on_agent();
-            release_waiting_builds(&shared);
+        // A caretaker joins as an agent does. One that finds an agent starting leaves at once.
+        loop {
+            tokio::time::sleep(GRACE).await;
+            if shared.lock().doorbell.agents != agents {
+                return;
+            }
+            if let Some(mut caretaker) = start_caretaker(&shared) {
+                let _ = caretaker.wait().await;
+            }
         }
     });
 }
 
-pub(super) fn release_waiting_builds(shared: &Shared) {
-    let state = shared.lock();
-    match state.when_stopped {
-        WhenStopped::Open => state.tree.release_builds(),
-        WhenStopped::Closed => state.tree.release_pool(),
-    }
+pub(super) fn start_caretaker(shared: &Shared) -> Option<Child> {
+    let command = Helper::Caretaker { directory: shared.agent_directory.as_ref()? }.command();
+    let started = tokio::process::Command::from(command).spawn();
+    started.inspect_err(|error| warn!("cannot start a caretaker for the builds: {error}")).ok()
 }

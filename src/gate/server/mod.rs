@@ -51,7 +51,8 @@ pub async fn serve(mount_point: &Path, private: bool) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
     let mut terminated = signal(SignalKind::terminate())?;
 
-    let (shared, finished) = (Arc::new(Shared::default()), Arc::new(Notify::new()));
+    let agent_directory = mount_point.parent().filter(|_| !private).map(Path::to_owned);
+    let (shared, finished) = (Arc::new(Shared::new(agent_directory)), Arc::new(Notify::new()));
     let mounted = start_file_system(mount_point, socket, &shared, finished.clone());
     let mount_error: Option<String> = mounted.as_ref().err().map(io::Error::to_string);
     if mount_error.is_some() {
@@ -72,7 +73,7 @@ pub async fn serve(mount_point: &Path, private: bool) -> io::Result<()> {
         stand_in.dismiss().await;
     }
     shared.lock().doorbell.give_up_on_agent();
-    doorbell::release_waiting_builds(&shared);
+    doorbell::start_caretaker(&shared);
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! What the gate knows.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
 use tokio::sync::Notify;
@@ -14,8 +15,9 @@ use crate::config::WhenStopped;
 use crate::gate::protocol::{Command, Report};
 use crate::host::lock;
 
-#[derive(Default)]
 pub(super) struct Shared {
+    /// Absent for a private gate.
+    pub agent_directory: Option<PathBuf>,
     state: Mutex<State>,
     changed: Notify,
 }
@@ -58,6 +60,10 @@ impl Agent {
 }
 
 impl Shared {
+    pub fn new(agent_directory: Option<PathBuf>) -> Self {
+        Self { agent_directory, state: Mutex::default(), changed: Notify::new() }
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }

@@ -65,7 +65,11 @@ impl World {
             arrived: self.now(),
             history: &history[..id as usize % 2],
         };
-        let request = Request { parent, ..self.scheduler.size(Needs::of(list), applicant) };
+        let mut request = Request { parent, ..self.scheduler.size(Needs::of(list), applicant) };
+        // Two in five come from a daemon that has limits of its own.
+        if id % 5 < 2 {
+            request.shared_limits.insert("daemon".into(), Offer::of("cpu:2 mem:3").counted());
+        }
         let mut script: Vec<_> = request
             .needs
             .groups

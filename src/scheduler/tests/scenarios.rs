@@ -266,3 +266,33 @@ fn room_is_held_for_a_child_beside_its_parent() {
     assert_eq!(host.submit(4, "mem:2"), []);
     assert_eq!(host.send(Event::Ended(2)), [Admit(3)]);
 }
+
+#[test]
+fn a_daemons_builds_share_its_limit_and_hold_up_no_others() {
+    let mut host = Host::new("mem:8");
+    let mut submit_limited = |id, needs| {
+        let mut request = request(&host.0, needs);
+        request.shared_limits.insert("daemon".into(), Offer::of("mem:3").counted());
+        host.send(Event::Submitted { id, request })
+    };
+    assert_eq!(submit_limited(1, "mem:2"), [Admit(1)]);
+    assert_eq!(submit_limited(2, "mem:4"), []);
+    assert_eq!(submit_limited(3, "mem:1"), [], "it fits, but could starve the larger one");
+    assert_eq!(host.obstacle(2), Obstacle::SharedLimit("daemon".into()));
+    assert_eq!(host.submit(4, "mem:1"), [Admit(4)]);
+    assert_eq!(host.send(Event::Ended(1)), [Admit(2)], "alone, it may ask for more than the limit");
+}
+
+#[test]
+fn a_request_that_several_builds_await_does_not_wait_for_any_of_them() {
+    let mut host = Host::new("mem:6");
+    (1..=3).for_each(|id| drop(host.submit(id, "mem:2")));
+    let mut submit_awaited = |awaited_by: &[Id]| {
+        let request = Request { awaited_by: awaited_by.to_vec(), ..request(&host.0, "mem:2") };
+        host.send(Event::Submitted { id: 4, request })
+    };
+    assert_eq!(submit_awaited(&[]), []);
+    assert_eq!(submit_awaited(&[1, 2]), [], "the third can still end");
+    assert_eq!(submit_awaited(&[1, 2, 3]), [Action::Strand(4)]);
+    assert_eq!(host.0.waiting(), 0);
+}

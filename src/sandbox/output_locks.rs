@@ -1,0 +1,83 @@
+//! Who else waits for what a sandbox builds.
+//!
+//! A worker locks a build's outputs before it starts the sandbox, and another that needs them tries
+//! the lock now and then, which leaves no trace. But each worker lists the store paths that it needs
+//! in a file named for its pid, to keep them from the garbage collector.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::requester::client_served_by;
+use crate::host::Process;
+
+const LISTS: &str = "temproots";
+/// The rest of a longer list is not read.
+const MAX_LIST_BYTES: u64 = 16 << 20;
+
+/// What one worker has locked, and where the workers of its store have their lists.
+#[derive(Debug, Default)]
+pub struct OutputLocks {
+    worker: u32,
+    outputs: Vec<PathBuf>,
+    lists: Option<PathBuf>,
+}
+
+/// Another worker of the same store.
+pub struct Rival {
+    pub client: Process,
+    list: PathBuf,
+}
+
+impl OutputLocks {
+    pub fn of(worker: &Process) -> Self {
+        let descriptors = fs::read_dir(worker.proc_path("fd")).into_iter().flatten().flatten();
+        let mut locks = Self { worker: worker.pid(), ..Self::default() };
+        for file in descriptors.filter_map(|link| link.path().read_link().ok()) {
+            if file.extension().is_some_and(|extension| extension == "lock") {
+                locks.outputs.push(file.with_extension(""));
+            } else if let Some(directory) = file.parent().filter(|it| it.ends_with(LISTS)) {
+                locks.lists = Some(directory.to_owned());
+            }
+        }
+        locks
+    }
+
+    pub fn rivals(&self) -> impl Iterator<Item = Rival> {
+        let lists = self.lists.iter().flat_map(fs::read_dir).flatten().flatten();
+        lists.filter_map(|list| {
+            let name = list.file_name();
+            let pid: u32 = name.to_str()?.split('-').next()?.parse().ok()?;
+            let worker = Process::open(pid).ok().filter(|_| pid != self.worker)?;
+            Some(Rival { client: client_served_by(worker), list: list.path() })
+        })
+    }
+
+    /// The hashes of the locked outputs of the derivation `name`.
+    pub fn hashes_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
+        self.outputs.iter().filter_map(move |output| {
+            let (hash, rest) = hash_and_name(output)?;
+            // A further output adds its own name to that of the derivation.
+            let ending = rest.strip_prefix(name)?;
+            (ending.is_empty() || ending.starts_with(['-', '.'])).then_some(hash)
+        })
+    }
+}
+
+impl Rival {
+    /// The hashes of the store paths that it needs.
+    pub fn wanted(&self) -> BTreeSet<String> {
+        let mut bytes: Vec<u8> = Vec::new();
+        let _ =
+            File::open(&self.list).and_then(|it| it.take(MAX_LIST_BYTES).read_to_end(&mut bytes));
+        let text = String::from_utf8_lossy(&bytes);
+        text.split('\0')
+            .filter_map(|path| Some(hash_and_name(Path::new(path))?.0.to_owned()))
+            .collect()
+    }
+}
+
+fn hash_and_name(store_path: &Path) -> Option<(&str, &str)> {
+    store_path.file_name()?.to_str()?.split_once('-')
+}
