@@ -2,11 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rusqlite::{Connection, ErrorCode, Row, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params};
 
 use super::entry::CLIENT;
 use super::{Entry, MAX_ENTRIES};
@@ -28,6 +29,8 @@ pub(super) enum Trouble {
     Newer(i64),
     #[error("it is another program's database; set `history` to another file")]
     Foreign,
+    #[error("{0}; mend the file, or move it away and restart the agent")]
+    Refused(String),
     #[error("{0}")]
     Sqlite(rusqlite::Error),
     #[error("{0}")]
@@ -36,11 +39,12 @@ pub(super) enum Trouble {
 
 impl From<rusqlite::Error> for Trouble {
     fn from(error: rusqlite::Error) -> Self {
-        // Our statements are fixed, so SQLite's generic error means that the table is not ours.
         match error.sqlite_error_code() {
-            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) => {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => {
                 Self::Damaged(label(&error.to_string()))
             }
+            // A sound file gives this too, once a person has changed its table.
+            Some(ErrorCode::Unknown) => Self::Refused(label(&error.to_string())),
             _ => Self::Sqlite(error),
         }
     }
@@ -58,16 +62,11 @@ impl Database {
             None => Connection::open_in_memory()?,
         };
         connection.busy_timeout(BUSY_PATIENCE)?;
-        let number = |query: &str| connection.query_row(query, [], |row| row.get::<_, i64>(0));
-        let is_empty = number("SELECT count(*) FROM sqlite_schema")? == 0;
-        match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
-            (APPLICATION, VERSION) => {}
-            (APPLICATION, newer) if newer > VERSION => return Err(Trouble::Newer(newer)),
-            _ if is_empty => connection.execute_batch(&format!(
+        if !has_schema(&connection)? {
+            connection.execute_batch(&format!(
                 "BEGIN; {} PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; COMMIT",
                 include_str!("schema.sql")
-            ))?,
-            _ => return Err(Trouble::Foreign),
+            ))?;
         }
         connection.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;
@@ -78,8 +77,26 @@ impl Database {
         if verdict != "ok" {
             return Err(Trouble::Damaged(label(&verdict)));
         }
-        let rows = usize::try_from(number("SELECT count(*) FROM builds")?).unwrap_or(0);
-        Ok(Self { connection, rows })
+        let rows = number(&connection, "SELECT count(*) FROM builds")?;
+        Ok(Self { connection, rows: usize::try_from(rows).unwrap_or(0) })
+    }
+
+    /// For a look at a store on a full disk, where `open` has no room for the log and its index.
+    /// It may lock others out, so it is not to be kept.
+    pub fn open_to_read(path: &Path) -> Option<Self> {
+        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_URI;
+        let connection = if with_suffix(path, "-wal").metadata().is_ok_and(|log| log.len() > 0) {
+            Connection::open_with_flags(path, flags)
+        } else {
+            let bytes = path.as_os_str().as_bytes().iter();
+            let escaped = String::from_iter(bytes.map(|byte| format!("%{byte:02x}")));
+            Connection::open_with_flags(format!("file:{escaped}?immutable=1"), flags)
+        };
+        let connection = connection.ok()?;
+        connection.busy_timeout(BUSY_PATIENCE).ok()?;
+        // The log's index is then kept in memory.
+        connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE").ok()?;
+        has_schema(&connection).ok()?.then_some(Self { connection, rows: 0 })
     }
 
     /// Oldest first.
@@ -96,6 +113,8 @@ impl Database {
 
     /// All of them, or none.
     pub fn add(&mut self, entries: &[Entry]) -> Result<(), Trouble> {
+        // This makes SQLite notice a table that a person has mended.
+        has_schema(&self.connection)?;
         let transaction = self.connection.transaction()?;
         entries.iter().try_for_each(|entry| insert(&transaction, entry))?;
         let mut rows = self.rows + entries.len();
@@ -123,6 +142,28 @@ impl Database {
     }
 }
 
+fn number(connection: &Connection, query: &str) -> rusqlite::Result<i64> {
+    connection.query_row(query, [], |row| row.get(0))
+}
+
+/// False for an empty database, and an error for one that is not ours to use.
+fn has_schema(connection: &Connection) -> Result<bool, Trouble> {
+    let number = |query: &str| number(connection, query);
+    let is_empty = number("SELECT count(*) FROM sqlite_schema")? == 0;
+    match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
+        (APPLICATION, VERSION) => Ok(true),
+        (APPLICATION, newer) if newer > VERSION => Err(Trouble::Newer(newer)),
+        _ if is_empty => Ok(false),
+        _ => Err(Trouble::Foreign),
+    }
+}
+
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
 /// Anyone who could read the file could lock it.
 fn create_private(path: &Path) -> io::Result<()> {
     path.parent().map(fs::create_dir_all).transpose()?;
@@ -134,17 +175,12 @@ fn create_private(path: &Path) -> io::Result<()> {
 
 /// Returns its new name. Its log goes with it, since it may have the newest rows.
 pub(super) fn set_aside(path: &Path, stamp: u64) -> io::Result<PathBuf> {
-    let with = |path: &Path, suffix: &str| {
-        let mut name = path.as_os_str().to_owned();
-        name.push(suffix);
-        PathBuf::from(name)
-    };
-    let aside = with(path, &format!(".damaged-{stamp}"));
+    let aside = with_suffix(path, &format!(".damaged-{stamp}"));
     if !path.is_file() {
         return Err(io::Error::other("it is not a plain file"));
     }
     for suffix in ["-wal", "-shm"] {
-        let _ = fs::rename(with(path, suffix), with(&aside, suffix));
+        let _ = fs::rename(with_suffix(path, suffix), with_suffix(&aside, suffix));
     }
     fs::rename(path, &aside).map(|()| aside)
 }

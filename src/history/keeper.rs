@@ -59,7 +59,8 @@ impl Keeper {
     fn answer(&self, question: Order) {
         match question {
             Order::Page { before, count, reply } => {
-                let entries = match &self.database {
+                let reader = self.reader();
+                let entries = match self.database.as_ref().or(reader.as_ref()) {
                     Some(database) => {
                         database.page(before, count).map_err(|trouble| self.describe(&trouble))
                     }
@@ -74,6 +75,9 @@ impl Keeper {
 
     fn save(&mut self) {
         let outcome = self.try_to_save().or_else(|trouble| self.start_afresh(trouble));
+        if !self.has_loaded {
+            self.has_loaded = self.reader().is_some_and(|reader| self.load(&reader).is_ok());
+        }
         let problem = outcome.err().map(|trouble| self.describe(&trouble));
         match (std::mem::replace(&mut *lock(&self.shared.problem), problem.clone()), problem) {
             (None, Some(problem)) => warn!("{problem}"),
@@ -83,18 +87,31 @@ impl Keeper {
     }
 
     fn try_to_save(&mut self) -> Result<(), Trouble> {
-        let database = match &mut self.database {
-            Some(database) => database,
-            None => self.database.insert(Database::open(self.path.as_deref())?),
-        };
-        if !self.has_loaded && self.path.is_some() {
-            let mut recent = Recent::default();
-            database.for_each(|entry| recent.add(&entry))?;
-            self.unsaved.iter().for_each(|entry| recent.add(entry));
-            *lock(&self.shared.recent) = recent;
+        if self.database.is_none() {
+            self.database = Some(Database::open(self.path.as_deref())?);
+        }
+        if let Some(database) =
+            self.database.as_ref().filter(|_| !self.has_loaded && self.path.is_some())
+        {
+            self.load(database)?;
             self.has_loaded = true;
         }
-        database.add(&self.unsaved).map(|()| self.unsaved.clear())
+        self.database.iter_mut().try_for_each(|database| database.add(&self.unsaved))?;
+        self.unsaved.clear();
+        Ok(())
+    }
+
+    fn load(&self, database: &Database) -> Result<(), Trouble> {
+        let mut recent = Recent::default();
+        database.for_each(|entry| recent.add(&entry))?;
+        self.unsaved.iter().for_each(|entry| recent.add(entry));
+        *lock(&self.shared.recent) = recent;
+        Ok(())
+    }
+
+    /// For a file that cannot be opened in the usual way.
+    fn reader(&self) -> Option<Database> {
+        Database::open_to_read(self.path.as_deref().filter(|_| self.database.is_none())?)
     }
 
     fn start_afresh(&mut self, trouble: Trouble) -> Result<(), Trouble> {

@@ -92,6 +92,46 @@ fn a_damaged_file_is_set_aside() {
 }
 
 #[test]
+fn a_sound_file_that_refuses_a_statement_stays() {
+    let (_directory, path) = place();
+    Database::open(Some(&path)).unwrap().add(&[entry("old", 1)]).unwrap();
+    let person = Connection::open(&path).unwrap();
+    person.execute_batch("ALTER TABLE builds ADD COLUMN remark").unwrap();
+    let history = open(&path);
+    history.record(entry("new", 2));
+    assert_eq!(stored(&history).unwrap()[0].package, "old");
+    assert!(history.problem().unwrap().contains("columns"));
+    person.execute_batch("ALTER TABLE builds DROP COLUMN remark").unwrap();
+    assert_eq!((stored(&history).unwrap().len(), history.problem()), (2, None));
+}
+
+/// A link stands in for the full disk, since SQLite will not make its index through one.
+#[test]
+fn a_store_with_no_room_for_its_index_is_read_and_catches_up() {
+    for has_crashed in [false, true] {
+        let (directory, original) = place();
+        let mut database = Database::open(Some(&original)).unwrap();
+        database.add(&[entry("old", 1)]).unwrap();
+        let named = |suffix: &str| directory.path().join(format!("a copy?{suffix}"));
+        if has_crashed {
+            fs::copy(original.with_extension("sqlite-wal"), named("-wal")).unwrap();
+        } else {
+            drop(database);
+        }
+        fs::copy(&original, named("")).unwrap();
+        std::os::unix::fs::symlink("nowhere/index", named("-shm")).unwrap();
+
+        let history = open(&named(""));
+        assert_eq!(peaks(&history, "old"), [1]);
+        history.record(entry("new", 2));
+        assert_eq!((stored(&history).unwrap().len(), history.problem().is_some()), (1, true));
+        fs::remove_file(named("-shm")).unwrap();
+        assert_eq!((stored(&history).unwrap().len(), history.problem()), (2, None));
+        assert_eq!((peaks(&history, "old"), peaks(&history, "new")), (vec![1], vec![2]));
+    }
+}
+
+#[test]
 fn a_locked_store_still_sizes_builds_and_catches_up() {
     let (_directory, path) = place();
     let history = open(&path);

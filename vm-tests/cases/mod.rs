@@ -17,6 +17,7 @@ mod gpu;
 mod groups;
 mod guix;
 mod guix_system;
+mod history;
 mod hostile;
 mod jobserver;
 mod kvm;
@@ -49,6 +50,7 @@ pub fn all() -> Vec<Case> {
     let topics = [
         setup::cases(),
         standalone::cases(),
+        history::cases(),
         pure_v1::cases(),
         manual::cases(),
         config::cases(),
