@@ -96,9 +96,10 @@ fn cpu_seconds_of_children() -> f64 {
 fn build_all(projects: &[PathBuf], setting: Setting) -> Timing {
     let (workers, words): (usize, Vec<String>) = match setting {
         Setting::Fixed { jobs, cores } => (jobs, vec!["make".into(), format!("-j{cores}")]),
-        Setting::Governed => {
-            (projects.len(), [GOVERNOR, "run", "--", "make"].map(String::from).into())
-        }
+        Setting::Governed => (
+            projects.len(),
+            [GOVERNOR, "run", "--jobserver", "--", "make"].map(String::from).into(),
+        ),
     };
     let queue = Mutex::new(projects.iter());
     let next = || queue.lock().unwrap().next();

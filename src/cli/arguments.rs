@@ -186,6 +186,9 @@ pub struct Run {
     /// Run inside this group: one of --need, or else one of the build that this is part of
     #[arg(long)]
     pub group: Option<String>,
+    /// Let make, ninja and cargo run as many jobs as the grant has slots, unless MAKEFLAGS has -j1
+    #[arg(long)]
+    pub jobserver: bool,
     /// Exit with 75 if the command cannot start at once
     #[arg(long, conflicts_with = "timeout")]
     pub no_wait: bool,

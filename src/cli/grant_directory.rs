@@ -8,12 +8,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::arguments::Run;
+use super::child::Prepare;
 use super::complain;
 use crate::agent::GrantFile;
 use crate::gate::{DIRECTORY_VARIABLE, DOORBELL, GRANT_FILE, JOBSERVER, SANDBOX_PATH};
 use crate::host::AtPath;
-use crate::jobserver::export_jobserver;
+use crate::jobserver::{export_jobserver, is_serial_by_request};
 
+/// A make that finds these runs as many jobs as the agent says.
+const BUILD_CONTROL_VARIABLES: [&str; 2] = ["BUILDSOCKET", "BUILDTOKEN"];
 const REMOUNT_PATIENCE: Duration = Duration::from_secs(30);
 const REMOUNT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -32,19 +36,29 @@ pub fn read_grant(directory: &Path) -> Result<GrantFile> {
     serde_json::from_slice(&bytes).context("cannot read the grant")
 }
 
-pub fn export(command: &mut Command, directory: &Path) -> Result<Vec<OwnedFd>> {
-    command.envs(read_grant(directory)?.environment).env(DIRECTORY_VARIABLE, directory);
-    Ok(Vec::new())
+/// How the command of this `run` is told of its grant.
+pub fn exporter(arguments: &Run) -> Prepare {
+    if arguments.jobserver && !is_serial_by_request() {
+        |command, directory| export(command, directory, true)
+    } else {
+        |command, directory| export(command, directory, false)
+    }
 }
 
-pub fn export_with_jobserver(command: &mut Command, directory: &Path) -> Result<Vec<OwnedFd>> {
-    if let Err(error) = export(command, directory) {
-        if error.downcast_ref::<io::Error>().is_none_or(|it| it.kind() != ErrorKind::NotFound) {
-            return Err(error);
+fn export(command: &mut Command, directory: &Path, with_jobs: bool) -> Result<Vec<OwnedFd>> {
+    let is_missing = |error: &io::Error| error.kind() == ErrorKind::NotFound;
+    let mut environment = match read_grant(directory) {
+        Err(error) if error.downcast_ref().is_some_and(is_missing) => {
+            complain(
+                "this mount namespace does not have the gate, so the command gets no directory or jobserver",
+            );
+            return Ok(Vec::new());
         }
-        complain(
-            "this mount namespace does not have the gate, so the command gets no directory or jobserver",
-        );
+        grant => grant?.environment,
+    };
+    environment.retain(|name, _| with_jobs || !BUILD_CONTROL_VARIABLES.contains(&name.as_str()));
+    command.envs(environment).env(DIRECTORY_VARIABLE, directory);
+    if !with_jobs {
         return Ok(Vec::new());
     }
     through_a_remount(directory, || export_jobserver(command, &directory.join(JOBSERVER)))

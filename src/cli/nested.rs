@@ -39,7 +39,7 @@ pub fn run_in_grant(arguments: &Run, directory: &Path) -> Result<ExitCode> {
     if !grant.observed {
         holdings.cover(&wanted).map_err(|why| anyhow!("can never run here: {why}"))?;
     }
-    let mut child = Child::fork(&arguments.command, grant_directory::export_with_jobserver)?;
+    let mut child = Child::fork(&arguments.command, grant_directory::exporter(arguments))?;
     child.start(directory);
     let ending = block_on(async { Ok(child.wait().await?) })?;
     drop(child);
@@ -48,7 +48,7 @@ pub fn run_in_grant(arguments: &Run, directory: &Path) -> Result<ExitCode> {
 
 pub fn run_in_group(arguments: &Run, directory: &Path, group: &str) -> Result<ExitCode> {
     anyhow::ensure!(is_valid_name(group), "`{group}` cannot name a group");
-    let mut child = Child::fork(&arguments.command, grant_directory::export)?;
+    let mut child = Child::fork(&arguments.command, grant_directory::exporter(arguments))?;
     let (top, path) = (directory.to_owned(), directory.join(GROUPS).join(group));
     let flags = if arguments.no_wait { libc::O_NONBLOCK } else { 0 };
     let open = move || {

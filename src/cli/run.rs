@@ -38,7 +38,7 @@ pub fn run(mut arguments: Run) -> Result<ExitCode> {
     // What is said of a grant that we are inside already is for its own `run` to print.
     let quiet = arguments.quiet
         || enclosing.zip(socket.parent()).is_some_and(|(grant, agent)| grant.starts_with(agent));
-    let mut child = Child::fork(&arguments.command, grant_directory::export_with_jobserver)?;
+    let mut child = Child::fork(&arguments.command, grant_directory::exporter(&arguments))?;
     let program = arguments.command.first().and_then(|program| Path::new(program).file_name());
     let wish = Acquisition {
         needs: arguments.needs.clone(),

@@ -1,66 +1,70 @@
-//! Telling make, ninja and cargo where the jobserver is.
+//! Telling make, ninja and cargo where the jobserver is, without knowing which of them will ask.
 //!
-//! ninja takes only `--jobserver-auth=fifo:PATH`, which is fatal to a make before 4.4. For such a
-//! make, inherited descriptors follow under an abbreviation of the same option: make expands it
-//! and keeps the last value, while ninja does not recognise it.
+//! ninja takes only `--jobserver-auth=fifo:PATH`, which is fatal to a make before 4.4. So inherited
+//! descriptors follow, and only such a make reads them:
+//!
+//! - They are under an abbreviation of the same option. make expands it and keeps the last value,
+//!   while ninja does not recognise it.
+//! - `--jobserver-style` stands before them. An older make passes over that, while 4.4 takes the
+//!   descriptors for its value, and so hands the FIFO on to any ninja that it starts.
+//!
+//! There is no `-j`, which would mean no limit to a make that understands none of this.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 const VARIABLE: &str = "MAKEFLAGS";
-/// Takes precedence with cargo, so one from some outer build must not stay.
+/// Takes precedence with cargo, whose build scripts hand it to a make of any age.
 const CARGO_VARIABLE: &str = "CARGO_MAKEFLAGS";
 /// Shell scripts take the lower ones for their own.
 const LEAST_DESCRIPTOR: i32 = 20;
 
 /// Returns the descriptors that `command` must inherit, which are to stay open until its `exec`.
 pub fn export_jobserver(command: &mut Command, fifo: &Path) -> io::Result<Vec<OwnedFd>> {
-    let mut options = format!(
-        "-j --jobserver-auth=fifo:{}",
-        fifo.display().to_string().replace('\\', "\\\\").replace(' ', "\\ ")
+    let inheritable = || -> io::Result<OwnedFd> {
+        let descriptor = rustix::io::fcntl_dupfd_cloexec(
+            File::options().read(true).write(true).open(fifo)?,
+            LEAST_DESCRIPTOR,
+        )?;
+        rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::empty())?;
+        Ok(descriptor)
+    };
+    let (read, write) = (inheritable()?, inheritable()?);
+    let descriptors = format!("{},{}", read.as_raw_fd(), write.as_raw_fd());
+    let path = fifo.display().to_string().replace('\\', "\\\\").replace(' ', "\\ ");
+    let options = format!(
+        "--jobserver-auth=fifo:{path} --jobserver-style --jobserver-aut={descriptors} --jobserver-style=fifo"
     );
-    let mut inherited: Vec<OwnedFd> = Vec::new();
-    command.env_remove(CARGO_VARIABLE);
-    if make_for(command).is_some_and(|make| is_before_4_4(&make)) {
-        let inheritable = || -> io::Result<OwnedFd> {
-            let descriptor = rustix::io::fcntl_dupfd_cloexec(
-                File::options().read(true).write(true).open(fifo)?,
-                LEAST_DESCRIPTOR,
-            )?;
-            rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::empty())?;
-            Ok(descriptor)
-        };
-        let (read, write) = (inheritable()?, inheritable()?);
-        let descriptors = format!("{},{}", read.as_raw_fd(), write.as_raw_fd());
-        options += &format!(" --jobserver-aut={descriptors}");
-        // Build scripts hand cargo's form of the jobserver to make.
-        command.env(CARGO_VARIABLE, format!("-j --jobserver-auth={descriptors}"));
-        inherited.extend([read, write]);
-    }
+    command.env(CARGO_VARIABLE, format!("--jobserver-auth={descriptors}"));
     command.env(VARIABLE, merge(&std::env::var(VARIABLE).unwrap_or_default(), &options));
-    Ok(inherited)
+    Ok(vec![read, write])
 }
 
-/// The command itself if it is a make, and otherwise the one that it would find.
-fn make_for(command: &Command) -> Option<PathBuf> {
-    let program = Path::new(command.get_program());
-    let is_make = program.file_name().is_some_and(|name| name == "make" || name == "gmake");
-    let name = if is_make { program } else { Path::new("make") };
-    if name.components().count() > 1 {
-        return Some(name.to_owned());
-    }
-    std::env::split_paths(&std::env::var_os("PATH")?)
-        .map(|directory| directory.join(name))
-        .find(|path| path.is_file())
+/// Whether our own environment tells make to run one job at a time.
+pub fn is_serial_by_request() -> bool {
+    // make reads them in this order.
+    let both = ["GNUMAKEFLAGS", VARIABLE].map(|name| std::env::var(name).unwrap_or_default());
+    both.iter().filter_map(|flags| stated_jobs(flags)).next_back() == Some(1)
 }
 
-/// By what is in the program, since running it would cost more than all the rest of `run`. A
-/// wrapper script counts as old, which works with every version.
-fn is_before_4_4(make: &Path) -> bool {
-    fs::read(make).is_ok_and(|program| memchr::memmem::find(&program, b"jobserver-style").is_none())
+/// The last count in such forms as `-j1`, `-kj 1` and `--jobs=1`.
+fn stated_jobs(flags: &str) -> Option<u64> {
+    let words: Vec<&str> = flags.split_whitespace().take_while(|word| *word != "--").collect();
+    let count_at = |index: usize| {
+        let word = words.get(index)?;
+        let attached = match word.strip_prefix("--") {
+            Some(long) => long.strip_prefix("jobs=").or((long == "jobs").then_some(""))?,
+            // These options take no value, so another may follow in the same word.
+            None => {
+                word.trim_start_matches(|c| "-bBdeikLmnpqrRsStvw".contains(c)).strip_prefix('j')?
+            }
+        };
+        if attached.is_empty() { words.get(index + 1)? } else { attached }.parse().ok()
+    };
+    (0..words.len()).rev().find_map(count_at)
 }
 
 /// Keeps the user's other flags and variables.
@@ -98,6 +102,16 @@ mod tests {
     }
 
     #[test]
+    fn one_job_is_recognised_in_each_spelling() {
+        for flags in ["-j1", "j1", "-j 1", "-ksj1", "--jobs=1", "--jobs 1", "-j8 -j1 -- A=b -j2"] {
+            assert_eq!(stated_jobs(flags), Some(1), "{flags}");
+        }
+        for flags in ["", "-j", "-Iobj1", "--jobserver-auth=1", "-- A=b -j1"] {
+            assert_eq!(stated_jobs(flags), None, "{flags}");
+        }
+    }
+
+    #[test]
     fn fuzz_flags() {
         crate::fuzz::text(&["ks -j 8 --jobserver-auth=3,4 -l 5 -- CC=a\\ -j2"], |flags| {
             let merged = merge(flags, "--jobs=NEW");
@@ -105,7 +119,7 @@ mod tests {
             let ours: Vec<&str> =
                 options.filter(|it| it.starts_with("-j") || it.starts_with("--jobs")).collect();
             assert_eq!(ours, ["--jobs=NEW"]);
-            true
+            stated_jobs(flags).is_some()
         });
     }
 }

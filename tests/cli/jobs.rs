@@ -8,7 +8,7 @@ const MAKEFILE: &str = "all: a b c d e f\na b c d e f:\n\tsh job\n";
 
 fn most_at_once(files: &[(&str, &str)], script: &str) -> String {
     let own = [("c.toml", "features = 'cpu:8 mem:64'"), ("job", JOB), ("script", script)];
-    let run = "mkdir running; buildgovernor daemon --config c.toml -- buildgovernor run --need cpu:3 -- sh -e script";
+    let run = "mkdir running; buildgovernor daemon --config c.toml -- buildgovernor run --jobserver --need cpu:3 -- sh -e script";
     let outcome = shell(&[&own, files].concat(), &format!("{run} >&2; sort -n counts | tail -n 1"));
     assert_eq!(outcome.code, Some(0));
     outcome.stdout
@@ -17,6 +17,45 @@ fn most_at_once(files: &[(&str, &str)], script: &str) -> String {
 #[test]
 fn make_runs_the_granted_jobs() {
     assert_eq!(most_at_once(&[("Makefile", MAKEFILE)], "make"), "3\n");
+}
+
+/// In parallel, `copy` reads the file before `generate` has written it.
+const RIGHT_ONLY_IN_SERIES: &str =
+    "all: generate copy\ngenerate:\n\t@sleep 0.3; echo fresh >file\ncopy:\n\t@cat file\n";
+
+#[test]
+fn a_serial_makefile_stays_serial() {
+    let script = format!(
+        "printf '{RIGHT_ONLY_IN_SERIES}' >Makefile; unset MAKEFLAGS
+        run() {{ echo stale >file; buildgovernor run --need cpu:3 \"$@\" -- make -s; }}
+        run; export MAKEFLAGS=-j1; run; run --jobserver"
+    );
+    assert_eq!(under_agent("features = 'cpu:8'", &script).stdout, "fresh\n".repeat(3));
+}
+
+#[test]
+fn a_command_is_told_of_its_slots_only_on_request() {
+    let script = "export MAKEFLAGS=-j2 CARGO_MAKEFLAGS=-j3; env | sort >outside
+        changed() { \"$@\" env | sort | comm -3 outside - | tr -d '\\t' | cut -d= -f1 | uniq | xargs; }
+        changed buildgovernor run
+        changed buildgovernor run buildgovernor run
+        changed buildgovernor run env -u BUILDGOVERNOR_DIR buildgovernor bazel-test
+        changed buildgovernor run --jobserver";
+    assert_eq!(
+        under_agent("", script).stdout,
+        "BUILDGOVERNOR_DIR\n".repeat(3)
+            + "BUILDGOVERNOR_DIR BUILDSOCKET BUILDTOKEN CARGO_MAKEFLAGS MAKEFLAGS\n"
+    );
+}
+
+#[test]
+fn the_jobserver_serves_a_make_that_run_could_not_see() {
+    let script = r#"mkdir running; program=$(command -v buildgovernor); path=$PATH
+        PATH=/nowhere "$program" daemon --config c.toml -- \
+            "$program" run --jobserver --need cpu:3 -- /usr/bin/env PATH="$path" make >&2
+        sort -n counts | tail -n 1"#;
+    let files = [("c.toml", "features = 'cpu:8 mem:64'"), ("job", JOB), ("Makefile", MAKEFILE)];
+    assert_eq!(shell(&files, script).stdout, "3\n");
 }
 
 #[test]

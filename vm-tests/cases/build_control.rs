@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use crate::harness::cases;
-use crate::kit::Via::{Nix, Run};
+use crate::kit::Via::Nix;
 use crate::kit::{Build, agent, sh, wait_until};
 
 cases![
@@ -43,7 +43,7 @@ fn heard(stream: &mut impl Read) -> String {
 
 fn count_and_each_change_are_pushed() {
     agent::offer(OFFER);
-    let mut build = Run.running("followed", "cpu:3");
+    let mut build = Build::with_jobserver("followed", "cpu:3");
     let mut first = join(connect(&mut build), &mut build);
     assert_eq!(heard(&mut first), "3\r\n");
     sh("buildgovernor set --grant followed cpu:5");
@@ -59,7 +59,7 @@ fn count_and_each_change_are_pushed() {
 
 fn bad_peers_are_dropped_alone() {
     agent::offer(OFFER);
-    let mut build = Run.running("followed", "cpu:3");
+    let mut build = Build::with_jobserver("followed", "cpu:3");
     let socket = build.sh("echo $BUILDSOCKET");
     let mut silent: Vec<UnixStream> =
         (0..400).map(|_| UnixStream::connect(&socket).unwrap()).collect();
@@ -91,7 +91,7 @@ fn sandbox_reaches_it() {
 
 fn tcp_only_where_configured() {
     agent::configure(OFFER, &format!("build_control_listen = \"{ADDRESS}\""));
-    let mut build = Run.running("followed", "cpu:2");
+    let mut build = Build::with_jobserver("followed", "cpu:2");
     assert_eq!(heard(&mut join(TcpStream::connect(ADDRESS).unwrap(), &mut build)), "2\r\n");
     agent::offer(OFFER);
     assert!(TcpStream::connect(ADDRESS).is_err());

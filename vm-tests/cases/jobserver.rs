@@ -10,6 +10,7 @@ use crate::kit::{Build, Project, agent, sh, wait_until};
 cases![
     make_runs_the_granted_jobs,
     ninja_runs_the_granted_jobs.only(Current),
+    ninja_started_by_make_runs_the_granted_jobs.only(Current),
     rivals_share_and_the_survivor_takes_over.only(Current),
     idle_slots_are_lent_and_declared_ones_are_not,
     make_follows_the_offer_up_and_down,
@@ -27,7 +28,7 @@ const OFFER: &str = "cpu:6 mem:512M";
 
 /// A grant in which `tool` builds a project in the background.
 fn building(name: &str, needs: &str, tool: &str) -> (Build, Project) {
-    let (mut build, project) = (Run.running(name, needs), Project::new(name));
+    let (mut build, project) = (Build::with_jobserver(name, needs), Project::new(name));
     build.sh(&format!("/usr/bin/{tool} -C {} >/dev/null &", project.directory));
     (build, project)
 }
@@ -51,6 +52,15 @@ fn make_runs_the_granted_jobs() {
 
 fn ninja_runs_the_granted_jobs() {
     runs_the_granted_jobs("ninja");
+}
+
+fn ninja_started_by_make_runs_the_granted_jobs() {
+    agent::offer(OFFER);
+    let (mut build, mut project) = (Build::with_jobserver("five", "cpu:5"), Project::new("five"));
+    let rule = format!("outer: ; +/usr/bin/ninja -C {}", project.directory);
+    build.sh(&format!("/usr/bin/make --eval '{rule}' outer >/dev/null &"));
+    project.assert_runs(5);
+    cancel(build);
 }
 
 fn rivals_share_and_the_survivor_takes_over() {

@@ -23,7 +23,7 @@ fn nested_run_shares_the_grant(via: Via) {
     let run = format!("{SHARED_DIRECTORY}/buildgovernor run");
     let inner = outer.sh(&format!("{run} --need mem:512M -- cat /proc/self/cgroup"));
     assert_eq!(inner, outer.sh("cat /proc/self/cgroup"));
-    outer.sh(&format!("{run} -- sh -c 'echo $MAKEFLAGS' | grep fifo:$gate/jobserver"));
+    outer.sh(&format!("{run} --jobserver -- sh -c 'echo $MAKEFLAGS' | grep fifo:$gate/jobserver"));
     outer
         .attempt(&format!("{run} --need cpu:2 -- true"))
         .exited(125)

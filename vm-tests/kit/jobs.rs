@@ -6,11 +6,22 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::{SHARED_DIRECTORY, TOOLS, sh, wait_until};
+use super::{Build, SHARED_DIRECTORY, TOOLS, sh, wait_until};
 
 const JOBS: usize = 300;
 /// How long no further job must start for the count to be taken as final.
 const QUIET: Duration = Duration::from_millis(400);
+
+impl Build {
+    /// A command under `run --jobserver` that must be admitted.
+    #[track_caller]
+    pub fn with_jobserver(name: &str, needs: &str) -> Build {
+        let run = format!("buildgovernor run --jobserver --name {name} --need '{needs}' --");
+        let mut build = Build::under(name, &run);
+        build.wait_until_running();
+        build
+    }
+}
 
 pub struct Project {
     pub directory: String,

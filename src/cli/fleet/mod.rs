@@ -144,6 +144,7 @@ pub fn bazel_test(arguments: BazelTest) -> Result<ExitCode> {
         needs,
         name: target,
         group: None,
+        jobserver: false,
         no_wait: false,
         timeout: None,
         retry: false,
