@@ -135,7 +135,7 @@ fn member_cannot_move_or_steer_anothers_process() {
 
 fn build_cannot_reach_anothers_directory_or_token() {
     agent::offer(USUAL_OFFER);
-    let (mut victim, mut members) = (Run.running("victim", "mem:64M"), members_build());
+    let (mut victim, mut members) = (Build::with_jobserver("victim", "mem:64M"), members_build());
     let mut sandbox = Build::of(
         &Derivation::new("sandbox", ""),
         "--option extra-sandbox-paths /run/buildgovernor/gate",
