@@ -42,6 +42,8 @@ pub enum Denial {
 #[derive(Debug, Default)]
 pub struct Acquisition {
     pub needs: Vec<String>,
+    /// Amounts to wait for, which never refuse or cap it.
+    pub hints: Vec<String>,
     pub name: Option<String>,
     pub pidfd: Option<OwnedFd>,
     /// A group to be inside from start to end.
@@ -90,7 +92,7 @@ impl Agent {
     pub fn acquire(&mut self, caller: &Caller, wish: Acquisition) -> Result<(Id, OwnedFd), Denial> {
         self.may_acquire(caller)?;
         let name = label(wish.name.as_deref().unwrap_or("unnamed"));
-        let declared = self.parse(&wish.needs)?;
+        let declared = self.add_hints(self.parse(&wish.needs)?, &wish.hints);
         let mut needs = self.settings.config.apply_rules(&name, &declared);
         if let Some(group) = &wish.group {
             let undeclared = || {
@@ -127,6 +129,7 @@ impl Agent {
         if request.waived.is_none() {
             request.shared_limits = daemon_limits.to_share(&self.site.tree);
         }
+        super::hints::raise_estimate(&mut request, &wish.hints);
         let reservation = match &wish.reservation {
             Some(token) => self.reservation_with_token(token),
             None => self.reservation_named(&name, &request, Some(caller)),

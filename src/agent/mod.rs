@@ -19,6 +19,7 @@ mod groups;
 mod guix_daemons;
 mod handle;
 mod health;
+mod hints;
 mod jobs;
 mod learning;
 mod lease;

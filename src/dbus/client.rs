@@ -165,6 +165,7 @@ impl Client {
             ("wait", (!wish.must_not_wait).into()),
             ("learn", (!wish.must_not_learn).into()),
         ]);
+        options.extend((!wish.hints.is_empty()).then(|| ("hints", wish.hints.clone().into())));
         let texts =
             [("name", &wish.name), ("group", &wish.group), ("reservation", &wish.reservation)];
         options.extend(

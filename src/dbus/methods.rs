@@ -210,6 +210,7 @@ impl Call<'_> {
         let pidfd: Option<zvariant::Fd<'static>> = options.take("pidfd")?;
         let wish = Acquisition {
             needs,
+            hints: options.take("hints")?.unwrap_or_default(),
             name: options.take("name")?,
             pidfd: pidfd
                 .map(|pidfd| std::os::fd::AsFd::as_fd(&pidfd).try_clone_to_owned())
