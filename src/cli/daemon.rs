@@ -98,9 +98,12 @@ pub fn serve_privately(
     command: &[OsString],
 ) -> Result<ExitCode> {
     logging::start(Level::WARN);
-    let directory = tempfile::Builder::new()
-        .prefix("buildgovernor-")
-        .tempdir()
+    let make_in =
+        |parent: &Path| tempfile::Builder::new().prefix("buildgovernor-").tempdir_in(parent);
+    let usual = std::env::temp_dir();
+    // Bazel's sandbox hides /tmp from its tests.
+    let directory = make_in(if usual.starts_with("/tmp") { Path::new("/var/tmp") } else { &usual })
+        .or_else(|_| make_in(&usual))
         .context("cannot make a temporary directory")?;
     let paths = Paths { directory: std::path::absolute(directory.path())? };
     let socket = paths.socket();
