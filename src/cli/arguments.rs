@@ -89,7 +89,7 @@ pub enum Command {
     /// Bazel's `--run_under`: run a test under a grant for its needs
     ///
     /// The needs are those of --need, of the test's variable BUILDGOVERNOR_NEEDS, and of its tags
-    /// and exec_properties in --targets. Bazel's spelling is understood in each.
+    /// and exec_properties in --targets. Bazel's spelling is understood in each, and is never a cap.
     BazelTest(BazelTest),
     /// Join standard input and output to the agent's socket; `fleet` runs this over ssh
     Relay,
@@ -179,6 +179,9 @@ pub struct Run {
     /// What the command needs, such as mem:4,cpu:2; may be repeated
     #[arg(long = "need", value_name = "LIST")]
     pub needs: Vec<String>,
+    /// Set by `bazel-test`.
+    #[arg(skip)]
+    pub hints: Vec<String>,
     /// The name that rules match, `status` shows and history sizes it by [default: the command's,
     /// which is not sized from history]
     #[arg(long)]

@@ -42,6 +42,7 @@ pub fn run(mut arguments: Run) -> Result<ExitCode> {
     let program = arguments.command.first().and_then(|program| Path::new(program).file_name());
     let wish = Acquisition {
         needs: arguments.needs.clone(),
+        hints: arguments.hints.clone(),
         name: arguments.name.clone().or_else(|| Some(program?.to_string_lossy().into_owned())),
         pidfd: Some(child.process.as_fd().try_clone_to_owned()?),
         group: arguments.group.clone(),

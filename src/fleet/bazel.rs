@@ -29,10 +29,16 @@ fn translate(word: &str) -> Result<Option<String>> {
     }))
 }
 
-/// Lists in which our words and Bazel's may be mixed.
-pub fn needs_in(lists: &[String]) -> Result<Vec<String>> {
-    let words = lists.iter().flat_map(|list| split_list(list));
-    words.map(|word| Ok(translate(word)?.unwrap_or_else(|| word.to_owned()))).collect()
+/// Parts lists in which both may be mixed into our words and Bazel's, which it only schedules by.
+pub fn needs_and_hints(lists: &[String]) -> Result<(Vec<String>, Vec<String>)> {
+    let (mut needs, mut hints): (Vec<String>, Vec<String>) = Default::default();
+    for word in lists.iter().flat_map(|list| split_list(list)) {
+        match translate(word)? {
+            Some(hint) => hints.push(hint),
+            None => needs.push(word.to_owned()),
+        }
+    }
+    Ok((needs, hints))
 }
 
 #[derive(Deserialize)]
@@ -64,7 +70,8 @@ struct Property {
 }
 
 /// From what `bazel query --output=streamed_jsonproto` prints. Bazel shows a test no tags.
-pub fn needs_of_target(query: impl BufRead, target: &str) -> Result<Vec<String>> {
+/// Nothing, if the target is not there.
+pub fn hints_of_target(query: impl BufRead, target: &str) -> Result<Option<Vec<String>>> {
     let plain = |name: &str| name.trim_start_matches('@').to_owned();
     let wanted = plain(target);
     for (index, line) in query.lines().enumerate() {
@@ -77,14 +84,14 @@ pub fn needs_of_target(query: impl BufRead, target: &str) -> Result<Vec<String>>
                 format!("line {} is not from --output=streamed_jsonproto", index + 1)
             })?;
         if let Some(rule) = found.rule.filter(|rule| plain(&rule.name) == wanted) {
-            return needs_of_rule(rule);
+            return hints_of_rule(rule).map(Some);
         }
     }
-    anyhow::bail!("{} is not in it; run the query again", label(target))
+    Ok(None)
 }
 
-fn needs_of_rule(rule: Rule) -> Result<Vec<String>> {
-    let mut needs: Vec<String> = Vec::new();
+fn hints_of_rule(rule: Rule) -> Result<Vec<String>> {
+    let mut hints: Vec<String> = Vec::new();
     for Attribute { name, string_list_value: tags, string_dict_value: properties } in rule.attribute
     {
         let words: Vec<String> = match name.as_str() {
@@ -99,10 +106,10 @@ fn needs_of_rule(rule: Rule) -> Result<Vec<String>> {
             _ => continue,
         };
         for word in words {
-            needs.extend(translate(&word)?);
+            hints.extend(translate(&word)?);
         }
     }
-    Ok(needs)
+    Ok(hints)
 }
 
 /// `wrapper` is split by Bazel, and then by a shell.
@@ -119,9 +126,16 @@ pub fn bazelrc(totals: &Amounts, wrapper: &[String]) -> Result<String> {
             label(word)
         );
     }
+    // Bazel's sandbox has a /tmp of its own, into which it mounts only directories.
+    let in_tmp = wrapper.iter().filter(|word| word.starts_with("/tmp/"));
+    let hidden: BTreeSet<&str> = in_tmp.filter_map(|path| Some(path.rsplit_once('/')?.0)).collect();
+    let mounts: String =
+        hidden.iter().map(|path| format!("test --sandbox_add_mount_pair='{path}'\n")).collect();
     let wrapper = join(wrapper.iter().map(|word| format!("'{word}'")), " ");
     let resources: String = totals.iter().filter(|(_, amount)| *amount > 0).map(resource).collect();
-    Ok(format!("{resources}test --run_under=\"{wrapper}\"\ntest --test_env=BUILDGOVERNOR_SOCKET\n"))
+    Ok(format!(
+        "{resources}{mounts}test --run_under=\"{wrapper}\"\ntest --test_env=BUILDGOVERNOR_SOCKET\n"
+    ))
 }
 
 /// A BUILD file, with a constraint for each feature beyond those that every host has.
@@ -151,11 +165,10 @@ mod tests {
     fn both_spellings_may_be_mixed() {
         let list =
             "resources:gpu:1,test.resources:card resources:memory:511.5 test.resources:cpu=0.5 kvm";
-        assert_eq!(
-            needs_in(&[list.to_owned()]).unwrap(),
-            ["gpu:1", "card:1", "mem:512M", "cpu:1", "kvm"]
-        );
-        assert!(needs_in(&["resources:gpu:some".to_owned()]).is_err());
+        let (needs, hints) = needs_and_hints(&[list.to_owned()]).unwrap();
+        assert_eq!(needs, ["kvm"]);
+        assert_eq!(hints, ["gpu:1", "card:1", "mem:512M", "cpu:1"]);
+        assert!(needs_and_hints(&["resources:gpu:some".to_owned()]).is_err());
     }
 
     #[test]
@@ -163,18 +176,18 @@ mod tests {
         let query = r#"{"rule":{"name":"//a:bc","attribute":[{"name":"tags","stringListValue":["resources:no:1"]}]}}
             {"rule":{"name":"//a:b","attribute":[{"name":"tags","stringListValue":["manual","cpu:2","resources:gpu:1"]},{"name":"args","stringListValue":["resources:no:1"]},{"name":"exec_properties","stringDictValue":[{"key":"test.resources:card","value":"2"},{"key":"os","value":"linux"}]}]}}"#;
         assert_eq!(
-            needs_of_target(query.as_bytes(), "@@//a:b").unwrap(),
+            hints_of_target(query.as_bytes(), "@@//a:b").unwrap().unwrap(),
             ["cpu:2", "gpu:1", "card:2"]
         );
-        assert!(needs_of_target(query.as_bytes(), "//a:new").is_err());
+        assert!(hints_of_target(query.as_bytes(), "//a:new").unwrap().is_none());
     }
 
     #[test]
     fn fuzz_bazel() {
         crate::fuzz::text(&["resources:gpu:1,test.resources:memory=511.5 kvm"], |list| {
-            crate::fuzz::accepted(needs_in(&[list.to_owned()]))
+            crate::fuzz::accepted(needs_and_hints(&[list.to_owned()]))
         });
         let query = br#"{"rule":{"name":"//a","attribute":[{"name":"tags","stringListValue":["cpu:2"]},{"name":"exec_properties","stringDictValue":[{"key":"resources:a","value":"2"}]}]}}"#;
-        crate::fuzz::bytes(&[query], |query| crate::fuzz::accepted(needs_of_target(query, "//a")));
+        crate::fuzz::bytes(&[query], |query| crate::fuzz::accepted(hints_of_target(query, "//a")));
     }
 }

@@ -9,7 +9,21 @@ fn the_wrapper_takes_bazels_spelling() {
     let grant: serde_json::Value =
         serde_json::from_str(&under_agent(ONE_GPU, script).stdout).unwrap();
     assert_eq!(grant["name"], "//a:b");
-    assert_eq!(grant["needs"], serde_json::json!(["gpu:1", "mem:512M"]));
+    assert_eq!(grant["needs"], serde_json::json!(["gpu:1"]));
+    assert_eq!(grant["held"]["mem"], 512 << 20);
+}
+
+#[test]
+fn bazels_amounts_never_refuse_or_cap_a_test() {
+    let script = "export TEST_TARGET=//a:new; : >targets.json
+        needs() { buildgovernor bazel-test \"$@\" sh -c 'cat $BUILDGOVERNOR_DIR/grant' | grep -o '\"needs[^]]*.'; }
+        needs --need resources:cpu:64,resources:memory:99000
+        needs --need resources:gpu:2,resources:unheard-of:1,resources:Not/Ours:1
+        needs --need mem:1,resources:memory:2048
+        needs --targets targets.json";
+    let expected =
+        ["[]", r#"["gpu:1"]"#, r#"["mem:2"]"#, "[]"].map(|it| format!("\"needs\":{it}\n"));
+    assert_eq!(under_agent(ONE_GPU, script).stdout, expected.concat());
 }
 
 /// A test rule of its own, since even `sh_test` comes from the network.
@@ -29,25 +43,33 @@ until [ -e $SHARED/go ]; do sleep 0.1; done; sleep 0.3; rmdir $SHARED/in-use"""
 
 probe_test(name = "tagged", script = SCRIPT, tags = ["resources:gpu:1"], target_compatible_with = ["//host:has_gpu"])
 probe_test(name = "property", script = SCRIPT, exec_properties = {"test.resources:gpu": "1"})
+
+# Only linux-sandbox gives a test a first process of its own.
+probe_test(
+    name = "large",
+    script = "grep -q linux-sandbox /proc/1/comm; dd if=/dev/zero of=/dev/null bs=120M count=1",
+    tags = ["resources:memory:100", "cpu:64", "manual"],
+)
 "#;
 
 const TWO_WORKSPACES: &str = r#"
+mkdir shared
 for workspace in one two; do (
     mkdir -p $workspace/host; cp BUILD rule.bzl $workspace; cd $workspace
     touch WORKSPACE
     buildgovernor export bazel-platform >host/BUILD
     buildgovernor export bazelrc --targets targets.json >.bazelrc
     echo "common --noenable_bzlmod --repository_disable_download
-        test --test_env=LD_LIBRARY_PATH --test_env=SHARED=$OLDPWD --test_output=errors
-        test --sandbox_add_mount_pair=/tmp --sandbox_writable_path=$OLDPWD" >>.bazelrc
+        test --test_env=LD_LIBRARY_PATH --test_env=SHARED=$OLDPWD/shared --test_output=errors
+        test --sandbox_add_mount_pair=$OLDPWD/shared --sandbox_writable_path=$OLDPWD/shared" >>.bazelrc
     bazel() { command bazel --max_idle_secs=10 --output_user_root=$OLDPWD/cache "$@"; }
     bazel query 'tests(//...)' --output=streamed_jsonproto >targets.json
-    bazel test --platforms=//host //:all; bazel shutdown
+    bazel test --platforms=//host //:all; bazel test --platforms=//host //:large; bazel shutdown
 ) & clients="$clients $!"; done
 until buildgovernor status | grep -q '1 running, [23] waiting'; do kill -0 $clients; sleep 0.1; done
-touch go
+touch shared/go
 for client in $clients; do wait $client; done
-sort ran
+sort shared/ran
 "#;
 
 #[test]

@@ -135,13 +135,21 @@ pub fn bazel_test(arguments: BazelTest) -> Result<ExitCode> {
     let BazelTest { needs: mut lists, targets, command } = arguments;
     let target = std::env::var("TEST_TARGET").ok();
     lists.extend(std::env::var(NEEDS_VARIABLE).ok());
-    let mut needs = bazel::needs_in(&lists)?;
+    let (needs, mut hints) = bazel::needs_and_hints(&lists)?;
     if let Some((path, target)) = targets.zip(target.as_deref()) {
-        let found = bazel::needs_of_target(BufReader::new(File::open(&path).at(&path)?), target);
-        needs.extend(found.with_context(|| path.display().to_string())?);
+        let found = bazel::hints_of_target(BufReader::new(File::open(&path).at(&path)?), target);
+        match found.with_context(|| path.display().to_string())? {
+            Some(found) => hints.extend(found),
+            None => complain(format_args!(
+                "{} is not in {}, so its tags are not counted; run the query again",
+                label(target),
+                path.display()
+            )),
+        }
     }
     run::run(Run {
         needs,
+        hints,
         name: target,
         group: None,
         jobserver: false,
