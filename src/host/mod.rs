@@ -2,6 +2,7 @@
 
 mod alarm_clock;
 mod client_stream;
+pub mod durable;
 mod headroom;
 mod kernel_log;
 mod mounts;

@@ -6,16 +6,18 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Nix;
 use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{MIB, attempt, cgroups, nix, sh};
+use crate::kit::{MIB, TOOLS, attempt, cgroups, nix, sh};
 
 cases![
     dry_run_changes_nothing,
     refuses_with_the_sandbox_off,
     undo_restores_every_byte,
     keeps_the_users_nix_settings,
+    leaves_the_store_and_a_persons_edits_alone.only(Current),
+    outlives_a_power_cut.only(Current),
     is_idempotent,
 ];
 
@@ -84,6 +86,59 @@ fn is_idempotent() {
     sh("systemctl is-enabled buildgovernor.service");
     sh("buildgovernor doctor");
     assert_eq!(nix::setting("max-jobs"), "4");
+}
+
+/// One test, since each `setup` and each undo takes several seconds.
+fn leaves_the_store_and_a_persons_edits_alone() {
+    let (stored, slice) =
+        ("/nix/store/managed-nix.conf", "/etc/systemd/system/buildgovernor.slice");
+    agent::uninstall();
+    fs::write(stored, nix::own_config()).unwrap();
+    sh(&format!("ln -sf {stored} {}", nix::CONFIG));
+    let before = Snapshot::take();
+    let lines = sh("! buildgovernor setup 2>/tmp/refusal && tail -n +2 /tmp/refusal");
+    before.assert_unchanged();
+    assert_eq!(fs::read_to_string(stored).unwrap(), nix::own_config());
+
+    let managed = format!("{}{lines}\ncores = 2\n", nix::own_config());
+    fs::write(stored, &managed).unwrap();
+    agent::offer(USUAL_OFFER);
+    sh(&format!("echo MemoryMax=2G >>{slice}; systemctl daemon-reload"));
+    agent::install();
+    assert_eq!(
+        sh("systemctl show --value -p MemoryMax buildgovernor.slice"),
+        (2048 * MIB).to_string()
+    );
+    let mut build = Nix.running("governed", "mem:256M");
+    assert_eq!(cgroups::memory_limit(build.pid()), Some(256 * MIB));
+    build.finish();
+
+    agent::uninstall();
+    assert_eq!(fs::read_to_string(stored).unwrap(), managed);
+    Nix.running("ungoverned", "").finish();
+    sh(&format!("grep MemoryMax {slice}.saved-1 && rm {slice}.saved-1 {stored} {}", nix::CONFIG));
+    fs::write(nix::CONFIG, nix::own_config()).unwrap();
+}
+
+/// A copy of a mounted disk's image has only what has reached that disk.
+fn outlives_a_power_cut() {
+    agent::uninstall();
+    sh(&format!(
+        "mkdir -p /tmp/cut/live /tmp/cut/after /var/lib/buildgovernor && cd /tmp/cut &&
+        truncate -s 8M image && {TOOLS}/mke2fs -F image && mount -o loop image live &&
+        cp -a /etc/nix live && mkdir live/state && sync -f live &&
+        mount --bind live/nix /etc/nix && mount --bind live/state /var/lib/buildgovernor"
+    ));
+    agent::offer(USUAL_OFFER);
+    sh("cd /tmp/cut && cp image copy && mount -o loop,ro copy after");
+    let lost = ["nix/nix.conf", "state/setup/journal.json"].into_iter().filter(|file| {
+        fs::read(format!("/tmp/cut/after/{file}")).ok()
+            != Some(fs::read(format!("/tmp/cut/live/{file}")).unwrap())
+    });
+    let lost: Vec<&str> = lost.collect();
+    agent::uninstall();
+    sh("umount /etc/nix /var/lib/buildgovernor /tmp/cut/live /tmp/cut/after && rm -r /tmp/cut");
+    assert!(lost.is_empty(), "lost: {lost:?}");
 }
 
 /// The mode and bytes of every file and link where `setup` might write.

@@ -1,20 +1,22 @@
 //! The changes that `setup` can make. Each is announced, is skipped if it is made already, and
-//! can be undone.
+//! can be undone. None loses what a person wrote.
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{Group, User};
 
 use super::journal::{Appendix, Journal};
-use crate::host::{self, AtPath};
+use super::store::{self, real_path, store_of};
+use crate::host::{AtPath, durable};
 
 pub struct Installer {
     pub dry_run: bool,
+    is_silent: bool,
     journal: Journal,
 }
 
@@ -35,8 +37,14 @@ fn read_if_there(path: &Path) -> io::Result<Option<Vec<u8>>> {
 }
 
 impl Installer {
-    pub fn open(dry_run: bool) -> Result<Self> {
-        Ok(Self { dry_run, journal: Journal::load()? })
+    pub fn open(journal: &Path, dry_run: bool) -> Result<Self> {
+        store::ensure_outside(journal, "make it a plain directory")?;
+        Ok(Self { dry_run, is_silent: false, journal: Journal::load(journal)? })
+    }
+
+    /// A dry run that says nothing, to find what would stop the real one halfway.
+    pub fn rehearsal(journal: &Path) -> Result<Self> {
+        Ok(Self { is_silent: true, ..Self::open(journal, true)? })
     }
 
     pub fn has_done_nothing(&self) -> bool {
@@ -47,22 +55,92 @@ impl Installer {
         self.journal.files.contains_key(path)
     }
 
-    /// True if the file was not so already.
+    /// True if the file has changed. An edited one stays, unless it lacks something new.
     pub fn write(&mut self, path: &Path, contents: &[u8], mode: u32) -> Result<bool> {
+        let Some(edited) = self.edited(path)?.filter(|edited| edited != contents) else {
+            return self.overwrite(path, contents, mode);
+        };
+        if !self.journal.last_wrote(path, contents) && !has_lines_of(&edited, contents) {
+            store::ensure_outside(path, &remedy_for(contents))?;
+            bail!(
+                "{} is a link or was edited, and needs new contents, so nothing was changed; move it away, run setup again, and put your settings in a file of their own, as `systemctl edit` does",
+                path.display()
+            );
+        }
+        self.say(format_args!("keep {}, which was edited", path.display()));
+        Ok(false)
+    }
+
+    /// As `write`, for settings that the agent works without. A person's file always stays.
+    pub fn write_defaults(&mut self, path: &Path, contents: &[u8]) -> Result<bool> {
+        match read_if_there(path)? {
+            Some(own) if own != contents && !self.is_ours(path, &own) => {
+                self.say(format_args!("keep {}, which was edited", path.display()));
+                Ok(false)
+            }
+            _ => self.overwrite(path, contents, 0o644),
+        }
+    }
+
+    /// As `write`, but another program in the place of ours is moved aside.
+    pub fn write_program(&mut self, path: &Path, contents: &[u8]) -> Result<bool> {
+        if self.edited(path)?.is_some_and(|other| other != contents) {
+            store::ensure_outside(path, &remedy_for(contents))?;
+            self.move_aside(path)?;
+        }
+        self.overwrite(path, contents, 0o755)
+    }
+
+    /// What a person has put there since we wrote it. A link is always a person's.
+    fn edited(&self, path: &Path) -> Result<Option<Vec<u8>>> {
+        let contents = read_if_there(path)?;
+        if path.is_symlink() {
+            return Ok(Some(contents.unwrap_or_default()));
+        }
+        Ok(contents.filter(|it| self.has_written(path) && !self.is_ours(path, it)))
+    }
+
+    fn is_ours(&self, path: &Path, contents: &[u8]) -> bool {
+        !path.is_symlink() && self.journal.knows(path, contents)
+    }
+
+    /// A file from before our first write is copied for `restore`.
+    fn overwrite(&mut self, path: &Path, contents: &[u8], mode: u32) -> Result<bool> {
         let before = read_if_there(path)?;
         if before.as_deref() == Some(contents) {
             return Ok(false);
         }
-        if self.announce(format_args!("write {}", path.display())) {
-            self.make_parents(path)?;
-            if !self.journal.files.contains_key(path) {
-                let backup = before.map(|_| self.journal.next_backup());
-                backup.as_ref().map(|backup| fs::copy(path, backup).at(backup)).transpose()?;
-                self.journal.note(|journal| drop(journal.files.insert(path.to_owned(), backup)))?;
-            }
-            host::replace_file(path, contents, mode).at(path)?;
+        store::ensure_outside(path, &remedy_for(contents))?;
+        if !self.announce(format_args!("write {}", path.display())) {
+            return Ok(true);
         }
+        if path.is_symlink() {
+            self.move_aside(path)?;
+        }
+        self.make_parents(path)?;
+        let mut backup: Option<PathBuf> = None;
+        if before.is_some() && !self.has_written(path) {
+            let copy = backup.insert(self.journal.next_backup()?);
+            self.say(format_args!("keep what it had in {}", copy.display()));
+            copy_file(path, copy)?;
+        }
+        self.journal.note(|journal| {
+            journal.files.entry(path.to_owned()).or_insert(backup);
+            journal.will_write(path, before.as_deref(), contents);
+        })?;
+        durable::replace_file(path, contents, mode, None).at(path)?;
         Ok(true)
+    }
+
+    /// To a name that systemd and the bus do not read.
+    fn move_aside(&self, path: &Path) -> Result<()> {
+        let name = |number: u32| PathBuf::from(format!("{}.saved-{number}", path.display()));
+        let free = (1..).map(name).find(|name| name.symlink_metadata().is_err());
+        let aside = free.context("no name is free")?;
+        if self.announce(format_args!("move {} to {}", path.display(), aside.display())) {
+            durable::rename(path, &aside).at(path)?;
+        }
+        Ok(())
     }
 
     /// Makes `lines` the end of a file of the user's. True if they were not.
@@ -71,6 +149,10 @@ impl Installer {
         if before.as_ref().is_some_and(|before| before.ends_with(lines.as_bytes())) {
             return Ok(false);
         }
+        store::ensure_outside(
+            path,
+            &format!("add these lines to its end, and run setup again:\n{}", lines.trim_end()),
+        )?;
         if self.announce(format_args!(
             "add `{}` to the end of {}",
             lines.lines().last().unwrap_or_default(),
@@ -98,10 +180,14 @@ impl Installer {
     /// Keeps whatever the user has changed since. True if we had added anything.
     pub fn unappend(&mut self, path: &Path) -> Result<bool> {
         let Some(appendix) = self.journal.appended.get(path).cloned() else { return Ok(false) };
+        if self.leave_in_store(path) {
+            self.journal.note(|journal| drop(journal.appended.remove(path)))?;
+            return Ok(true);
+        }
         self.announce(format_args!("restore {}", path.display()));
         match read_if_there(path)?.map(|contents| without(contents, &appendix.text)) {
             Some(rest) if rest.is_empty() && appendix.created_file => {
-                fs::remove_file(path).at(path)?
+                durable::remove_file(&real_path(path)).at(path)?
             }
             Some(rest) => rewrite(path, &rest)?,
             None => {}
@@ -113,23 +199,41 @@ impl Installer {
     /// True if we had written the file.
     pub fn restore(&mut self, path: &Path) -> Result<bool> {
         let Some(backup) = self.journal.files.get(path).cloned() else { return Ok(false) };
-        self.announce(format_args!(
-            "{} {}",
-            if backup.is_some() { "restore" } else { "remove" },
-            path.display()
-        ));
+        let is_left = self.leave_in_store(path);
+        if !is_left {
+            if self.edited(path)?.is_some() {
+                self.move_aside(path)?;
+            }
+            match &backup {
+                Some(backup) => {
+                    self.announce(format_args!("restore {}", path.display()));
+                    self.make_parents(path)?;
+                    copy_file(backup, path)?;
+                }
+                None if path.exists() => {
+                    self.announce(format_args!("remove {}", path.display()));
+                    durable::remove_file(path).at(path)?;
+                }
+                None => {}
+            }
+        }
+        self.journal.note(|journal| journal.forget(path))?;
         match backup {
-            Some(backup) => host::replace_file(
-                path,
-                &fs::read(&backup).at(&backup)?,
-                backup.metadata()?.permissions().mode() & 0o7777,
-            )
-            .at(path)?,
-            None if path.exists() => fs::remove_file(path).at(path)?,
+            Some(backup) if is_left => {
+                self.say(format_args!("keep its original in {}", backup.display()))
+            }
+            Some(backup) => durable::remove_file(&backup).at(&backup)?,
             None => {}
         }
-        self.journal.note(|journal| drop(journal.files.remove(path)))?;
         Ok(true)
+    }
+
+    /// True if something else has taken the file over since we changed it.
+    fn leave_in_store(&self, path: &Path) -> bool {
+        let say = |store: &&str| {
+            self.say(format_args!("leave {}, which leads into {store}", path.display()))
+        };
+        store_of(path).inspect(say).is_some()
     }
 
     pub fn restore_everything(&mut self) -> Result<()> {
@@ -137,19 +241,19 @@ impl Installer {
             self.restore(&path)?;
         }
         // One that has gained other files stays.
-        self.journal.directories.iter().rev().for_each(|directory| drop(fs::remove_dir(directory)));
+        let directories = self.journal.directories.iter().rev().filter(|it| store_of(it).is_none());
+        directories.for_each(|directory| drop(fs::remove_dir(directory)));
         for user in
             self.journal.users.iter().filter(|user| matches!(User::from_name(user), Ok(Some(_))))
         {
             self.run("userdel", &[user])?;
         }
-        for group in self
-            .journal
-            .groups
-            .iter()
-            .filter(|group| matches!(Group::from_name(group), Ok(Some(_))))
-        {
-            self.run("groupdel", &[group])?;
+        for group in self.journal.groups.iter().filter_map(|name| Group::from_name(name).ok()?) {
+            if group.mem.is_empty() {
+                self.run("groupdel", &[&group.name])?;
+            } else {
+                self.say(format_args!("keep the group {}, which has members", group.name));
+            }
         }
         std::mem::take(&mut self.journal).discard()
     }
@@ -211,15 +315,24 @@ impl Installer {
         Ok(())
     }
 
+    pub fn say(&self, line: std::fmt::Arguments<'_>) {
+        if !self.is_silent {
+            print_line!("{line}");
+        }
+    }
+
     /// True if it is really to be done.
     fn announce(&self, action: std::fmt::Arguments<'_>) -> bool {
-        print_line!("{}{action}", if self.dry_run { "would " } else { "" });
+        self.say(format_args!("{}{action}", if self.dry_run { "would " } else { "" }));
         !self.dry_run
     }
 
     fn make_parents(&mut self, path: &Path) -> Result<()> {
         let missing: Vec<&Path> =
             path.ancestors().skip(1).take_while(|directory| !directory.exists()).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
         self.journal.note(|journal| {
             journal
                 .directories
@@ -228,7 +341,7 @@ impl Installer {
         Ok(missing
             .iter()
             .rev()
-            .try_for_each(|directory| host::make_directory(directory, 0o755).at(directory))?)
+            .try_for_each(|directory| durable::make_directory(directory, 0o755).at(directory))?)
     }
 }
 
@@ -245,15 +358,33 @@ fn succeed(command: &mut Command) -> Result<()> {
 
 /// Keeps the file's mode and owner, and a link that leads to it.
 fn rewrite(path: &Path, contents: &[u8]) -> Result<()> {
-    let real = path.canonicalize().unwrap_or(path.to_owned());
+    let real = real_path(path);
     let before = real.metadata().ok();
-    host::replace_file(&real, contents, before.as_ref().map_or(0o644, |file| file.mode() & 0o7777))
-        .at(&real)?;
-    Ok(std::os::unix::fs::chown(
-        &real,
-        before.as_ref().map(|file| file.uid()),
-        before.as_ref().map(|file| file.gid()),
-    )?)
+    let mode = before.as_ref().map_or(0o644, |file| file.mode() & 0o7777);
+    let owner = before.map(|file| (file.uid(), file.gid()));
+    Ok(durable::replace_file(&real, contents, mode, owner).at(&real)?)
+}
+
+/// With its mode and owner.
+fn copy_file(from: &Path, to: &Path) -> Result<()> {
+    let (contents, file) = (fs::read(from).at(from)?, from.metadata().at(from)?);
+    let owner = Some((file.uid(), file.gid()));
+    Ok(durable::replace_file(to, &contents, file.mode() & 0o7777, owner).at(to)?)
+}
+
+fn remedy_for(contents: &[u8]) -> String {
+    match std::str::from_utf8(contents) {
+        Ok(text) => format!("give it these lines, and run setup again:\n{}", text.trim_end()),
+        Err(_) => "make it this version of the program, and run setup again".to_owned(),
+    }
+}
+
+/// Whether `edited` has each line of `ours` that is no comment, in that order.
+fn has_lines_of(edited: &[u8], ours: &[u8]) -> bool {
+    let (edited, ours) = (String::from_utf8_lossy(edited), String::from_utf8_lossy(ours));
+    let mut rest = edited.lines();
+    let mut settings = ours.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    settings.all(|setting| rest.any(|line| line == setting))
 }
 
 /// A line break that we added stays if the user's own lines now follow it.
@@ -269,13 +400,4 @@ fn without(mut contents: Vec<u8>, text: &str) -> Vec<u8> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn taking_our_lines_out_leaves_the_users() {
-        assert_eq!(without(b"a = 1\nours\n".to_vec(), "\nours\n"), b"a = 1");
-        assert_eq!(without(b"a = 1\nours\nb = 2\n".to_vec(), "\nours\n"), b"a = 1\nb = 2\n");
-        assert_eq!(without(b"a = 1\n".to_vec(), "ours\n"), b"a = 1\n");
-    }
-}
+mod tests;

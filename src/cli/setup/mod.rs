@@ -5,6 +5,7 @@ mod guix;
 mod installer;
 mod journal;
 mod nix;
+mod store;
 
 use std::path::{Path, PathBuf};
 
@@ -23,6 +24,8 @@ use installer::{Installer, unit_property};
 const SERVICE: &str = "buildgovernor.service";
 const UNIT_PATH: &str = "/etc/systemd/system/buildgovernor.service";
 const SLICE_PATH: &str = "/etc/systemd/system/buildgovernor.slice";
+const ENABLED_PATH: &str = "/etc/systemd/system/multi-user.target.wants/buildgovernor.service";
+const JOURNAL: &str = "/var/lib/buildgovernor/setup";
 const INSTALLED_PROGRAM: &str = "/usr/local/bin/buildgovernor";
 /// Only root can write to these, and a package manager may own the program.
 const SYSTEM_DIRECTORIES: [&str; 4] =
@@ -41,7 +44,7 @@ pub async fn setup(arguments: &Setup) -> Result<()> {
         host::is_root() || arguments.dry_run,
         "setup needs root; run it with sudo, or see what it would do with --dry-run"
     );
-    let mut installer = Installer::open(arguments.dry_run)?;
+    let mut installer = Installer::open(Path::new(JOURNAL), arguments.dry_run)?;
     if arguments.undo {
         undo(installer).await
     } else {
@@ -61,35 +64,27 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     let guix = guix::Daemon::find();
     let distcc =
         (with_distcc || distcc::is_connected(installer)).then(distcc::Daemon::find).transpose()?;
+    let is_enabled = unit_property(SERVICE, "UnitFileState") == "enabled";
+    let mut rehearsal = Installer::rehearsal(Path::new(JOURNAL))?;
+    nix.as_ref().map(|settings| nix::prepare(&mut rehearsal, settings, slots)).transpose()?;
+    write_files(&mut rehearsal, guix.as_ref(), distcc.as_ref(), slots)?;
+    if !is_enabled {
+        let remedy = format!("enable {SERVICE}, and run setup again");
+        store::ensure_outside(Path::new(ENABLED_PATH), &remedy)?;
+    }
 
-    let (program, program_changed) = install_program(installer)?;
     installer.add_group(&config.acquire_group)?;
-    let mut trust: Vec<String> = guix
-        .iter()
-        .filter_map(|daemon| Some(format!("--daemon-user={}", daemon.user.as_ref()?)))
-        .collect();
-    trust.extend(distcc.iter().map(|daemon| format!("--acquire-user={}", daemon.user)));
-    let unit_changed = installer.write(Path::new(SLICE_PATH), generate::SLICE.as_bytes(), 0o644)?
-        | installer.write(
-            Path::new(UNIT_PATH),
-            generate::unit(&program, &trust).as_bytes(),
-            0o644,
-        )?;
-    if installer.write(&policy_path(), dbus::POLICY.as_bytes(), 0o644)? {
+    let changed = write_files(installer, guix.as_ref(), distcc.as_ref(), slots)?;
+    if changed.policy {
         reload_bus(installer);
     }
-    let guix_changed =
-        guix.as_ref().map(|daemon| daemon.prepare(installer, slots)).transpose()? == Some(true);
-    let distcc_changed =
-        distcc.as_ref().map(|daemon| daemon.prepare(installer, &program)).transpose()?
-            == Some(true);
-    if unit_changed || guix_changed || distcc_changed {
+    if changed.units || changed.guix || changed.distcc {
         installer.systemctl(&["daemon-reload"])?;
     }
-    if unit_property(SERVICE, "UnitFileState") != "enabled" {
+    if !is_enabled {
         installer.systemctl(&["enable", SERVICE])?;
     }
-    if unit_changed || program_changed || unit_property(SERVICE, "ActiveState") != "active" {
+    if changed.units || changed.program || unit_property(SERVICE, "ActiveState") != "active" {
         installer
             .systemctl(&["restart", SERVICE])
             .context("the agent did not start; see `journalctl -u buildgovernor`")?;
@@ -98,9 +93,9 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
         nix::connect(installer, settings, slots)?;
     }
     if guix.is_some() {
-        guix::connect(installer, guix_changed)?;
+        guix::connect(installer, changed.guix)?;
     }
-    distcc.iter().filter(|_| distcc_changed).try_for_each(|daemon| daemon.restart(installer))?;
+    distcc.iter().filter(|_| changed.distcc).try_for_each(|daemon| daemon.restart(installer))?;
     if installer.dry_run {
         return Ok(());
     }
@@ -130,6 +125,37 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     Ok(())
 }
 
+struct Changed {
+    program: bool,
+    units: bool,
+    policy: bool,
+    guix: bool,
+    distcc: bool,
+}
+
+fn write_files(
+    installer: &mut Installer,
+    guix: Option<&guix::Daemon>,
+    distcc: Option<&distcc::Daemon>,
+    slots: u64,
+) -> Result<Changed> {
+    let (program, program_changed) = install_program(installer)?;
+    let mut trust: Vec<String> = guix
+        .iter()
+        .filter_map(|daemon| Some(format!("--daemon-user={}", daemon.user.as_ref()?)))
+        .collect();
+    trust.extend(distcc.iter().map(|daemon| format!("--acquire-user={}", daemon.user)));
+    let unit = generate::unit(&program, &trust);
+    Ok(Changed {
+        program: program_changed,
+        units: installer.write_defaults(Path::new(SLICE_PATH), generate::SLICE.as_bytes())?
+            | installer.write(Path::new(UNIT_PATH), unit.as_bytes(), 0o644)?,
+        policy: installer.write(&policy_path(), dbus::POLICY.as_bytes(), 0o644)?,
+        guix: guix.map_or(Ok(false), |daemon| daemon.prepare(installer, slots))?,
+        distcc: distcc.map_or(Ok(false), |daemon| daemon.prepare(installer, &program))?,
+    })
+}
+
 /// The daemons are disconnected first, so that none of their builds finds the gate half gone.
 async fn undo(mut installer: Installer) -> Result<()> {
     if installer.has_done_nothing() {
@@ -140,7 +166,11 @@ async fn undo(mut installer: Installer) -> Result<()> {
     guix::disconnect(&mut installer)?;
     distcc::disconnect(&mut installer)?;
     if unit_property(SERVICE, "LoadState") == "loaded" {
-        installer.systemctl(&["disable", "--now", SERVICE])?;
+        // Disabling removes the links to the unit, which may be in a store or lead to one.
+        let is_managed =
+            [UNIT_PATH, ENABLED_PATH].iter().any(|it| store::store_of(Path::new(it)).is_some());
+        let verb: &[&str] = if is_managed { &["stop"] } else { &["disable", "--now"] };
+        installer.systemctl(&[verb, &[SERVICE]].concat())?;
     }
     if !agent::retire(&Paths::system()).await? {
         print_line!("some builds are still running; they will finish ungoverned");
@@ -159,11 +189,8 @@ fn install_program(installer: &mut Installer) -> Result<(PathBuf, bool)> {
     }) {
         return Ok((running, false));
     }
-    let changed = installer.write(
-        Path::new(INSTALLED_PROGRAM),
-        &std::fs::read(&running).at(&running)?,
-        0o755,
-    )?;
+    let changed = installer
+        .write_program(Path::new(INSTALLED_PROGRAM), &std::fs::read(&running).at(&running)?)?;
     Ok((INSTALLED_PROGRAM.into(), changed))
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 use super::installer::Installer;
+use super::store::store_of;
 use crate::agent::Paths;
 use crate::cli::daemons::{NIX_CONF, NixSettings, nix_daemon_is_stale};
 
@@ -15,7 +16,8 @@ const SERVICE: &str = "nix-daemon.service";
 const USERS_PER_SLOT: u64 = 2;
 const MOST_USERS: u64 = 256;
 
-pub fn connect(installer: &mut Installer, settings: &NixSettings, slots: u64) -> Result<()> {
+/// True if nix.conf has changed.
+pub fn prepare(installer: &mut Installer, settings: &NixSettings, slots: u64) -> Result<bool> {
     if let Some(group) = settings.build_users_group() {
         installer.add_build_users(
             &group,
@@ -39,12 +41,19 @@ pub fn connect(installer: &mut Installer, settings: &NixSettings, slots: u64) ->
     if leaves_slots_to_us {
         lines += &format!("!include {}\n", paths.nix_job_slots().display());
     } else if let Some(few) = settings.job_slots().filter(|stated| (1..slots).contains(stated)) {
-        print_line!(
+        installer.say(format_args!(
             "Nix has max-jobs = {few}, and a build that waits keeps its slot; take that out of {NIX_CONF} and run setup again, for {slots}"
-        );
+        ));
     }
-    lines += &format!("!include {}\n", paths.nix_settings().display());
-    if installer.append(Path::new(NIX_CONF), &lines)? || nix_daemon_is_stale() {
+    // Whatever manages the file has been given our lines, and puts them where it likes.
+    if store_of(Path::new(NIX_CONF)).is_some() && has_include(&own) {
+        return Ok(false);
+    }
+    installer.append(Path::new(NIX_CONF), &format!("{lines}{}\n", include_line()))
+}
+
+pub fn connect(installer: &mut Installer, settings: &NixSettings, slots: u64) -> Result<()> {
+    if prepare(installer, settings, slots)? || nix_daemon_is_stale() {
         installer.restart_if_active(SERVICE)?;
     }
     match NixSettings::read().and_then(|settings| settings.connection_problem()) {
@@ -54,11 +63,23 @@ pub fn connect(installer: &mut Installer, settings: &NixSettings, slots: u64) ->
 }
 
 pub fn disconnect(installer: &mut Installer) -> Result<()> {
-    if installer.unappend(Path::new(NIX_CONF))? {
-        installer.restart_if_active(SERVICE)
-    } else {
-        Ok(())
+    let was_restored = installer.unappend(Path::new(NIX_CONF))?;
+    let is_left = has_include(&std::fs::read_to_string(NIX_CONF).unwrap_or_default());
+    if is_left {
+        print_line!(
+            "{NIX_CONF} keeps its `!include` of the agent's settings, which now does nothing"
+        );
+        let _ = std::fs::remove_file(Paths::system().nix_settings());
     }
+    if was_restored || is_left { installer.restart_if_active(SERVICE) } else { Ok(()) }
+}
+
+fn include_line() -> String {
+    format!("!include {}", Paths::system().nix_settings().display())
+}
+
+fn has_include(text: &str) -> bool {
+    text.lines().any(|line| line.trim() == include_line())
 }
 
 fn stated_job_slots(text: &str) -> Option<&str> {

@@ -1,0 +1,48 @@
+//! Where a path really leads, since nothing in the store of Nix or Guix may be changed.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
+/// As in the kernel.
+const MOST_LINKS: usize = 40;
+
+/// With every link followed, though the end need not exist.
+pub fn real_path(path: &Path) -> PathBuf {
+    follow(path, &mut { MOST_LINKS })
+}
+
+fn follow(path: &Path, links_left: &mut usize) -> PathBuf {
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
+        return path.canonicalize().unwrap_or(path.to_owned());
+    };
+    let parent = follow(parent, links_left);
+    match parent.join(name).read_link() {
+        Ok(target) if *links_left > 0 => {
+            *links_left -= 1;
+            follow(&parent.join(target), links_left)
+        }
+        _ => parent.join(name),
+    }
+}
+
+/// The store that has the file, or the directory in which the file would be replaced.
+pub fn store_of(path: &Path) -> Option<&'static str> {
+    let places = [real_path(path), real_path(path.parent()?)];
+    STORES.into_iter().find(|store| {
+        let store = real_path(Path::new(store));
+        places.iter().any(|place| place.starts_with(&store))
+    })
+}
+
+/// `remedy` is what to do in whatever put the file there.
+pub fn ensure_outside(path: &Path, remedy: &str) -> Result<()> {
+    if let Some(store) = store_of(path) {
+        bail!(
+            "{} leads into {store}, so nothing was changed; where it is configured, {remedy}",
+            path.display()
+        );
+    }
+    Ok(())
+}
