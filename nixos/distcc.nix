@@ -9,9 +9,12 @@
 let
   cfg = config.services.buildgovernor;
 
+  # The compilers get the PATH that `services.distccd` gives them.
   wrappers = pkgs.runCommandLocal "buildgovernor-distcc" { } ''
-    ${pkgs.stdenv.hostPlatform.emulator pkgs.buildPackages} ${lib.getExe cfg.package} \
-      distcc-wrappers $out ${lib.escapeShellArgs cfg.distccCompilers}
+    mkdir $out
+    PATH=${pkgs.distccMasquerade}/bin \
+      ${pkgs.stdenv.hostPlatform.emulator pkgs.buildPackages} ${lib.getExe cfg.package} \
+      distcc-wrappers $out ${lib.escapeShellArgs cfg.distccCompilers} >$out/environment
   '';
 in
 {
@@ -29,7 +32,7 @@ in
     systemd.services.distccd = {
       wants = [ "buildgovernor.service" ];
       after = [ "buildgovernor.service" ];
-      serviceConfig.Environment = [ "DISTCC_CMDLIST=${wrappers}/commands" ];
+      serviceConfig.EnvironmentFile = [ "${wrappers}/environment" ];
     };
   };
 }

@@ -186,14 +186,20 @@ in
 
     distccCompilers = mkOption {
       type = types.nonEmptyListOf absolutePath;
-      default = map (name: "${pkgs.gcc}/bin/${name}") [
-        "c++"
-        "cc"
-        "g++"
-        "gcc"
+      # To a stock distccd, `gcc` is the compiler without the wrapper, which would add flags.
+      default = [
+        "${pkgs.gcc.cc}/bin/g++"
+        "${pkgs.gcc.cc}/bin/gcc"
+        "${pkgs.gcc}/bin/c++"
+        "${pkgs.gcc}/bin/cc"
+        "${pkgs.gcc}/bin/g++"
+        "${pkgs.gcc}/bin/gcc"
       ];
-      defaultText = literalExpression ''map (name: "''${pkgs.gcc}/bin/''${name}") [ "c++" "cc" "g++" "gcc" ]'';
-      description = "The compilers that distcc clients may use. A client picks one by its base name.";
+      defaultText = lib.literalMD "`g++` and `gcc` of `pkgs.gcc.cc`, then the compilers of `pkgs.gcc`";
+      description = ''
+        The compilers that distcc clients may use. A client asks for one by its full path, or for the
+        first of a name by that name.
+      '';
     };
 
     governGuix = mkOption {

@@ -26,7 +26,8 @@
   (compilers
    compilers
    "The programs that clients may use, such as @code{(file-append gcc-toolchain
-\"/bin/gcc\")}.  A client picks one by its base name.")
+\"/bin/gcc\")}.  A client asks for one by its full file name, or for the first
+of a name by that name.")
   (toolchain
    file-like
    "The package whose @file{bin} is the compilers' @env{PATH}.  It needs an
@@ -51,26 +52,39 @@ assembler.")
   (define wrappers
     (computed-file
      "buildgovernor-distcc"
-     #~(exit (zero? (system* #$(file-append buildgovernor "/bin/buildgovernor")
-                             "distcc-wrappers" #$output
-                             #$@(buildgovernor-distcc-compilers config))))))
+     #~(begin
+         (mkdir #$output)
+         (setenv "PATH"
+                 #$(file-append (buildgovernor-distcc-toolchain config) "/bin"))
+         (unless (zero? (with-output-to-file
+                            (string-append #$output "/environment")
+                          (lambda ()
+                            (system* #$(file-append buildgovernor
+                                                    "/bin/buildgovernor")
+                                     "distcc-wrappers" #$output
+                                     #$@(buildgovernor-distcc-compilers
+                                         config)))))
+           (exit 1)))))
 
   (shepherd-service
    (documentation "Compile for distcc clients, under buildgovernor.")
    (provision '(distccd))
    (requirement '(buildgovernor loopback user-processes))
+   (modules (cons '(ice-9 textual-ports) %default-modules))
    (start #~(make-forkexec-constructor
              (list #$(file-append (buildgovernor-distcc-distcc config)
                                   "/bin/distccd")
                    "--daemon" "--no-detach"
+                   ;; Otherwise it exits for want of /usr/lib/distcc.  It still
+                   ;; runs only what is on our list.
+                   "--enable-tcp-insecure"
                    #$@(append-map (lambda (network) (list "--allow" network))
                                   (buildgovernor-distcc-allow config))
                    #$@(buildgovernor-distcc-extra-options config))
              #:user #$%distcc-user
              #:group #$%distcc-user
              #:environment-variables
-             (list (string-append "DISTCC_CMDLIST=" #$wrappers "/commands")
-                   (string-append "PATH="
-                                  #$(buildgovernor-distcc-toolchain config)
-                                  "/bin"))))
+             (string-tokenize
+              (call-with-input-file #$(file-append wrappers "/environment")
+                get-string-all))))
    (stop #~(make-kill-destructor))))

@@ -93,7 +93,7 @@ fn a_build_script_can_hand_cargos_jobserver_to_make() {
 fn a_distcc_wrapper_runs_its_compiler_under_a_grant_in_silence() {
     let script = r#"mkdir "it's"; printf '#!/bin/sh\necho "$1"; buildgovernor status' >"it's/cc"; chmod +x "it's/cc"
         buildgovernor distcc-wrappers wrappers "$PWD/it's/cc" >/dev/null
-        "$(cat wrappers/commands)" 'a  b' 2>errors; test ! -s errors"#;
+        wrappers/bin/cc 'a  b' 2>errors; test ! -s errors"#;
     let outcome = under_agent("", script);
     assert!(outcome.stdout.starts_with("a  b\n") && outcome.stdout.contains("distcc-cc"));
 }

@@ -1,15 +1,73 @@
 //! A real distccd, connected by `setup --distcc`.
 
 use std::fs;
+use std::net::TcpStream;
 
 use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Run;
-use crate::kit::{Process, SHARED_DIRECTORY, agent, sh};
+use crate::kit::{Process, SHARED_DIRECTORY, agent, assert_contains, attempt, sh, wait_until};
 
-cases![two_clients_never_overfill_the_server.only(Current).timeout_secs(300)];
+cases![
+    two_clients_never_overfill_the_server.only(Current).timeout_secs(300),
+    a_client_gets_the_compiler_that_a_stock_server_would_run.only(Current),
+];
 
 const FILES: usize = 8;
 const SETTINGS: &str = "ALLOWEDNETS=127.0.0.1\nLISTENER=127.0.0.1\nJOBS=16\nNICE=0\n";
+
+/// Makes compilers whose objects say which of them ran, and in what cgroup.
+pub fn install_telltales(paths: &str) {
+    let script = r#"#!/bin/sh
+        until [ "$1" = -o ]; do shift; done
+        read -r cgroup </proc/self/cgroup; echo "$0 $cgroup" >"$2""#;
+    fs::write("/tmp/telltale", script).unwrap();
+    sh(&format!("for path in {paths}; do install -D /tmp/telltale $path; done"));
+}
+
+/// The telltale that the server ran, and whether it had a grant. Nothing, if it refused.
+pub fn served(compiler: &str) -> Option<(String, bool)> {
+    wait_until("distccd listens", || TcpStream::connect("127.0.0.1:3632").is_ok());
+    // Each has its own record of the hosts that have refused it.
+    let outcome = attempt(&format!(
+        "cd $(mktemp -d); echo 'int x;' >f.i
+        DISTCC_HOSTS=127.0.0.1 DISTCC_FALLBACK=0 DISTCC_DIR=$PWD distcc {compiler} -c f.i -o f.o; cat f.o"
+    ));
+    let (ran, cgroup) = outcome.stdout.split_once(' ')?;
+    Some((ran.to_owned(), cgroup.contains("/builds/")))
+}
+
+fn a_client_gets_the_compiler_that_a_stock_server_would_run() {
+    agent::offer(agent::USUAL_OFFER);
+    let telltales = "/usr/bin/tcc /opt/cross/bin/tcc /opt/cross/usr/bin/tcc /opt/first/tcc";
+    install_telltales(telltales);
+    let configure = |more: &str| fs::write("/etc/default/distcc", [SETTINGS, more].concat());
+    sh("ln -sf /usr/bin/distcc /usr/lib/distcc/tcc; rm -f /usr/lib/distcc/cc");
+
+    configure("DISTCC_CMDLIST=/etc/distcc/commands\n").unwrap();
+    let refusal = attempt("buildgovernor setup --distcc").stderr;
+
+    configure("PATH=/opt/first:/usr/bin\n").unwrap();
+    let ask = || {
+        ["tcc", "/usr/bin/tcc", "/bin/tcc", "/opt/cross/bin/tcc", "/opt/cross/usr/bin/tcc"]
+            .map(served)
+    };
+    sh("systemctl restart distcc.service; buildgovernor setup --distcc");
+    let governed = ask();
+    let list = sh("cat /usr/local/libexec/buildgovernor-distcc/commands");
+    agent::uninstall();
+    let stock = ask();
+    sh(&format!("systemctl stop distcc.service; rm {telltales} /usr/lib/distcc/tcc"));
+
+    let expected = |has_grant: bool| {
+        let ran = |compiler: &str, has_grant| Some((compiler.to_owned(), has_grant));
+        let (first, own) = (ran("/opt/first/tcc", has_grant), ran("/usr/bin/tcc", has_grant));
+        [first, own, ran("/bin/tcc", false), None, None]
+    };
+    assert_eq!(stock, expected(false));
+    assert_eq!(governed, expected(true));
+    assert!(!list.lines().any(|line| line.ends_with("/cc")), "{list}");
+    assert_contains(&refusal, "has a DISTCC_CMDLIST of its own");
+}
 
 /// With no fallback, a compile that the server does not do is a failure.
 fn flood(name: &str) -> (String, Process) {
@@ -61,10 +119,6 @@ fn two_clients_never_overfill_the_server() {
         ));
     }
     agent::uninstall();
-    assert_eq!(
-        sh(
-            "systemctl show --value --property Environment distcc.service; systemctl stop distcc.service"
-        ),
-        ""
-    );
+    let unit = sh("systemctl cat distcc.service; systemctl stop distcc.service");
+    assert!(!unit.contains("buildgovernor"), "{unit}");
 }

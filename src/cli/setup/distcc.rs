@@ -1,24 +1,27 @@
 //! Connecting distccd: wrappers for the compilers that it allows, and a drop-in that names them.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::installer::{Installer, unit_property};
-use crate::cli::distcc::{COMMAND_LIST, wrapper_files};
+use crate::cli::distcc::{Commands, LIST_VARIABLE, PATH_VARIABLE, plain_path, quote};
 
 const SERVICES: [&str; 2] = ["distcc.service", "distccd.service"];
 const WRAPPERS: &str = "/usr/local/libexec/buildgovernor-distcc";
-/// distccd runs only the compilers that have a link here, unless it is given a list.
-const ALLOWED: &str = "/usr/lib/distcc";
-/// It takes these for the default compilers.
-const ALWAYS_ALLOWED: [&str; 2] = ["cc", "c++"];
+/// A file, because the service's own files would override `Environment=`.
+const ENVIRONMENT: &str = "/usr/local/libexec/buildgovernor-distcc/environment";
+/// distccd runs only the compilers that have a link here: by name, or from /usr/bin or /bin.
+const ALLOWED: [&str; 2] = ["/usr/lib/distcc", "/usr/lib64/distcc"];
 
 pub struct Daemon {
     service: &'static str,
     pub user: String,
-    compilers: Vec<PathBuf>,
+    search_path: String,
+    compilers: BTreeSet<String>,
 }
 
 fn drop_in(service: &str) -> PathBuf {
@@ -36,18 +39,23 @@ impl Daemon {
         else {
             anyhow::bail!("there is no distcc service; install distcc, and run setup again");
         };
-        let names = fs::read_dir(ALLOWED)
-            .into_iter()
+        let environment = own_environment(service);
+        ensure!(
+            value_of(LIST_VARIABLE, &environment).is_none_or(|list| list.starts_with(WRAPPERS)),
+            "{service} has a {LIST_VARIABLE} of its own, which setup would replace; take it out, or use `buildgovernor distcc-wrappers`"
+        );
+        let search_path = value_of(PATH_VARIABLE, &environment)
+            .or_else(|| value_of("PATH", &environment))
+            .with_context(|| format!("cannot tell the PATH of {service}"))?
+            .to_owned();
+        let compilers: BTreeSet<String> = ALLOWED
+            .iter()
+            .flat_map(fs::read_dir)
             .flatten()
             .flatten()
-            .map(|link| link.file_name())
-            .chain(ALWAYS_ALLOWED.map(Into::into));
-        let mut compilers: Vec<PathBuf> = names
-            .map(|name| Path::new("/usr/bin").join(name))
-            .filter(|compiler| compiler.is_file())
+            .filter(|link| link.path().is_file())
+            .filter_map(|link| plain_path(link.file_name().as_ref()).ok())
             .collect();
-        compilers.sort();
-        compilers.dedup();
         ensure!(
             !compilers.is_empty(),
             "distccd has no compiler to run; install one, and run update-distcc-symlinks"
@@ -56,18 +64,34 @@ impl Daemon {
         let user = Some(unit_property(service, "User"))
             .filter(|user| !user.is_empty())
             .unwrap_or("distcc".to_owned());
-        Ok(Self { service, user, compilers })
+        Ok(Self { service, user, search_path, compilers })
     }
 
     /// True if anything has changed.
     pub fn prepare(&self, installer: &mut Installer, program: &Path) -> Result<bool> {
+        let within = |directory: &str| {
+            self.compilers.iter().map(|name| format!("{directory}/{name}")).collect()
+        };
+        let commands = Commands {
+            program: plain_path(program)?,
+            directory: WRAPPERS.to_owned(),
+            search_path: self.search_path.clone(),
+            // A name is looked up on the service's path, as distccd itself would.
+            names: self.compilers.iter().map(|name| (name.clone(), name.clone())).collect(),
+            paths: within("/usr/bin"),
+            unwrapped: within("/bin"),
+        };
         let mut changed = false;
-        for file in wrapper_files(program, Path::new(WRAPPERS), &self.compilers)? {
+        for file in commands.files() {
             changed |= installer.write(&file.path, file.contents.as_bytes(), file.mode)?;
         }
+        let environment =
+            commands.environment().map(|(name, value)| format!("{name}={}\n", quote(&value)));
+        changed |=
+            installer.write(Path::new(ENVIRONMENT), environment.concat().as_bytes(), 0o644)?;
         let settings = format!(
             "# Written by `buildgovernor setup --distcc`.\n[Unit]\nWants=buildgovernor.service\nAfter=buildgovernor.service\n\n\
-             [Service]\nEnvironment=DISTCC_CMDLIST={WRAPPERS}/{COMMAND_LIST}\n"
+             [Service]\nEnvironmentFile={ENVIRONMENT}\n"
         );
         Ok(installer.write(&drop_in(self.service), settings.as_bytes(), 0o644)? || changed)
     }
@@ -85,4 +109,45 @@ pub fn disconnect(installer: &mut Installer) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// What the service is started with, less our file. It has an assignment a line, and later ones win.
+fn own_environment(service: &str) -> String {
+    let systemd = Command::new("systemctl").arg("show-environment").output();
+    let mut texts = vec![
+        String::from_utf8_lossy(&systemd.map(|output| output.stdout).unwrap_or_default()).into(),
+        unit_property(service, "Environment").replace(' ', "\n"),
+    ];
+    texts.extend(
+        unit_property(service, "EnvironmentFiles")
+            .lines()
+            .filter_map(|line| Some(line.rsplit_once(" (")?.0))
+            .filter(|file| *file != ENVIRONMENT)
+            .flat_map(fs::read)
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()),
+    );
+    texts.join("\n")
+}
+
+fn value_of<'a>(variable: &str, environment: &'a str) -> Option<&'a str> {
+    let is_padding = |character: char| character.is_whitespace() || "\"'".contains(character);
+    environment
+        .lines()
+        .filter_map(|line| line.split_once('='))
+        .rfind(|(name, _)| name.trim_matches(is_padding) == variable)
+        .map(|(_, value)| value.trim_matches(is_padding))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_environment() {
+        let example = "PATH=/bin\nPATH = \"/opt/bin:/bin\"\n# PATH=/old\nDISTCCD_PATH=/other\n";
+        assert_eq!(value_of("PATH", example), Some("/opt/bin:/bin"));
+        crate::fuzz::text(&[example], |text| {
+            value_of("PATH", text).inspect(|value| assert!(!value.contains('\n'))).is_some()
+        });
+    }
 }

@@ -11,6 +11,7 @@ let
     types = import ./types.nix;
     evalModules = modules.evalModulesWith lib;
     literalExpression = text: text;
+    literalMD = text: text;
     mkEnableOption =
       description:
       lib.mkOption {
@@ -20,6 +21,10 @@ let
       };
 
     count = predicate: list: length (filter predicate list);
+    max = one: other: if one > other then one else other;
+    min = one: other: if one < other then one else other;
+    range = first: last: genList (index: first + index) (last - first + 1);
+    genAttrs = names: valueOf: listToAttrs (map (name: { inherit name; value = valueOf name; }) names);
     unique = foldl' (seen: value: if elem value seen then seen else seen ++ [ value ]) [ ];
     mapAttrsToList = function: set: attrValues (mapAttrs function set);
     filterAttrs = keep: set: removeAttrs set (filter (name: !keep name set.${name}) (attrNames set));

@@ -31,7 +31,9 @@ let
     inherit lib;
     buildPackages = pkgs;
     coreutils = "/usr";
-    gcc = "/usr";
+    distccMasquerade = "/usr";
+    gcc.cc = "/usr";
+    gcc.outPath = "/wrapped";
     openssh = "/usr";
     stdenv.buildPlatform.canExecute = _: true;
     stdenv.hostPlatform.emulator = _: "env";
