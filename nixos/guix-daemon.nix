@@ -3,13 +3,29 @@
 
 let
   cfg = config.services.buildgovernor;
+
+  # A build keeps its job slot while it waits, so the daemon needs more than its one. It keeps its
+  # build user too, and fails when none is free, so the users must grow as the slots do.
+  inherit (config.services.guix) group nrBuildUsers;
+  # There are only 600 ids for system users.
+  mostUsers = 480;
+  slots = lib.max 1 (lib.min 16 (mostUsers / lib.max 1 nrBuildUsers));
+  # NixOS counts its own from 0.
+  moreUsers = map (number: "guixbuilder${toString number}") (
+    lib.range nrBuildUsers (nrBuildUsers * slots - 1)
+  );
 in
 {
   config = lib.mkIf (cfg.enable && cfg.governGuix) {
-    # A waiting build keeps its build user, and guix-daemon fails a build when none is free.
-    services.guix.nrBuildUsers = lib.mkDefault 64;
-    # It keeps its job slot too, of which the daemon has one. A later --max-jobs wins.
-    services.guix.extraArgs = lib.mkBefore [ "--max-jobs=16" ];
+    # A later --max-jobs wins.
+    services.guix.extraArgs = lib.mkBefore [ "--max-jobs=${toString slots}" ];
+
+    users.users = lib.genAttrs moreUsers (_: {
+      description = "Guix build user";
+      inherit group;
+      extraGroups = [ group ];
+      isSystemUser = true;
+    });
 
     systemd.services.guix-daemon = {
       wants = [ "buildgovernor.service" ];

@@ -85,13 +85,18 @@ announce its builds to @command{buildgovernor}.")))
       "root"
       "guix-daemon"))
 
-(define* (govern-guix-daemon services #:key (build-accounts 64) (max-jobs 16))
+(define %most-build-accounts
+  ;; There are only 900 IDs for system accounts.
+  480)
+
+(define* (govern-guix-daemon services #:key (build-accounts 0) (max-jobs 16))
   "Return SERVICES with their guix-daemon connected to buildgovernor, which is
 added with its default configuration if the system lacks it.
 
-The daemon gets at least BUILD-ACCOUNTS build users, and MAX-JOBS job slots
-unless its own options say otherwise.  A build keeps its user and its slot while
-it waits, and the daemon fails a build for which no user is free."
+A build keeps its job slot while it waits, so the daemon gets MAX-JOBS slots
+unless its own options say otherwise.  It keeps its build user too, and fails
+when none is free, so the users are multiplied by the slots, and are at least
+BUILD-ACCOUNTS.  Where that would take too many, there are fewer slots."
   (define config
     (or (any (lambda (service)
                (and (eq? (service-kind service) guix-service-type)
@@ -108,8 +113,11 @@ guix-service-type; give it the list that includes %base-services")))))
             (G_ "govern-guix-daemon: buildgovernor catches a build as its \
 chroot is set up, but the daemon's chroot is disabled"))))
 
-  (let ((accounts (max build-accounts
-                       (guix-configuration-build-accounts config))))
+  (let* ((own (guix-configuration-build-accounts config))
+         (has-users? (string=? (daemon-user config) "root"))
+         (room (quotient (max build-accounts %most-build-accounts) (max own 1)))
+         (slots (if has-users? (min max-jobs (max room 1)) max-jobs))
+         (accounts (max build-accounts own (if has-users? (* own slots) 0))))
     (cons (service doorbell-service-type (daemon-user config))
           (modify-services services
             (guix-service-type
@@ -118,6 +126,6 @@ chroot is set up, but the daemon's chroot is disabled"))))
                         (guix (guix-with-launcher
                                (guix-configuration-guix config)))
                         (extra-options
-                         (cons (format #f "--max-jobs=~a" max-jobs)
+                         (cons (format #f "--max-jobs=~a" slots)
                                (guix-configuration-extra-options config)))
                         (build-accounts accounts)))))))

@@ -65,18 +65,28 @@ fn check_devices() {
 }
 
 fn waiting_builds_do_not_exhaust_the_build_users() {
+    const SLOTS: usize = 16;
     let _store = connect(Root, agent::USUAL_OFFER, "");
     let holder = Run.running("holder", "mem:512M");
-    let names: Vec<String> =
-        (0..STOCK_BUILD_USERS + 2).map(|index| format!("queued-{index}")).collect();
-    let names: Vec<&str> = names.iter().map(String::as_str).collect();
-
-    let mut queued = client(&names, Features("mem=64M"), "true");
-    agent::wait_for("every build waits", |status| {
-        status.waiting == names.len() || queued.has_exited()
-    });
+    let mut clients = Vec::new();
+    // In turn, since a new store cannot be opened by several at once.
+    for own in ["a", "b", "c", "d", "e"] {
+        let names: Vec<String> = (0..SLOTS).map(|index| format!("{own}-{index}")).collect();
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        let mut busy = client(&names, Features("mem=64M"), "true");
+        // A build takes its user before it joins the line.
+        agent::wait_for("every build waits", |status| {
+            status.waiting == (clients.len() + 1) * SLOTS || busy.has_exited()
+        });
+        assert!(!busy.has_exited(), "{}", busy.log());
+        clients.push(busy);
+    }
+    let users = sh("getent group guixbuild").split(',').count();
+    assert_eq!(users, STOCK_BUILD_USERS * SLOTS);
+    // The others hang up, which saves running their builds.
+    let last = clients.into_iter().next_back().unwrap();
     holder.finish();
-    queued.wait().succeeded();
+    last.wait().succeeded();
 }
 
 fn it_builds_through_a_restart_and_without_the_agent() {

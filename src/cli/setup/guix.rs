@@ -12,14 +12,17 @@ use crate::gate::FULL;
 
 const SERVICE: &str = "guix-daemon.service";
 const DROP_IN: &str = "/etc/systemd/system/guix-daemon.service.d/buildgovernor.conf";
-/// A build has its user while it waits, and Guix fails a client outright when none is free.
-const BUILD_USERS: usize = 64;
+const USER_PREFIX: &str = "guixbuilder";
+/// Build users are provided for this many job slots, unless the daemon has more.
+const JOB_SLOTS: usize = 16;
+/// There are fewer than 1000 ids for system users.
+const MOST_USERS: usize = 480;
 
 pub struct Daemon {
     /// Set if it is rootless.
     pub user: Option<String>,
     build_users_group: Option<Group>,
-    has_job_slots: bool,
+    job_slots: Option<usize>,
 }
 
 impl Daemon {
@@ -31,9 +34,7 @@ impl Daemon {
         let group =
             command.split_whitespace().skip_while(|word| *word != "--build-users-group").nth(1);
         Some(Self {
-            has_job_slots: command
-                .split_whitespace()
-                .any(|word| word == "--max-jobs" || word.starts_with("-M")),
+            job_slots: stated_job_slots(&command),
             user: Some(unit_property(SERVICE, "User"))
                 .filter(|user| !["", "root", "0"].contains(&user.as_str())),
             build_users_group: group.and_then(|name| Group::from_name(name).ok().flatten()),
@@ -42,12 +43,13 @@ impl Daemon {
 
     /// True if its unit has changed.
     pub fn prepare(&self, installer: &mut Installer, slots: u64) -> Result<bool> {
+        let mut slots = slots as usize;
         if let Some(group) = self.build_users_group.as_ref().filter(|_| self.user.is_none()) {
-            installer.add_build_users(group, "guixbuilder", BUILD_USERS)?;
+            slots = slots.min(self.add_build_users(installer, group)?);
         }
-        if !self.has_job_slots {
+        if self.job_slots.is_none() && slots > 1 {
             print_line!(
-                "guix-daemon runs one build at a time for each client; add --max-jobs={slots} to {SERVICE} to use the whole host"
+                "guix-daemon runs one build at a time for each client; add --max-jobs={slots} to {SERVICE} to use more of the host"
             );
         }
         let drop_in = format!(
@@ -57,6 +59,29 @@ impl Daemon {
         );
         installer.write(Path::new(DROP_IN), drop_in.as_bytes(), 0o644)
     }
+
+    /// A build keeps its user while it waits, and Guix fails a client outright when none is free.
+    /// With its one slot, the daemon served a client for each user, and it must go on doing so.
+    /// Returns the slots that each of those clients can now fill.
+    fn add_build_users(&self, installer: &mut Installer, group: &Group) -> Result<usize> {
+        let ours = format!("{USER_PREFIX}-extra");
+        let clients = group.mem.iter().filter(|user| !user.starts_with(&ours)).count().max(1);
+        let stated = self.job_slots.unwrap_or(1);
+        let slots = stated.max(JOB_SLOTS).min(MOST_USERS / clients).max(1);
+        installer.add_build_users(group, USER_PREFIX, clients * slots)?;
+        if stated > slots {
+            print_line!(
+                "guix-daemon fails a build when no build user is free; for {clients} busy clients, lower its --max-jobs to {slots}"
+            );
+        }
+        Ok(slots)
+    }
+}
+
+/// `command` has a space for each `=`. The last option wins.
+fn stated_job_slots(command: &str) -> Option<usize> {
+    let command = command.replace(" -M", " --max-jobs ");
+    command.rsplit_once(" --max-jobs ")?.1.split_whitespace().next()?.parse().ok()
 }
 
 pub fn connect(installer: &Installer, unit_changed: bool) -> Result<()> {
@@ -85,4 +110,16 @@ fn restart(installer: &Installer) -> Result<()> {
     }
     print_line!("guix-daemon must restart, which ends any build that it is running");
     installer.systemctl(&["restart", SERVICE])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_job_slots() {
+        let examples = ["guix-daemon -M2 --max-jobs 24 ;", "guix-daemon --max-jobs 2 -M24"];
+        assert_eq!(examples.map(stated_job_slots), [Some(24); 2]);
+        crate::fuzz::text(&examples, |command| stated_job_slots(command).is_some());
+    }
 }

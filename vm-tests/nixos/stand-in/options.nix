@@ -34,7 +34,14 @@ in
     environment.etc = setOf { source = required types.package; };
     environment.systemPackages = packages;
     users.groups = setOf { members = option (listOf str) [ ]; };
+    users.users = setOf {
+      description = option str "";
+      extraGroups = option (listOf str) [ ];
+      group = required str;
+      isSystemUser = required bool;
+    };
 
+    nix.daemonUser = option str "root";
     nix.enable = option bool true;
     nix.extraOptions = option types.lines "";
     nix.nrBuildUsers = option types.int 32;
@@ -46,6 +53,7 @@ in
     services.distccd.enable = option bool false;
     services.guix.enable = option bool false;
     services.guix.extraArgs = option (listOf str) [ ];
+    services.guix.group = option str "guixbuild";
     services.guix.nrBuildUsers = option types.int 10;
 
     systemd.packages = packages;
