@@ -1,6 +1,8 @@
 ;;; The package, built from the checkout that holds this file.
 
 (define-module (buildgovernor package)
+  #:use-module (gnu packages pkg-config)
+  #:use-module (gnu packages sqlite)
   #:use-module (guix build-system cargo)
   #:use-module (guix gexp)
   #:use-module ((guix licenses) #:prefix license:)
@@ -49,7 +51,10 @@
             (lambda _
               (invoke (string-append #$output "/bin/buildgovernor")
                       "generate" #$output))))))
-    (inputs (cargo-inputs-from-lockfile (checkout-file "Cargo.lock")))
+    ;; The build system makes crates link the system's libraries, not their own.
+    (native-inputs (list pkg-config))
+    (inputs
+     (cons sqlite (cargo-inputs-from-lockfile (checkout-file "Cargo.lock"))))
     (supported-systems '("aarch64-linux" "x86_64-linux"))
     (home-page #f)
     (synopsis "Resource agent for Guix and Nix build hosts")

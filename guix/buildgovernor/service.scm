@@ -46,12 +46,26 @@
                             get-string-all))))))
           #t)))))
 
+(define bus-policy-shepherd-service
+  ;; A reconfiguration does not tell the running bus of our policy, and the bus
+  ;; cannot be restarted without ending every session.
+  (shepherd-service
+   (documentation "Make the system bus read buildgovernor's policy.")
+   (provision '(buildgovernor-bus-policy))
+   (requirement '(dbus-system))
+   (one-shot? #t)
+   (start #~(lambda _
+              (false-if-exception
+               (kill (call-with-input-file "/run/dbus/pid" read) SIGHUP))
+              #t))))
+
 (define (agent-shepherd-service config)
   (shepherd-service
    (documentation "Admit and confine builds by what they need.")
    (provision '(buildgovernor))
    ;; udev creates /dev/fuse.
-   (requirement '(buildgovernor-cgroups dbus-system udev user-processes))
+   (requirement
+    '(buildgovernor-bus-policy buildgovernor-cgroups udev user-processes))
    (start #~(make-forkexec-constructor
              (list #$(file-append
                       (buildgovernor-configuration-buildgovernor config)
@@ -75,7 +89,8 @@
 
 (define (buildgovernor-shepherd-services config)
   (let ((distcc (buildgovernor-configuration-distcc config)))
-    (cons* cgroups-shepherd-service
+    (cons* bus-policy-shepherd-service
+           cgroups-shepherd-service
            (agent-shepherd-service config)
            (if distcc
                (list (distcc-shepherd-service

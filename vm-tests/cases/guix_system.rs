@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::distcc::{install_telltales, served};
 use crate::harness::{Guest::Current, cases};
 use crate::kit::guix::Declared::{Features, Nothing};
 use crate::kit::guix::Kind::{self, Root, Rootless};
@@ -27,6 +28,7 @@ struct Shepherd {
 impl Shepherd {
     fn start(kind: Kind) -> Shepherd {
         let store = Store::new(kind);
+        sh("id distcc || useradd --system --user-group distcc");
         sh(&format!("rm -rf {DIRECTORY}; {} {kind:?} {DIRECTORY}", guile("render-shepherd.scm")));
         // Guix System mounts its store read-only, and the daemon's service counts on that.
         sh(&format!(
@@ -65,7 +67,9 @@ impl Drop for Shepherd {
                 find $PWD -depth -type d -delete
             fi
             umount --lazy /gnu/store /run/buildgovernor/gate
-            rm -rf /run/buildgovernor /run/buildgovernor-doorbell /etc/buildgovernor"
+            rm -rf /run/buildgovernor /run/buildgovernor-doorbell /etc/buildgovernor
+            rm -f /run/dbus/pid /usr/bin/tcc
+            mv /usr/lib/distcc.away /usr/lib/distcc"
         ));
     }
 }
@@ -77,8 +81,25 @@ fn the_service_folds_and_refuses_bad_values() {
 
 fn shepherd_governs_a_rootless_daemon() {
     let _shepherd = Shepherd::start(Rootless);
-    sh(&format!("{HERD} start buildgovernor"));
+    // Stands for the bus, since the guest's own would notice a new policy by itself.
+    let mut bus = Process::spawn("bus", "sleep infinity");
+    sh(&format!("echo {} >/run/dbus/pid; {HERD} start buildgovernor", bus.pid().as_raw_nonzero()));
+    wait_until("the bus is told to read its policies", || bus.has_exited());
+    sh("rm /run/dbus/pid");
     check_builds_are_governed();
+    check_distccd();
+}
+
+fn check_distccd() {
+    install_telltales("/usr/bin/tcc");
+    sh("systemctl stop distcc.service");
+    // Guix has no such directory.
+    sh(&format!("mv /usr/lib/distcc /usr/lib/distcc.away; {HERD} start distccd"));
+    let listed = Some(("/usr/bin/tcc".to_owned(), true));
+    assert_eq!(
+        ["tcc", "/usr/bin/tcc", "/opt/cross/bin/tcc", "/usr/bin/gcc"].map(served),
+        [listed.clone(), listed, None, None]
+    );
 }
 
 fn shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it() {

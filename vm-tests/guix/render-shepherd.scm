@@ -7,6 +7,7 @@
              (buildgovernor service)
              (folding)
              (gnu)
+             (gnu packages base)
              (gnu services shepherd)
              (guix build utils)
              (ice-9 match)
@@ -14,7 +15,14 @@
              (srfi srfi-1))
 
 (define %under-test
-  '(buildgovernor buildgovernor-cgroups buildgovernor-doorbell guix-daemon))
+  '(buildgovernor buildgovernor-bus-policy buildgovernor-cgroups
+                  buildgovernor-doorbell distccd guix-daemon))
+
+(define %distcc
+  ;; Any package stands for the guest's own.
+  (buildgovernor-distcc (distcc hello)
+                        (toolchain hello)
+                        (compilers (list (file-append hello "/bin/tcc")))))
 
 (define (services privileged?)
   (system-services
@@ -22,6 +30,7 @@
     (cons (service buildgovernor-service-type
                    (buildgovernor-configuration
                     (features '("cpu=2" "mem=512M"))
+                    (distcc %distcc)
                     (rules (list (buildgovernor-rule
                                   (name "ruled-*")
                                   (needs '("mem=64M")))

@@ -14,6 +14,8 @@
              (guix packages)
              (guix profiles)
              (ice-9 exceptions)
+             (ice-9 regex)
+             (ice-9 textual-ports)
              (srfi srfi-1)
              (srfi srfi-64))
 
@@ -53,7 +55,7 @@
                    (string=? (user-group-name account) "buildgovernor")))
             (folded-value services account-service-type)))
     (test-equal "build users"
-      64
+      160
       (guix-configuration-build-accounts
        (folded-value services guix-service-type)))
     (test-equal "job slots"
@@ -73,10 +75,31 @@
 
 (test-begin "buildgovernor")
 
-(test-assert "the package has the crates of Cargo.lock"
-  (find (lambda (input) (string-prefix? "rust-zbus-" (car input)))
-        (map (lambda (input) (list (origin-file-name (cadr input))))
-             (package-inputs buildgovernor))))
+(test-equal "the package has every crate of Cargo.lock"
+  (length (list-matches "\nchecksum = "
+                        (call-with-input-file
+                            (string-append (dirname (car (command-line)))
+                                           "/../../Cargo.lock")
+                          get-string-all)))
+  (count (compose origin? cadr) (package-inputs buildgovernor)))
+
+(test-equal "its build can find SQLite"
+  '()
+  (lset-difference string=?
+                   '("pkg-config" "sqlite")
+                   (map car (package-direct-inputs buildgovernor))))
+
+;; A stock daemon has one slot, and so serves a client for each build user.
+(test-equal "as many clients as before have a build user for each slot"
+  '((320 "--max-jobs=16") (400 "--max-jobs=4") (600 "--max-jobs=1"))
+  (map (lambda (accounts)
+         (let* ((stock (service guix-service-type
+                                (guix-configuration (build-accounts accounts))))
+                (config (service-value
+                         (last (govern-guix-daemon (list stock))))))
+           (cons (guix-configuration-build-accounts config)
+                 (guix-configuration-extra-options config))))
+       '(20 100 600)))
 
 (test-system "without elogind" %base-services)
 (test-system "with elogind" (cons (service elogind-service-type) %base-services))
