@@ -8,18 +8,25 @@ let
   # The agent writes this, because the amounts to advertise are known only on the running host.
   agentSettings = "/run/buildgovernor/nix.conf";
   jobs = config.nix.settings.max-jobs;
-  # A build keeps its job slot while it waits, so "auto" becomes more slots than there are cores.
-  includes = lib.optional (jobs == "auto") "/run/buildgovernor/nix-jobs.conf" ++ [ agentSettings ];
   buildUsers = if jobs == "auto" then 128 else 32 + jobs;
+  # Older NixOS has no such option.
+  daemonUser = config.nix.daemonUser or "root";
   lastSeen = "/run/buildgovernor-nix-settings.seen";
 in
 {
   config = lib.mkIf (cfg.enable && cfg.governNix) {
-    # Last, since a later `system-features =` would discard the `extra-` lines of the file.
-    # `!include` passes over a missing file.
-    nix.extraOptions = lib.mkAfter (lib.concatStringsSep "\n" (map (file: "!include ${file}") includes));
+    services.buildgovernor.settings = lib.mkIf (daemonUser != "root") { daemon_users = [ daemonUser ]; };
 
-    # It keeps its build user too. NixOS sets this with `mkDefault`.
+    # `!include` passes over a missing file.
+    nix.extraOptions = lib.mkMerge [
+      # A build keeps its job slot while it waits, so "auto" becomes more slots than there are cores.
+      # First, so that a `max-jobs` among the user's own options stands.
+      (lib.mkIf (jobs == "auto") (lib.mkBefore "!include /run/buildgovernor/nix-jobs.conf"))
+      # Last, since a later `system-features =` would discard the `extra-` lines of the file.
+      (lib.mkAfter "!include ${agentSettings}")
+    ];
+
+    # A waiting build keeps its build user too. NixOS sets this with `mkDefault`.
     nix.nrBuildUsers = lib.mkIf (!(config.nix.settings.auto-allocate-uids or false)) (
       lib.mkOverride 900 buildUsers
     );

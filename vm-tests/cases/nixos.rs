@@ -21,6 +21,8 @@ cases![
     a_dispatcher_follows_its_builders.only(Current),
     expanded_features_are_those_that_the_agent_advertises.only(Current),
     test_needs_are_held_only_between_the_check_hooks.only(Current),
+    the_daemons_lose_nothing_that_they_were_given.only(Current),
+    the_vm_test_outlives_an_out_of_memory_kill.only(Current),
 ];
 
 const EXPRESSION: &str = "/tmp/nixos-case.nix";
@@ -53,6 +55,15 @@ fn evaluate_helper(expression: &str) -> serde_json::Value {
     fs::write(EXPRESSION, format!("with (import {CHECKOUT} {{ }}).lib; {expression}")).unwrap();
     serde_json::from_str(&sh(&format!("nix-instantiate --eval --strict --json {EXPRESSION}")))
         .unwrap()
+}
+
+/// `expression` has the system's `config`.
+fn evaluate_system(configuration: &str, expression: &str) -> serde_json::Value {
+    let module =
+        format!("{{ imports = [ {{ {configuration} }} ]; services.buildgovernor.enable = true; }}");
+    evaluate_helper(&format!(
+        "with import {CHECKOUT}/vm-tests/nixos/stand-in {{ configuration = {module}; }}; {expression}"
+    ))
 }
 
 /// The guest, running what the module generates. Dropping it takes that away again.
@@ -173,16 +184,46 @@ fn every_option_renders_and_text_stays_text() {
         expected
     );
 
-    let list = sh(&format!(
-        "sed -n 's/^Environment=DISTCC_CMDLIST=//p' {tree}/etc/systemd/system/distccd.service"
+    let environment = sh(&format!(
+        "cat $(sed -n 's/^EnvironmentFile=//p' {tree}/etc/systemd/system/distccd.service) </dev/null"
     ));
-    assert_contains(&sh(&format!("cat $(grep /gcc$ {list})")), "-- '/usr/bin/gcc'");
+    assert_contains(&environment, "DISTCC_CMDLIST_NUMWORDS=4");
+    let wrapper = sh(&format!("{environment}\ncat $(PATH=$DISTCCD_PATH; command -v gcc)"));
+    assert_contains(&wrapper, "-- '/usr/bin/gcc'");
 
     let units = "buildgovernor.slice buildgovernor.service buildgovernor-nix-settings.path guix-daemon.service";
     let complaints = sh(&format!(
         "SYSTEMD_UNIT_PATH={tree}/etc/systemd/system: systemd-analyze verify --man=no {units} 2>&1"
     ));
     assert_eq!(complaints, "");
+}
+
+fn the_daemons_lose_nothing_that_they_were_given() {
+    // A stock guix-daemon has one slot, and so serves a client for each build user.
+    for (clients, slots) in [(10, 16), (100, 4), (600, 1)] {
+        let guix = evaluate_system(
+            &format!("services.guix = {{ enable = true; nrBuildUsers = {clients}; }};"),
+            r#"with config.services.guix; with builtins;
+            [ extraArgs (nrBuildUsers + length (filter (it: it.extraGroups == [ group ]) (attrValues config.users.users))) ]"#,
+        );
+        assert_eq!(guix, serde_json::json!([[format!("--max-jobs={slots}")], clients * slots]));
+    }
+
+    let nix = evaluate_system(
+        r#"nix = { extraOptions = "max-jobs = 3"; daemonUser = "nix"; };"#,
+        "[ config.nix.extraOptions config.services.buildgovernor.settings.daemon_users or null ]",
+    );
+    assert_contains(nix[0].as_str().unwrap(), "nix-jobs.conf\nmax-jobs = 3\n");
+    assert_eq!(nix[1], serde_json::json!(["nix"]));
+}
+
+/// NixOS gives its test guests 2, with which a kill inside a cgroup panics the kernel.
+fn the_vm_test_outlives_an_out_of_memory_kill() {
+    let setting = evaluate_helper(&format!(
+        r#"let lib.mkForce = value: value; test = import {CHECKOUT}/vm-tests/nixos/nixos-test.nix {{ inherit lib; }};
+        in (test.nodes.machine {{ pkgs = null; }}).boot.kernel.sysctl."vm.panic_on_oom" or 2"#
+    ));
+    assert_eq!(setting, 0);
 }
 
 fn the_bare_switch_governs_and_a_later_switch_loses_no_build() {

@@ -42,6 +42,7 @@ pub fn install() {
         "vm-tests/guix/manual.scm",
         "vm-tests/guix/render-shepherd.scm",
         "vm-tests/guix/service-test.scm",
+        "vm-tests/nixos/nixos-test.nix",
         "vm-tests/nixos/stand-in/default.nix",
         "vm-tests/nixos/stand-in/lib.nix",
         "vm-tests/nixos/stand-in/modules.nix",

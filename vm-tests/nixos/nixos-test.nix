@@ -9,6 +9,10 @@
     {
       imports = [ ../../nixos/module.nix ];
 
+      # Test guests are set to panic at any out-of-memory kill, even one inside a cgroup.
+      boot.kernel.sysctl."vm.panic_on_oom" = lib.mkForce 0;
+      nix.enable = true;
+
       virtualisation.memorySize = 2048;
       virtualisation.additionalPaths = [ pkgs.pkgsStatic.busybox ];
       nix.settings.substituters = lib.mkForce [ ];
