@@ -104,6 +104,8 @@ fn client_under_run_needs_what_another_has_locked() {
         outer.begin(&format!("{client} --no-out-link -E '{expression}'"));
     };
     let run = as_user("member", "buildgovernor run --name outer --need mem:448M --");
+    // Debian lets only this group use the daemon.
+    let run = run.replace("--init-groups", "--groups buildgovernor,nix-users");
     let mut outer = Build::under("outer", &run);
     outer.wait_until_running();
     let (mut locked, mut unwanted) =
