@@ -61,12 +61,13 @@ impl Agent {
                 wanted.entry(command.record.id).or_default().extend(rival.wanted());
             }
         }
-        let commands_for = |name: &str| -> Vec<Id> {
-            let wants_it =
-                |hashes: &BTreeSet<String>| locks.hashes_of(name).any(|it| hashes.contains(it));
-            wanted.iter().filter(|(_, hashes)| wants_it(hashes)).map(|(id, _)| *id).collect()
+        let commands_for = |id: &Id| -> Option<Vec<Id>> {
+            let build = self.builds.get(id).filter(|_| !wanted.is_empty())?;
+            let own = locks.hashes_of(build.process.as_ref()?, &build.record.name);
+            let rivals =
+                wanted.iter().filter(|(_, hashes)| own.iter().any(|it| hashes.contains(*it)));
+            Some(rivals.map(|(command, _)| *command).collect())
         };
-        let records = sandboxes.iter().filter_map(|id| Some(&self.builds.get(id)?.record));
-        records.map(|record| (record.id, commands_for(&record.name))).collect()
+        sandboxes.iter().map(|id| (*id, commands_for(id).unwrap_or_default())).collect()
     }
 }

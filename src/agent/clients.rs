@@ -126,9 +126,7 @@ impl Agent {
         let mut request = self.request_for(&petition, needs);
         let limits = process.as_ref().map(|it| DaemonLimits::of_command(it, &self.site.tree));
         let daemon_limits = limits.transpose()?.unwrap_or_default();
-        if request.waived.is_none() {
-            request.shared_limits = daemon_limits.to_share(&self.site.tree);
-        }
+        daemon_limits.add_to(&mut request, &self.site.tree);
         super::hints::raise_estimate(&mut request, &wish.hints);
         let reservation = match &wish.reservation {
             Some(token) => self.reservation_with_token(token),

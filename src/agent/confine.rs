@@ -2,14 +2,13 @@
 //! agent finishes what the last one began.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
 use super::Agent;
 use super::build::Build;
-use super::daemon_limits::{DaemonLimits, return_to_daemon};
+use super::daemon_limits::return_to_daemon;
 use crate::cgroup::{Limits, Place};
 use crate::device::Access;
 use crate::feature::{CPU, MEM};
@@ -20,8 +19,6 @@ use crate::scheduler::{Grant, Id};
 
 /// Where the kernel must kill and could choose, it takes an undeclared build first.
 const ELASTIC_OOM_SCORE: &str = "1000";
-/// For how long a reading of a daemon's limits is taken to be current.
-const LIMITS_LAST: Duration = Duration::from_secs(1);
 
 impl Agent {
     pub(super) fn confine_or_kill(&mut self, id: Id) {
@@ -123,15 +120,8 @@ impl Agent {
 
     /// Records where it is to run, and prepares the cgroups around that place.
     fn choose_place(&mut self, id: Id, is_elastic: bool) -> Result<Place> {
-        let build = self.builds.get(&id).context("it has ended")?;
-        let is_in_lobby = build.record.place == Some(Place::Lobby);
-        // Its daemon's limits may have changed while it waited.
-        let has_waited = host::now() > build.record.arrived + LIMITS_LAST;
-        let sandbox = build.process.as_ref().filter(|_| is_in_lobby && has_waited);
-        let fresh =
-            sandbox.and_then(|sandbox| DaemonLimits::of_sandbox(sandbox, &self.site.tree).ok());
         let record = &mut self.builds.get_mut(&id).context("it has ended")?.record;
-        fresh.into_iter().for_each(|limits| record.daemon_limits = limits);
+        let is_in_lobby = record.place == Some(Place::Lobby);
         let place = match &record.daemon_limits.obstacle {
             Some(_) => Place::Daemon,
             None if is_elastic && record.cgroup_owner.is_none() => Place::Pool,

@@ -14,7 +14,7 @@ use super::Agent;
 use crate::cgroup::{Cgroup, Imposed, Place, Remainder, Tree, cpu_weight};
 use crate::feature::{Amounts, CPU, MEM, spell_rounded};
 use crate::host::{self, Process};
-use crate::scheduler::Id;
+use crate::scheduler::{Event, Id, Request};
 use crate::text::label;
 
 /// The operator may change a limit while builds run.
@@ -29,7 +29,7 @@ pub(super) struct DaemonLimits {
     pub cgroups: Vec<PathBuf>,
     /// Empty if it may run on all of ours.
     pub cores: Vec<u32>,
-    /// Whether anything binds it but a limit on tasks, which systemd gives to every service.
+    /// Whether anything binds it but what systemd gives to every service.
     pub is_restricted: bool,
     /// Why the build must stay in the daemon's cgroup.
     pub obstacle: Option<String>,
@@ -63,8 +63,8 @@ impl DaemonLimits {
 
     pub fn of_sandbox(sandbox: &Process, tree: &Tree) -> io::Result<Self> {
         let worker = sandbox.parent()?;
-        let is_filtered = host::firewall_knows_cgroups() && sandbox.shares_network_with(&worker);
-        Self::around(&worker, &Cgroup::of_process(worker.pid())?, tree, is_filtered)
+        let has_network = sandbox.shares_network_with(&worker);
+        Self::around(&worker, &Cgroup::of_process(worker.pid())?, tree, has_network)
     }
 
     /// Those of a service such as distccd, as far as they can be copied. A session's limits give way
@@ -74,14 +74,14 @@ impl DaemonLimits {
         if !host::is_root() || cgroup.is_a_users() {
             return Ok(Self::default());
         }
-        Ok(Self { obstacle: None, ..Self::around(command, &cgroup, tree, false)? })
+        Ok(Self { obstacle: None, ..Self::around(command, &cgroup, tree, true)? })
     }
 
     fn around(
         process: &Process,
         cgroup: &Cgroup,
         tree: &Tree,
-        is_filtered: bool,
+        has_network: bool,
     ) -> io::Result<Self> {
         let (destination, own_cores) = (tree.root(), host::cores()?);
         let imposed = cgroup.limits_lost_in(destination);
@@ -89,12 +89,13 @@ impl DaemonLimits {
         cores.retain(|core| own_cores.contains(core));
         let is_pinned = cores.len() < own_cores.len();
         let cannot_pin = is_pinned && (cores.is_empty() || !destination.has("cpuset"));
+        let is_filtered = has_network && host::firewall_knows_cgroups();
         let obstacle = (imposed.iter().find_map(Imposed::obstacle))
             .or(cannot_pin.then(|| "its daemon's CPU set cannot be carried over".to_owned()))
             .or(is_filtered.then(|| FIREWALL_OBSTACLE.to_owned()));
         let cgroups: Vec<PathBuf> = imposed.iter().map(|it| it.name.clone()).collect();
         let is_restricted =
-            is_pinned || obstacle.is_some() || !imposed.iter().all(Imposed::limits_only_tasks);
+            is_pinned || obstacle.is_some() || imposed.iter().any(|it| it.restricts(has_network));
         Ok(Self {
             cgroups,
             cores: if is_pinned { cores } else { Vec::new() },
@@ -108,15 +109,20 @@ impl DaemonLimits {
         self.cgroups.iter().map(|name| tree.root().imposed_on(name))
     }
 
-    /// For the scheduler.
-    pub fn to_share(&self, tree: &Tree) -> BTreeMap<String, Amounts> {
+    /// Tells the scheduler, unless the build is only observed.
+    pub fn add_to(&self, request: &mut Request, tree: &Tree) {
+        if request.waived.is_none() {
+            (request.shared_limits, request.cores) = (self.to_share(tree), self.cores.clone());
+        }
+    }
+
+    fn to_share(&self, tree: &Tree) -> BTreeMap<String, Amounts> {
         let of_cgroup = |imposed: Imposed| {
             let stated = [(MEM, imposed.unthrottled_memory()), (CPU, imposed.cores())];
             let amounts = stated.into_iter().filter_map(|(name, most)| Some((name, most?)));
             (name_of(&imposed), amounts.collect::<Amounts>())
         };
         let mut limits: BTreeMap<String, Amounts> = self.imposed(tree).map(of_cgroup).collect();
-        limits.retain(|_, amounts| amounts.iter().next().is_some());
         if !self.cores.is_empty() {
             let name = format!("cores {}", crate::text::join(&self.cores, ","));
             limits.insert(name, Amounts::from_iter([(CPU, self.cores.len() as u64)]));
@@ -145,6 +151,43 @@ pub(super) fn return_to_daemon(sandbox: &Process, lobby: &Cgroup) -> io::Result<
 }
 
 impl Agent {
+    /// So that a build which has waited is admitted by the limits that will bind it.
+    pub(super) fn follow_daemon_limits(&mut self) {
+        if host::now() < self.next_reading_of_daemons {
+            return;
+        }
+        for id in self.reread_daemon_limits() {
+            let waiting = self.builds.get(&id).filter(|it| !it.is_granted() && it.fate.is_none());
+            if let Some(request) = waiting.and_then(|build| build.record.request.clone()) {
+                self.feed(Event::Submitted { id, request });
+            }
+        }
+    }
+
+    /// For the sandboxes in the lobby. Returns those whose requests have changed.
+    pub(super) fn reread_daemon_limits(&mut self) -> Vec<Id> {
+        self.next_reading_of_daemons = host::now() + REREAD;
+        let (tree, mut changed) = (&self.site.tree, Vec::<Id>::new());
+        // By worker, and by whether the sandbox has the network.
+        let mut read: BTreeMap<(u32, bool), Option<DaemonLimits>> = BTreeMap::new();
+        for build in self.builds.values_mut().filter(|it| it.record.place == Some(Place::Lobby)) {
+            let (Some(sandbox), Some(request)) = (&build.process, &mut build.record.request) else {
+                continue;
+            };
+            let Ok(worker) = sandbox.parent() else { continue };
+            let known = read.entry((worker.pid(), sandbox.shares_network_with(&worker)));
+            if let Some(limits) =
+                known.or_insert_with(|| DaemonLimits::of_sandbox(sandbox, tree).ok())
+            {
+                let before = request.clone();
+                limits.add_to(request, tree);
+                changed.extend((*request != before).then_some(build.record.id));
+                build.record.daemon_limits = limits.clone();
+            }
+        }
+        changed
+    }
+
     /// For a build that is about to go to its place.
     pub(super) fn carry_limits_over(&mut self, id: Id) -> io::Result<()> {
         let Some(record) = self.builds.get(&id).map(|build| &build.record) else { return Ok(()) };

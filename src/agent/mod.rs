@@ -103,6 +103,7 @@ pub struct Agent {
     lookout: lookout::Lookout,
     pool_limits: pool::Written,
     copies: daemon_limits::Copies,
+    next_reading_of_daemons: Duration,
     /// Cgroups that were still busy when their builds ended.
     leftovers: Vec<Cgroup>,
     watcher: Watcher,
@@ -141,6 +142,7 @@ impl Agent {
             store,
             pool_limits: pool::Written::default(),
             copies: daemon_limits::Copies::default(),
+            next_reading_of_daemons: Duration::ZERO,
             leftovers: Vec::new(),
             watcher: Watcher::new(move |id, alert| {
                 notified.post(move |agent| agent.heed(id, alert))
@@ -247,6 +249,7 @@ impl Agent {
             self.observe();
         }
         self.feed(Event::TimePassed);
+        self.follow_daemon_limits();
         self.find_awaited_sandboxes();
         self.remind_waiters();
         let running: Vec<Id> = self.scheduler.grants().map(|(id, _)| id).collect();

@@ -4,17 +4,18 @@
 //! sandbox asks for a grant of its own, and shares only if the scheduler finds it stranded.
 
 use std::fs::File;
+use std::iter::successors;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 
-use super::build::{Build, Sharer};
+use super::build::{Build, Record, Sharer};
 use super::daemon_limits::return_to_daemon;
 use super::{Agent, Denial};
 use crate::feature::{Amounts, CPU, Feature, MEM, Needs};
 use crate::host::Process;
-use crate::sandbox::{Requester, lower_build_cores};
-use crate::scheduler::{Grant, Id};
+use crate::sandbox::{Requester, is_first_of_its_namespace, lower_build_cores};
+use crate::scheduler::{Grant, Id, Request};
 
 /// What a parent has to share.
 pub struct Holdings<'a> {
@@ -72,15 +73,13 @@ impl Agent {
 
     /// For a sandbox whose record has its request.
     pub(super) fn place_sandbox(&mut self, id: Id, requester: &Requester) {
-        let parent = requester
-            .client
-            .as_ref()
-            .and_then(|client| self.site.tree.build_of(client.pid()).filter(|_| client.is_alive()));
+        let parent = requester.client.as_ref().and_then(|client| {
+            let outside = || requester.is_recursive.then(|| self.build_above(client)).flatten();
+            self.site.tree.build_of(client.pid()).or_else(outside).filter(|_| client.is_alive())
+        });
         let request = self.builds.get_mut(&id).and_then(|build| build.record.request.as_mut());
         if let Some(request) = request.filter(|it| it.waived.is_none()) {
             request.parent = parent;
-            // A parent that runs in its daemon's cgroup is not found, and must not be waited for.
-            request.shared_limits.retain(|_, _| parent.is_some() || !requester.is_recursive);
         }
         let is_guaranteed = |(holdings, wanted): (Holdings, Needs)| {
             wanted.features().all(|it| !holdings.is_elastic_in(&it.name))
@@ -90,6 +89,16 @@ impl Agent {
         } else {
             self.submit_sandbox(id);
         }
+    }
+
+    /// For a process whose sandbox runs in its daemon's cgroup, where no cgroup of ours tells.
+    fn build_above(&self, process: &Process) -> Option<Id> {
+        let mut ancestors = successors(process.parent().ok(), |child| child.parent().ok());
+        let sandbox = ancestors.find(|it| is_first_of_its_namespace(it.pid()))?.identity().ok()?;
+        let has_it = |record: &&Record| {
+            record.process == Some(sandbox) || record.sharers.iter().any(|it| it.process == sandbox)
+        };
+        self.builds.values().map(|build| &build.record).find(has_it).map(|record| record.id)
     }
 
     pub(super) fn share_or_condemn(&mut self, id: Id) {
@@ -117,7 +126,10 @@ impl Agent {
             "can never finish: it waits for {}, which needs [{}] and has no room beside it; add that to this request",
             record.name, request.needs
         );
-        self.condemn(*command, line);
+        // A sandbox that shares its grant would die with it. The command is found again afterwards.
+        if self.builds.get(command).is_some_and(|it| it.record.live_sharers().next().is_none()) {
+            self.condemn(*command, line);
+        }
         self.set_awaited_by(id, others.to_vec());
         true
     }
@@ -136,11 +148,25 @@ impl Agent {
             parents.min_by_key(|it| it.cover(&wanted).is_err()).context("its parent has ended")?;
         holdings.cover(&wanted).map_err(anyhow::Error::msg)?;
         anyhow::ensure!(
+            request.parent.is_some() || self.has_memory_for(holdings.id, request),
+            "it may not fit in grant {}",
+            holdings.id
+        );
+        anyhow::ensure!(
             record.cgroup_owner.is_none(),
             "a `uid-range` build cannot share grant {}, which leaves it no room; lower the outer request",
             holdings.id
         );
         Ok((holdings, wanted))
+    }
+
+    /// Whether a build that declares no memory is no worse off under this grant's cap than beside it.
+    fn has_memory_for(&self, grant: Id, request: &Request) -> bool {
+        let cap = self.scheduler.grant(grant).and_then(|grant| grant.cap(MEM));
+        cap.filter(|_| request.is_elastic()).is_none_or(|cap| {
+            let is_known_to_fit = request.prediction.is_some() && request.estimate.get(MEM) <= cap;
+            is_known_to_fit || cap >= self.scheduler.capacity().get(MEM) / 2
+        })
     }
 
     /// Makes the sandbox `id` a part of `parent`, and ends it as a build of its own.
@@ -160,8 +186,9 @@ impl Agent {
             most_tasks: limits.imposed(&self.site.tree).filter_map(|it| it.tasks()).min(),
         };
         // Its daemon's limits cannot be copied into a cgroup that has processes.
-        let stays_with_daemon = limits.is_restricted && limits != outer.record.daemon_limits;
         let cgroup = outer.cgroup(&self.site.tree).unwrap_or_default();
+        let stays_with_daemon =
+            !cgroup.is_usable() || (limits.is_restricted && limits != outer.record.daemon_limits);
         if let Some(cores) = self.scheduler.grant(parent).and_then(|grant| outer.cores(grant)) {
             let _ = lower_build_cores(&process, cores);
         }

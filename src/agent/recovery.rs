@@ -81,6 +81,7 @@ impl Agent {
             .into_iter()
             .for_each(|id| self.resume_granted(id));
         self.store.update_host(|host| host.remounting = false);
+        self.reread_daemon_limits();
         // In the order of the line, since each may be admitted as it joins.
         let waiting = self.builds.values().filter(|build| !build.is_granted()).map(|build| {
             (build.record.request.as_ref().map_or(i64::MAX, |it| it.turn.rank), build.record.id)

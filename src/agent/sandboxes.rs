@@ -161,9 +161,7 @@ impl Agent {
         let Some(build) = self.builds.get_mut(&id) else { return Ok(()) };
         (build.record.source, build.record.package) = (source, Some(package));
         let request = build.record.request.insert(request.map_err(anyhow::Error::msg)?);
-        if request.waived.is_none() {
-            request.shared_limits = build.record.daemon_limits.to_share(&self.site.tree);
-        }
+        build.record.daemon_limits.add_to(request, &self.site.tree);
         Ok(())
     }
 

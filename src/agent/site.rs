@@ -11,6 +11,7 @@ use super::settings::remove_lasting_copy;
 use super::store::Store;
 use super::{Paths, Settings, guix_daemons};
 use crate::cgroup::{Cgroup, Scope, Tree, is_scope_active};
+use crate::config::WhenStopped;
 use crate::gate::{self, Gate, Helper};
 use crate::host::{self, Process};
 
@@ -95,7 +96,10 @@ pub async fn retire(paths: &Paths) -> Result<bool> {
         let _ = std::fs::remove_file(paths.socket());
         drop(store);
         let mut caretaker = Helper::Caretaker { directory: &paths.directory }.command();
-        caretaker.stderr(Stdio::null()).spawn().context("cannot let the waiting builds go on")?;
+        // In the caller's cgroup it would end with the caller's session or unit.
+        let started = caretaker.stderr(Stdio::null()).spawn();
+        let started = started.context("cannot let the waiting builds go on")?;
+        let _ = Process::open(started.id()).and_then(|process| tree.lodge(&process));
         return Ok(false);
     }
     // systemd removes most of it too, as soon as the scope is empty.
@@ -111,10 +115,10 @@ async fn standing(settings: &Settings, store: &mut Store) -> Result<(Tree, Gate)
         Some(both) => both,
         None => start_gate(settings, store).await?,
     };
-    if gate.unavailable.is_some() {
-        guix_daemons::disconnect(&tree, store);
-    } else if store.host().remounting {
+    if gate.unavailable.is_none() && store.host().remounting {
         guix_daemons::connect(&settings.paths, &tree, store);
+    } else if gate.unavailable.is_some() && settings.config.when_stopped == WhenStopped::Open {
+        guix_daemons::disconnect(&tree, store);
     }
     Ok((tree, gate))
 }

@@ -17,6 +17,7 @@ const MAX_PROGRAMS_ON_A_HOOK: usize = 64;
 /// A place at which the kernel runs a cgroup's programs.
 pub(super) type Hook = u32;
 pub(super) const DEVICE_HOOK: Hook = 6;
+pub(super) const PACKET_HOOKS: [Hook; 2] = [0, 1];
 
 /// Those for packets, sockets, devices, sysctl and security modules. For the other numbers, the
 /// kernel would take a cgroup's descriptor for something else.

@@ -50,7 +50,8 @@ pub struct Imposed {
     pub name: PathBuf,
     /// The files that have a limit, with their text.
     limits: Vec<(String, String)>,
-    has_programs: bool,
+    /// Those that have a program.
+    hooks: Vec<bpf::Hook>,
 }
 
 /// What a second copy of the same limits leaves to this one.
@@ -83,13 +84,16 @@ impl Imposed {
         self.number(TASKS_FILE, 0)
     }
 
-    pub fn limits_only_tasks(&self) -> bool {
-        !self.has_programs && self.limits.iter().all(|(file, _)| file == TASKS_FILE)
+    /// Whether it has more than systemd gives every service: a limit on tasks, and on NixOS programs
+    /// that count packets. Those cannot be told from filters, so they matter with a network.
+    pub fn restricts(&self, has_network: bool) -> bool {
+        self.limits.iter().any(|(file, _)| file != TASKS_FILE)
+            || self.hooks.iter().any(|hook| has_network || !bpf::PACKET_HOOKS.contains(hook))
     }
 
     pub fn kinds(&self) -> impl Iterator<Item = &str> {
         let files = self.limits.iter().map(|(file, _)| file.as_str());
-        files.chain(self.has_programs.then_some(PROGRAMS))
+        files.chain((!self.hooks.is_empty()).then_some(PROGRAMS))
     }
 
     /// Says which limit we have no way to copy, if there is one.
@@ -121,13 +125,13 @@ impl Cgroup {
     /// In the hierarchies of this cgroup.
     pub fn imposed_on(&self, name: &Path) -> Imposed {
         let source = self.at(name);
+        let cgroup = source.unified().and_then(|branch| File::open(&branch.directory).ok());
         let has_program =
-            |cgroup: File| bpf::hooks().any(|hook| !programs_of(&cgroup, hook).is_empty());
+            |hook: &bpf::Hook| cgroup.as_ref().is_some_and(|it| !programs_of(it, *hook).is_empty());
         Imposed {
             name: name.to_owned(),
             limits: source.branches.iter().flat_map(limits_in).collect(),
-            has_programs: (source.unified())
-                .is_some_and(|branch| File::open(&branch.directory).is_ok_and(has_program)),
+            hooks: bpf::hooks().filter(has_program).collect(),
         }
     }
 

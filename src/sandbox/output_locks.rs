@@ -9,6 +9,8 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use memchr::memmem;
+
 use super::requester::client_served_by;
 use crate::host::Process;
 
@@ -54,14 +56,19 @@ impl OutputLocks {
         })
     }
 
-    /// The hashes of the locked outputs of the derivation `name`.
-    pub fn hashes_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.outputs.iter().filter_map(move |output| {
-            let (hash, rest) = hash_and_name(output)?;
-            // A further output adds its own name to that of the derivation.
-            let ending = rest.strip_prefix(name)?;
-            (ending.is_empty() || ending.starts_with(['-', '.'])).then_some(hash)
-        })
+    /// The hashes of the locked outputs of one sandbox, whose derivation is called `name`.
+    pub fn hashes_of(&self, sandbox: &Process, name: &str) -> Vec<&str> {
+        let environment = sandbox.read("environ").unwrap_or_default();
+        let all = || self.outputs.iter().filter_map(|output| hash_and_name(output));
+        let is_stated =
+            |(hash, _): &(&str, &str)| memmem::find(&environment, hash.as_bytes()).is_some();
+        let stated: Vec<&str> = all().filter(is_stated).map(|(hash, _)| hash).collect();
+        if !stated.is_empty() {
+            return stated;
+        }
+        // Structured attributes keep the outputs out of the environment.
+        let is_named = |(_, rest): &(&str, &str)| rest.split(".drv").next() == Some(name);
+        all().filter(is_named).map(|(hash, _)| hash).collect()
     }
 }
 

@@ -240,19 +240,20 @@ impl Ledger {
             grant.held.set(name, grant.held.get(name).min(grant.claim.get(name)));
         }
         let cores = usize::try_from(grant.cap(CPU).unwrap_or(0)).unwrap_or(usize::MAX);
-        self.resize_cores(&mut grant.holding.cores, cores);
+        self.resize_cores(&mut grant.holding.cores, cores, &grant.request.cores);
         self.held.add(&grant.held);
         self.grants.insert(id, grant);
     }
 
     /// Keeps the cores that the build has, and adds the least shared ones.
-    fn resize_cores(&self, cores: &mut Vec<u32>, wanted: usize) {
+    fn resize_cores(&self, cores: &mut Vec<u32>, wanted: usize, allowed: &[u32]) {
         cores.retain(|core| self.capacity.cores.contains(core));
         if cores.len() < wanted {
             let mut spare: Vec<u32> =
                 self.capacity.cores.iter().copied().filter(|core| !cores.contains(core)).collect();
             spare.sort_by_cached_key(|core| {
                 (
+                    !allowed.contains(core),
                     !self.offered_cores().contains(core),
                     self.grants.values().filter(|grant| grant.holding.cores.contains(core)).count(),
                 )

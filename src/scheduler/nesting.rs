@@ -51,6 +51,7 @@ impl Scheduler {
             waiter.position(*other) < child.position(id)
                 && self.could_finish_in(waiter, &room)
                 && restraints.on(waiter).is_none()
+                && self.full_shared_limit(waiter).is_none()
         });
         for (other, waiter) in ahead {
             backfill.hold_room_for(other, waiter, &waiter.base(), None);

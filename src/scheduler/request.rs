@@ -33,6 +33,9 @@ pub struct Request {
     /// By name: the limits of its daemon, which it shares with that daemon's other builds.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub shared_limits: BTreeMap<String, Amounts>,
+    /// The cores that its daemon may use. Empty if that is all of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cores: Vec<u32>,
 }
 
 /// Where a request stands in line. It is settled on arrival, and stored, so it outlives a restart.

@@ -4,6 +4,8 @@
 //! crowding under its limit. One build always may run: a limit is the kernel's to enforce, and
 //! refuses nothing.
 
+use std::collections::BTreeSet;
+
 use super::{Grant, Request, Scheduler};
 use crate::feature::{Amounts, CPU, MEM};
 
@@ -15,7 +17,10 @@ impl Scheduler {
     pub(super) fn full_shared_limit<'a>(&self, request: &'a Request) -> Option<&'a String> {
         let is_full = |(name, most): &(&String, &Amounts)| {
             // A parent that waits for a child would otherwise wait for itself.
-            let blocked = &self.blocked() | &self.ancestors(request);
+            let blocked = match self.is_child(request) {
+                true => &self.blocked() | &self.ancestors(request),
+                false => BTreeSet::new(),
+            };
             let shares_it = |(id, grant): &(_, &Grant)| {
                 grant.request.shared_limits.contains_key(*name) && !blocked.contains(id)
             };
@@ -27,7 +32,8 @@ impl Scheduler {
                 && (most.stated(MEM).is_some_and(|most| memory > most)
                     || most.stated(CPU).is_some_and(|most| seats.div_ceil(BUILDS_PER_CORE) > most))
         };
-        request.shared_limits.iter().find(is_full).map(|(name, _)| name)
+        let mut stated = request.shared_limits.iter().filter(|(_, it)| it.iter().next().is_some());
+        stated.find(is_full).map(|(name, _)| name)
     }
 }
 

@@ -12,6 +12,7 @@ use crate::kit::{Build, DENIED, MIB, SHARED_DIRECTORY, Shell, attempt, cgroups, 
 cases![
     memory_and_cores,
     tasks_io_devices_and_addresses.only(Current),
+    limit_set_meanwhile_holds_back_the_line.only(Current),
     service_keeps_its_limits_under_run.only(Current),
     firewall_rule_keeps_a_download_with_its_daemon.only(Current),
     limit_that_cannot_be_copied_keeps_builds_with_their_daemon.only(Old),
@@ -91,6 +92,29 @@ fn tasks_io_devices_and_addresses() {
     let options = "--option connect-timeout 1 --option download-attempts 1 --timeout 10";
     nix::build_expression("download", &download, options).wait().failed();
     assert!(server.accept().is_err(), "it got past the filter");
+}
+
+/// The daemon starts with only what NixOS gives every service.
+fn limit_set_meanwhile_holds_back_the_line() {
+    let _limited = Limited::with("IPAccounting=yes");
+    let mut outer = Run.running("outer", "mem:512M");
+    let mut inner = Shell::listen("inner");
+    let expression = Derivation::new("inner", "").expression();
+    outer.begin(&format!("NIX_REMOTE=daemon /usr/bin/nix-build --no-out-link -E '{expression}'"));
+    assert_eq!(cgroups::of_process(inner.pid()), cgroups::of_process(outer.pid()));
+    inner.release();
+    outer.end().succeeded();
+
+    let (mut first, mut second) =
+        (Nix.waiting("first", "mem:128M"), Nix.waiting("second", "mem:128M"));
+    sh("systemctl set-property --runtime nix-daemon.service MemoryMax=200M");
+    agent::kill(&["daemon"]);
+    outer.finish();
+    first.wait_until_running();
+    second.assert_waiting();
+    sh("systemctl set-property --runtime nix-daemon.service MemoryMax=infinity");
+    second.finish();
+    first.finish();
 }
 
 fn service_keeps_its_limits_under_run() {

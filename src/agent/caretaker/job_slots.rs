@@ -1,7 +1,7 @@
 //! How many builds a stock daemon would run at once. It counts them for each client, which has a
 //! worker of its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::held::Held;
 use crate::agent::Source;
@@ -28,13 +28,13 @@ impl JobSlots {
         }
     }
 
-    /// Those of `line` that have a slot now.
-    pub fn fill(&self, line: &[&Held], all: &BTreeMap<Id, Held>) -> Vec<Id> {
+    /// Those of `line` that have a slot now. The sandboxes with the pids `idle` take none.
+    pub fn fill(&self, line: &[&Held], idle: &BTreeSet<u32>) -> Vec<Id> {
         let mut free: BTreeMap<u32, u64> = BTreeMap::new();
         let mut take_slot = |held: &Held| {
             let Ok(worker) = held.sandbox.parent() else { return false };
             let left = free.entry(worker.pid()).or_insert_with(|| {
-                self.of(&worker, held.record.source).saturating_sub(running(&worker, all))
+                self.of(&worker, held.record.source).saturating_sub(running(&worker, idle))
             });
             left.checked_sub(1).map(|fewer| *left = fewer).is_some()
         };
@@ -53,11 +53,9 @@ impl JobSlots {
 }
 
 /// Asking the kernel also counts those that an agent started, and those that no agent saw.
-fn running(worker: &Process, held: &BTreeMap<Id, Held>) -> u64 {
+fn running(worker: &Process, idle: &BTreeSet<u32>) -> u64 {
     let is_running = |child: &&Process| {
-        child.is_alive()
-            && is_first_of_its_namespace(child.pid())
-            && held.values().all(|held| held.sandbox.pid() != child.pid())
+        child.is_alive() && is_first_of_its_namespace(child.pid()) && !idle.contains(&child.pid())
     };
     worker.children().iter().filter(is_running).count() as u64
 }

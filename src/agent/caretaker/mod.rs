@@ -9,7 +9,7 @@
 mod held;
 mod job_slots;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,6 +51,10 @@ struct Caretaker {
     is_last: bool,
     slots: JobSlots,
     held: BTreeMap<Id, Held>,
+    /// The first process of each admitted sandbox, and the groups that it is inside.
+    admitted: BTreeMap<Id, (u32, BTreeSet<String>)>,
+    /// Those of them that wait for an agent to let them into a group.
+    at_a_group: BTreeSet<Id>,
     news: UnboundedSender<News>,
 }
 
@@ -84,6 +88,8 @@ pub async fn take_care(paths: &Paths, nix_jobs: impl FnOnce() -> Option<u64>) ->
         gate: Gate::rejoin(&paths.gate_socket(), &paths.gate()),
         is_last: !paths.socket().exists(),
         held: BTreeMap::new(),
+        admitted: BTreeMap::new(),
+        at_a_group: BTreeSet::new(),
         news: news.clone(),
     };
     caretaker.tree.lift_relief();
@@ -103,11 +109,18 @@ pub async fn take_care(paths: &Paths, nix_jobs: impl FnOnce() -> Option<u64>) ->
 }
 
 impl Caretaker {
+    fn is_open(&self) -> bool {
+        self.is_last || self.config.when_stopped == WhenStopped::Open
+    }
+
     fn take_over(&mut self, mut record: Record) {
         if self.is_last && record.paused_by.take().is_some() {
             self.store.save(&record);
         }
         let process = record.process.and_then(Process::find).filter(|_| record.source.is_sandbox());
+        if let Some((process, holding)) = process.as_ref().zip(record.holding.as_ref()) {
+            self.admitted.insert(record.id, (process.pid(), holding.groups.clone()));
+        }
         match process {
             Some(process) if record.request.is_none() => self.trace(record, process),
             Some(process) => {
@@ -125,16 +138,23 @@ impl Caretaker {
     fn hear(&mut self, news: News) {
         match news {
             News::FromGate(Some(Report::Rang { ring, pid })) => {
-                let is_open = self.config.when_stopped == WhenStopped::Open;
+                let is_open = self.is_open();
                 if let Some(Err(error)) = is_open.then(|| self.catch(pid)) {
                     warn!("cannot catch the sandbox with process {pid}: {error}");
                 }
                 self.gate.iter_mut().for_each(|gate| gate.answer(ring, is_open));
             }
+            News::FromGate(Some(Report::Entering { id, group, .. })) => {
+                let is_outside = self.admitted.get(&id).is_some_and(|(_, it)| !it.contains(&group));
+                self.at_a_group.extend(is_outside.then_some(id));
+            }
+            News::FromGate(Some(Report::Left { id, .. })) => drop(self.at_a_group.remove(&id)),
             News::FromGate(Some(_)) => {}
             News::FromGate(None) => {
                 self.gate = None;
-                guix_daemons::disconnect(&self.tree, &mut self.store);
+                if self.is_open() {
+                    guix_daemons::disconnect(&self.tree, &mut self.store);
+                }
             }
             News::BuilderStopped(id, outcome) => {
                 outcome.unwrap_or_else(|error| warn!("cannot hold build {id}: {error}"));
@@ -166,11 +186,14 @@ impl Caretaker {
     }
 
     fn serve_line(&mut self) {
-        let is_open = self.is_last || self.config.when_stopped == WhenStopped::Open;
+        let is_open = self.is_open();
         let mut line: Vec<&Held> = self.held.values().collect();
         line.retain(|held| held.wait == Wait::Slot && (is_open || held.has_begun));
         line.sort_by_key(|held| held.position());
-        let mut leaving: Vec<Id> = self.slots.fill(&line, &self.held);
+        let at_a_group = self.at_a_group.iter().filter_map(|id| Some(self.admitted.get(id)?.0));
+        let idle: BTreeSet<u32> =
+            self.held.values().map(|held| held.sandbox.pid()).chain(at_a_group).collect();
+        let mut leaving: Vec<Id> = self.slots.fill(&line, &idle);
         for held in leaving.iter().filter_map(|id| self.held.get(id)) {
             held.release(&self.tree);
         }

@@ -296,3 +296,13 @@ fn a_request_that_several_builds_await_does_not_wait_for_any_of_them() {
     assert_eq!(submit_awaited(&[1, 2, 3]), [Action::Strand(4)]);
     assert_eq!(host.0.waiting(), 0);
 }
+
+#[test]
+fn builds_of_a_pinned_daemon_get_different_cores_of_its_set() {
+    let mut host = Host::new("cpu:4");
+    for (id, core) in [(1, 2), (2, 3)] {
+        let request = Request { cores: vec![2, 3], ..request(&host.0, "cpu:1") };
+        host.send(Event::Submitted { id, request });
+        assert_eq!(host.0.grant(id).unwrap().holding.cores, [core]);
+    }
+}
