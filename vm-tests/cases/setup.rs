@@ -16,7 +16,7 @@ cases![
     refuses_with_the_sandbox_off,
     undo_restores_every_byte,
     keeps_the_users_nix_settings,
-    leaves_the_store_and_a_persons_edits_alone.only(Current),
+    leaves_the_store_and_a_persons_edits_alone.only(Current).timeout_secs(360),
     outlives_a_power_cut.only(Current),
     is_idempotent,
 ];
