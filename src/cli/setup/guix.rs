@@ -48,9 +48,9 @@ impl Daemon {
             slots = slots.min(self.add_build_users(installer, group)?);
         }
         if self.job_slots.is_none() && slots > 1 {
-            print_line!(
+            installer.say(format_args!(
                 "guix-daemon runs one build at a time for each client; add --max-jobs={slots} to {SERVICE} to use more of the host"
-            );
+));
         }
         let drop_in = format!(
             "# Written by `buildgovernor setup`. Each sandbox looks at /dev/full, and so announces itself.\n\
@@ -70,9 +70,9 @@ impl Daemon {
         let slots = stated.max(JOB_SLOTS).min(MOST_USERS / clients).max(1);
         installer.add_build_users(group, USER_PREFIX, clients * slots)?;
         if stated > slots {
-            print_line!(
+            installer.say(format_args!(
                 "guix-daemon fails a build when no build user is free; for {clients} busy clients, lower its --max-jobs to {slots}"
-            );
+));
         }
         Ok(slots)
     }
