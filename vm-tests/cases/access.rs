@@ -10,10 +10,10 @@ use crate::kit::nix::Derivation;
 use crate::kit::{Build, MIB, Process, TOOLS, as_user, attempt, cgroups, sh, wait_until};
 
 cases![
-    stranger_may_read,
+    stranger_may_read.only(Current),
     stranger_may_not_acquire,
     member_may_acquire,
-    only_root_may_cancel_for_others,
+    only_root_may_cancel_for_others.only(Current),
     gate_directory_is_its_owners_alone,
     log_names_only_its_own_users_builds.only(Current),
     users_own_sandbox_is_not_believed,

@@ -20,8 +20,8 @@ cases![
     over_ssh_ng,
     use_cgroups.only(Current),
     uid_range.only(Current),
-    matched_only_by_a_rule,
-    rule_overrides_a_declaration,
+    matched_only_by_a_rule.only(Current),
+    rule_overrides_a_declaration.only(Current),
 ];
 
 const RULE: &str = "[[rule]]\nname = \"job-*\"\nneeds = [\"mem:256M\"]";

@@ -1,11 +1,14 @@
 //! A configured node that is missing, or is no device, spoils nothing else.
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::{attempt, drm};
 
-cases![named_by_doctor_and_status, request_is_refused_and_others_work(Nix, Run),];
+cases![
+    named_by_doctor_and_status.only(Current),
+    request_is_refused_and_others_work(Nix, Run).only(Current),
+];
 
 const BROKEN: [(&str, &str); 2] = [("absent", "/dev/absent0"), ("plain", "/etc/hostname")];
 

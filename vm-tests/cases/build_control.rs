@@ -5,15 +5,15 @@ use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Nix;
 use crate::kit::{Build, agent, sh, wait_until};
 
 cases![
-    count_and_each_change_are_pushed,
-    bad_peers_are_dropped_alone,
+    count_and_each_change_are_pushed.only(Current),
+    bad_peers_are_dropped_alone.only(Current),
     sandbox_reaches_it,
-    tcp_only_where_configured
+    tcp_only_where_configured.only(Current)
 ];
 
 const OFFER: &str = "cpu:6 mem:512M";

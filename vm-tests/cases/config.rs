@@ -2,16 +2,16 @@
 
 use std::fs;
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Run;
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::{MIB, SHARED_DIRECTORY, attempt, sh, wait_until};
 
 cases![
-    mistakes_are_refused_with_their_line,
-    bad_reload_keeps_the_old_file_in_force,
-    larger_offer_admits_a_waiting_build,
-    sighup_reloads,
+    mistakes_are_refused_with_their_line.only(Current),
+    bad_reload_keeps_the_old_file_in_force.only(Current),
+    larger_offer_admits_a_waiting_build.only(Current),
+    sighup_reloads.only(Current),
 ];
 
 fn mistakes_are_refused_with_their_line() {

@@ -50,6 +50,7 @@ fn memory_and_cores() {
     if Guest::here() == Current {
         assert_eq!([hog.sh("nproc"), declared.sh("nproc")], ["1", "1"]);
     }
+    sh("systemctl set-property --runtime nix-daemon.service CPUQuota=");
     let mut next = Nix.waiting("next", "mem:128M");
     next.client.wait_for_log("its daemon's other builds fill the limit");
     let mut command = Run.running("command", "");
@@ -58,7 +59,7 @@ fn memory_and_cores() {
 
     // The two would pass the limit only together.
     declared.sh("probe hold 100");
-    hog.begin("probe allocate 120; sleep 60");
+    hog.begin("probe allocate 120");
     hog.outcome().failed().said("at the limit of mem:200M on system.slice/nix-daemon.service");
     declared.finish();
 

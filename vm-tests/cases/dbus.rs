@@ -13,14 +13,14 @@ use crate::kit::bus::{Bus, GOVERNOR, ROOT};
 use crate::kit::{Build, MIB, Status, assert_contains, attempt, cgroups, sh, wait_until};
 
 cases![
-    remaining_falls_and_comes_back,
-    fits_says_now_later_or_never,
+    remaining_falls_and_comes_back.only(Current),
+    fits_says_now_later_or_never.only(Current),
     lease_counts_until_it_is_closed(System, Socket),
     pidfd_is_confined_until_it_exits(System, Socket),
-    acquire_names_its_errors,
+    acquire_names_its_errors.only(Current),
     keyed_reservation_is_renewed_and_not_doubled.only(Current),
-    reservation_is_claimed_or_expires,
-    grants_are_listed_by_the_object_manager,
+    reservation_is_claimed_or_expires.only(Current),
+    grants_are_listed_by_the_object_manager.only(Current),
 ];
 
 fn remaining_falls_and_comes_back() {

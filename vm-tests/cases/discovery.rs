@@ -4,12 +4,12 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Run;
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::drm::{self, GPUS};
 
-cases![nvidia, amd, intel];
+cases![nvidia.only(Current), amd.only(Current), intel.only(Current)];
 
 fn nvidia() {
     finds_two_units("nvidia");

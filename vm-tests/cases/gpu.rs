@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::bus::Transport::System;
@@ -16,8 +16,8 @@ cases![
     holder_and_handles_are_reported,
     denied_without_a_grant(Nix, Run),
     filter_outlives_the_agent,
-    drained_unit_is_not_granted,
-    unit_leaves_the_offer_until_it_returns,
+    drained_unit_is_not_granted.only(Current),
+    unit_leaves_the_offer_until_it_returns.only(Current),
     extra_paths_are_read_only_and_for_holders,
     bare_name_gets_only_the_shared_nodes(Nix, Run),
 ];

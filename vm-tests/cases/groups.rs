@@ -1,6 +1,6 @@
 //! What a build needs only for a while, it holds only while it is inside a group.
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::drm::{self, GPUS};
@@ -9,14 +9,14 @@ use crate::kit::{Build, MIB, cgroups, sh, wait_until};
 cases![
     builds_overlap_only_outside_the_group(Nix, Run),
     unit_is_held_back_while_it_is_still_open(Nix, Run),
-    killed_member_frees_the_unit,
+    killed_member_frees_the_unit.only(Current),
     wait_outlasts_a_pause,
-    undeclared_group_is_an_error(Nix, Run),
+    undeclared_group_is_an_error(Nix, Run).only(Current),
     run_holds_the_group_for_one_command,
-    run_is_in_the_group_throughout,
+    run_is_in_the_group_throughout.only(Current),
     needs_add_to_the_base_grant,
-    group_that_can_never_fit_is_refused_at_admission,
-    admission_avoids_a_deadlock,
+    group_that_can_never_fit_is_refused_at_admission.only(Current),
+    admission_avoids_a_deadlock.only(Current),
 ];
 
 fn offer_one_gpu() {

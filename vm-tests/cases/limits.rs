@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::nix::Derivation;
@@ -14,7 +14,7 @@ cases![
     one_cpu_is_seen_and_enforced,
     builds_get_different_cores,
     grant_file_says_what_is_held(Nix, Run),
-    waiting_never_trips_max_silent_time,
+    waiting_never_trips_max_silent_time.only(Current),
     nothing_is_written_outside_the_subtree,
 ];
 

@@ -88,7 +88,10 @@ impl System {
     }
 
     fn with_own_nix_settings(configuration: &str) -> String {
-        format!("nix.extraOptions = ''{}''; {configuration}", nix::own_config())
+        format!(
+            "nix.extraOptions = ''{}''; {configuration}",
+            nix::own_config().replace("max-jobs = 4\n", "")
+        )
     }
 
     fn activate(&self) {

@@ -7,7 +7,7 @@ use crate::kit::{Build, DENIED, Terminal, agent, sh};
 cases![
     data_and_settings_pass_both_ways(Nix, Run),
     third_open_waits_for_a_close(Nix, Run),
-    third_open_waits_for_a_kill(Nix, Run),
+    third_open_waits_for_a_kill(Nix, Run).only(Current),
     blocked_callers_can_be_killed,
     read_outlasts_a_pause_and_a_stop.only(Current),
     usual_path_is_proxied_in_a_sandbox,

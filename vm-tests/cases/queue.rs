@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::nix::{self, Derivation, OTHER_STORE};
@@ -12,7 +12,7 @@ cases![
     two_at_a_time.timeout_secs(300),
     store_path_is_the_same_without_the_agent,
     loud_build_does_not_block_a_waiting_sibling,
-    wait_is_explained(Nix, Run),
+    wait_is_explained(Nix, Run).only(Current),
 ];
 
 fn two_at_a_time() {

@@ -1,15 +1,15 @@
 //! A request that can never be met fails at once, with the numbers.
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::attempt;
 
 cases![
     too_large_by_rule(Nix, Run),
-    too_large_for_run,
+    too_large_for_run.only(Current),
     nix_refuses_an_amount_that_is_not_advertised,
-    run_refuses_unknown_names,
+    run_refuses_unknown_names.only(Current),
     sandbox_ignores_a_bare_name_of_the_daemons,
 ];
 

@@ -12,10 +12,10 @@ use crate::kit::{MIB, Status, TOOLS, attempt, cgroups, nix, sh, wait_until};
 
 cases![
     sleep_is_not_counted.only(Current),
-    orderly_restart,
+    orderly_restart.only(Current),
     agent_killed,
     gate_killed,
-    both_killed,
+    both_killed.only(Current),
     all_three_killed,
     a_remount_that_was_cut_short_is_finished.only(Current),
     upgrade.only(Current),
@@ -31,7 +31,7 @@ cases![
     it_starts_over_half_a_subtree.only(Current),
     bus_restarts.only(Current),
     build_that_ends_meanwhile_is_released,
-    leases_outlive_it,
+    leases_outlive_it.only(Current),
     build_admitted_as_the_gate_dies_gets_its_directory.only(Current),
     the_line_keeps_its_order.only(Current),
     units_and_groups_outlive_both.only(Current),

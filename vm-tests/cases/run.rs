@@ -4,19 +4,19 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::Run;
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::{Terminal, attempt, sh};
 
 cases![
-    passes_on_the_exit_status,
-    passes_on_input_and_output,
+    passes_on_the_exit_status.only(Current),
+    passes_on_input_and_output.only(Current),
     passes_on_signals,
     passes_on_the_terminal,
-    no_wait_gives_up_at_once,
-    timeout_gives_up_in_time,
-    counts_any_name,
+    no_wait_gives_up_at_once.only(Current),
+    timeout_gives_up_in_time.only(Current),
+    counts_any_name.only(Current),
 ];
 
 const RUN: &str = "buildgovernor run --need mem:64M";

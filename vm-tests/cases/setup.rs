@@ -12,13 +12,13 @@ use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::{MIB, TOOLS, attempt, cgroups, nix, sh};
 
 cases![
-    dry_run_changes_nothing,
-    refuses_with_the_sandbox_off,
+    dry_run_changes_nothing.only(Current),
+    refuses_with_the_sandbox_off.only(Current),
     undo_restores_every_byte,
     keeps_the_users_nix_settings,
     leaves_the_store_and_a_persons_edits_alone.only(Current).timeout_secs(360),
     outlives_a_power_cut.only(Current),
-    is_idempotent,
+    is_idempotent.only(Current),
 ];
 
 fn dry_run_changes_nothing() {

@@ -1,18 +1,18 @@
 //! Pausing, cancelling, draining and setting, and who may.
 
-use crate::harness::cases;
+use crate::harness::{Guest::Current, cases};
 use crate::kit::Via::{self, Nix, Run};
 use crate::kit::agent::{self, USUAL_OFFER};
 use crate::kit::{Build, MIB, TOOLS, as_user, attempt, sh};
 
 cases![
     paused_build_stands_still_through_a_restart(Nix, Run),
-    drained_host_finishes_what_runs_and_admits_nothing,
+    drained_host_finishes_what_runs_and_admits_nothing.only(Current),
     cancelled_builds_are_told_why(Nix, Run),
     lowering_the_offer_kills_nothing,
     end_of_a_raise_kills_nothing,
     memory_of_a_grant_can_be_raised,
-    only_root_steers_what_is_not_its_own,
+    only_root_steers_what_is_not_its_own.only(Current),
     builds_yield_to_other_work,
     declared_core_is_kept_on_a_smaller_offer,
 ];
