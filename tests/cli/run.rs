@@ -66,7 +66,7 @@ fn a_changed_file_admits_a_waiter_and_a_bad_one_changes_nothing() {
     assert_eq!(under_agent(ONE_LICENCE, &format!("{HOLD}{script}")).stdout, "admitted\n");
 
     let script = "echo \"features = 'licence:0'\" >c.toml
-        until grep -q 'c.toml:1: .*old configuration stays' log; do sleep 0.02; done
+        until grep -q 'c.toml:1: .*last good configuration stays' log; do sleep 0.02; done
         buildgovernor run --need licence:1 -- echo still offered";
     let files = [("c.toml", ONE_LICENCE), ("script", script)];
     assert_eq!(
