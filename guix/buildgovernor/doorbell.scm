@@ -103,6 +103,8 @@ agent must not keep the system from being reconfigured."
          (use-modules (guix build syscalls)
                       (ice-9 rdelim))
 
+         (define arguments (cdr (command-line)))
+
          (define daemon #$(file-append guix "/bin/guix-daemon"))
 
          ;; At boot, the daemon's first client may come before the agent is up.
@@ -122,6 +124,12 @@ agent must not keep the system from being reconfigured."
              (close-port port)
              answer))
 
+         (define (without-our-slots words)
+           ;; 'govern-guix-daemon' puts its count before any of the host's own.
+           (cond ((null? words) words)
+                 ((string-prefix? "--max-jobs=" (car words)) (cdr words))
+                 (else (cons (car words) (without-our-slots (cdr words))))))
+
          (define (request-doorbell)
            (let ((answer (ask)))
              (cond ((equal? answer "mounted"))
@@ -133,7 +141,8 @@ agent must not keep the system from being reconfigured."
                             "buildgovernor: builds are NOT governed (~a); \
 start buildgovernor, then run 'herd restart guix-daemon'~%"
                             answer)
-                    (force-output (current-error-port))))))
+                    (force-output (current-error-port))
+                    (set! arguments (without-our-slots arguments))))))
 
          ;; This file is also in the system profile, where anyone may run it.
          (unless (or (member "--help" (command-line))
@@ -142,4 +151,4 @@ start buildgovernor, then run 'herd restart guix-daemon'~%"
            (when (zero? (getuid))
              (unshare CLONE_NEWNS))
            (request-doorbell))
-         (apply execl daemon daemon (cdr (command-line)))))))
+         (apply execl daemon daemon arguments)))))

@@ -106,9 +106,12 @@ fn shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it() {
     let _shepherd = Shepherd::start(Root);
     client(&["ungoverned"], Nothing, "[ ! -e /dev/buildgovernor ]").wait().succeeded();
     assert_contains(&sh("cat /var/log/guix-daemon.log"), "buildgovernor: builds are NOT governed");
+    let has_our_slots = || sh("ps -C guix-daemon -o args=").contains("--max-jobs=16");
+    assert!(!has_our_slots());
 
     sh(&format!("{HERD} start buildgovernor; {HERD} restart guix-daemon"));
     check_builds_are_governed();
+    assert!(has_our_slots());
 }
 
 fn check_builds_are_governed() {
