@@ -36,7 +36,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded(128))]
+        #![proptest_config(governor::seeded(128))]
 
         #[test]
         fn a_flood_gets_its_rate_and_costs_nobody_else(gaps in prop::collection::vec(0..4u64, 50..400)) {

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use crate::feature::Needs;
+use governor::feature::Needs;
+use governor::scheduler::{Applicant, Event, Scheduler};
+
 use crate::policies::Governed;
-use crate::scheduler::{Applicant, Event, Scheduler};
 use crate::workload::{self, Build};
 
 const ROUNDS: usize = 5000;

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::feature::GIB;
+use governor::feature::GIB;
+
 use crate::policies::Policy;
 use crate::workload::Build;
 

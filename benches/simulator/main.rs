@@ -1,25 +1,11 @@
 //! Seeded workloads on a simulated host, under the real scheduler. See docs/performance.md.
 
-// The library exports none of this, so the simulator compiles the same files.
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/feature/mod.rs"]
-mod feature;
-#[cfg(test)]
-#[allow(dead_code)]
-#[path = "../../src/fuzz.rs"]
-mod fuzz;
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/scheduler/mod.rs"]
-mod scheduler;
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/text.rs"]
-mod text;
-
 mod decisions;
 mod host;
 mod policies;
 mod workload;
 
+use governor::text;
 use host::{CORES, Host, Totals};
 use policies::{FixedSlots, Governed, LoadThreshold, Policy};
 use workload::Build;
@@ -27,13 +13,6 @@ use workload::Build;
 const BUILDS: usize = 10_000;
 /// The policy's constants were chosen on other seeds.
 const SEEDS: std::ops::RangeInclusive<u64> = 11..=20;
-
-/// `cargo bench` builds with `cfg(test)`, so the library's tests are compiled here, and not run.
-#[cfg(test)]
-#[allow(dead_code)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    proptest::test_runner::Config::with_cases(cases)
-}
 
 fn main() {
     let wanted = |part: &str| {

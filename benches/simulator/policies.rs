@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::feature::{CPU, MEM, Needs, Offer};
-use crate::host::{CORES, Host, MEMORY};
-use crate::scheduler::{
+use governor::feature::{CPU, MEM, Needs, Offer};
+use governor::scheduler::{
     Action, Applicant, Capacity, Event, Observation, Outcome, Sample, Scheduler, Usage,
 };
+
+use crate::host::{CORES, Host, MEMORY};
 
 /// The agent looks more often than this, so the simulator is the harder case.
 const STEP_SECONDS: f64 = 1.0;

@@ -1,12 +1,12 @@
 //! Feeding the scheduler and acting on its answers, from a request's submission to its end.
 
+use governor::feature::MEM;
+use governor::scheduler::{Action, Event, Id};
 use tracing::{debug, info};
 
 use super::Agent;
 use crate::cgroup::{Alert, Cgroup, OutOfMemory};
-use crate::feature::MEM;
 use crate::host::{self, ProcessIdentity};
-use crate::scheduler::{Action, Event, Id};
 
 const STORIES_KEPT: usize = 256;
 

@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use governor::scheduler::{Event, Id};
+
 use super::build::Build;
 use super::{Agent, Source};
 use crate::host::Process;
 use crate::sandbox::OutputLocks;
-use crate::scheduler::{Event, Id};
 
 impl Agent {
     pub(super) fn find_awaited_sandboxes(&mut self) {

@@ -5,6 +5,8 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
+use governor::feature::Needs;
+use governor::scheduler::{Holding, Id, Overrides, Request};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
@@ -15,11 +17,9 @@ use super::meter::Meter;
 use super::relief::Relief;
 use crate::cgroup::{Cgroup, Place, Tree, Watch};
 use crate::device::Access;
-use crate::feature::Needs;
 use crate::host::{self, Process, ProcessIdentity};
 use crate::jobserver::FifoRecord;
 use crate::sandbox::{Bind, Log, LogIdentity};
-use crate::scheduler::{Holding, Id, Overrides, Request};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

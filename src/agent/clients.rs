@@ -2,16 +2,16 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
+use governor::feature::Needs;
+use governor::scheduler::{Id, Request};
+use governor::text::label;
 use nix::unistd::Group;
 
 use super::daemon_limits::DaemonLimits;
 use super::learning::Petition;
 use super::{Agent, Source};
-use crate::feature::Needs;
 use crate::history::{Key, package_of};
 use crate::host::{self, Process};
-use crate::scheduler::{Id, Request};
-use crate::text::label;
 
 /// Of all clients together. Each costs a few descriptors, and sandboxes must still get theirs.
 const MAX_REQUESTS: usize = 50_000;

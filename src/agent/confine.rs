@@ -4,6 +4,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
+use governor::feature::{CPU, MEM};
+use governor::scheduler::{Grant, Id};
 use tracing::warn;
 
 use super::Agent;
@@ -11,11 +13,9 @@ use super::build::Build;
 use super::daemon_limits::return_to_daemon;
 use crate::cgroup::{Limits, Place};
 use crate::device::Access;
-use crate::feature::{CPU, MEM};
 use crate::gate::Directory;
 use crate::host;
 use crate::sandbox::lower_build_cores;
-use crate::scheduler::{Grant, Id};
 
 /// Where the kernel must kill and could choose, it takes an undeclared build first.
 const ELASTIC_OOM_SCORE: &str = "1000";

@@ -8,14 +8,14 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use governor::feature::{Amounts, CPU, MEM, spell_rounded};
+use governor::scheduler::{Event, Id, Request};
+use governor::text::label;
 use serde::{Deserialize, Serialize};
 
 use super::Agent;
 use crate::cgroup::{Cgroup, Imposed, Place, Remainder, Tree, cpu_weight};
-use crate::feature::{Amounts, CPU, MEM, spell_rounded};
 use crate::host::{self, Process};
-use crate::scheduler::{Event, Id, Request};
-use crate::text::label;
 
 /// The operator may change a limit while builds run.
 const REREAD: Duration = Duration::from_secs(5);
@@ -124,7 +124,7 @@ impl DaemonLimits {
         };
         let mut limits: BTreeMap<String, Amounts> = self.imposed(tree).map(of_cgroup).collect();
         if !self.cores.is_empty() {
-            let name = format!("cores {}", crate::text::join(&self.cores, ","));
+            let name = format!("cores {}", governor::text::join(&self.cores, ","));
             limits.insert(name, Amounts::from_iter([(CPU, self.cores.len() as u64)]));
         }
         // Nothing tells what such a build uses, so they run one at a time. Downloads are small.

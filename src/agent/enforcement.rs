@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use governor::feature::DISK;
 use procfs::{Current, Meminfo};
 
 use super::Agent;
 use super::site::Site;
 use crate::cgroup::Cgroup;
-use crate::feature::DISK;
 use crate::host;
 
 impl Site {
@@ -49,7 +49,7 @@ impl Agent {
                 "builds are recorded, and nothing is limited: `observe_only` is set".to_owned(),
             );
         }
-        let directory = config.build_directory();
+        let directory = crate::config_file::build_directory(config);
         if let Some(Err(error)) = config.features.names(DISK).then(|| host::disk_space(directory)) {
             sentences.push(format!(
                 "no disk can be granted: {}: {error}; correct `build_directory`",

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use governor::feature::{DISK, MEM, spell_amount, spell_rounded};
+use governor::scheduler::{Hold, Id, Obstacle, Restraint, Shortage, Wait};
+use governor::text::{join, ordinal, roughly, whole_seconds};
+
 use super::Agent;
 use crate::cgroup::OutOfMemory;
-use crate::feature::{DISK, MEM, spell_amount, spell_rounded};
 use crate::host;
-use crate::scheduler::{Hold, Id, Obstacle, Restraint, Shortage, Wait};
-use crate::text::{join, ordinal, roughly, whole_seconds};
 
 /// Well inside any `max-silent-time` that is in real use.
 pub(super) const REMINDER: Duration = Duration::from_secs(10);

@@ -3,12 +3,13 @@
 use std::io;
 use std::path::Path;
 
+use governor::scheduler::Id;
+
 use super::{Agent, Source};
 use crate::device::Access;
 use crate::gate::{DEVICES, SANDBOX_PATH};
 use crate::host::Process;
 use crate::sandbox::{Bind, change_mounts};
-use crate::scheduler::Id;
 
 pub(super) const SANDBOX_CONTROL_DIRECTORY: &str = "/dev/buildgovernor-control";
 

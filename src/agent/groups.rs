@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use governor::feature::{MEM, spell_amount};
+use governor::scheduler::{Barred, Event, Id};
+use governor::text::{join, label};
+
 use super::Agent;
 use super::build::Build;
 use crate::cgroup::{Cgroup, DeviceNumber};
 use crate::device::{GrantedNode, open_handles};
-use crate::feature::{MEM, spell_amount};
 use crate::gate::{Entrance, Report};
-use crate::scheduler::{Barred, Event, Id};
-use crate::text::{join, label};
 
 /// A process that forks during a look could carry a handle past it, so its children get one too.
 const LOOKS: usize = 4;

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use governor::config::Health;
+use governor::feature::MIB;
+
 use super::Agent;
-use crate::config::Health;
-use crate::feature::MIB;
 use crate::host::{self, Vitals};
 
 /// Each change is a signal to every dispatcher. This is just under the idle agent's tick.

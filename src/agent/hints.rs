@@ -1,9 +1,10 @@
 //! Amounts that another scheduler only counts by. They may make a command wait, and they never
 //! refuse, cap or kill it.
 
+use governor::feature::{CPU, Feature, MAX_WORDS, MEM, Needs};
+use governor::scheduler::Request;
+
 use super::Agent;
-use crate::feature::{CPU, Feature, MAX_WORDS, MEM, Needs};
-use crate::scheduler::Request;
 
 impl Agent {
     /// Adds to `needs` as much of each hint as the host has. A need of `cpu` or `mem` is a cap, so

@@ -5,17 +5,17 @@ use std::io;
 use std::sync::Weak;
 use std::time::Duration;
 
+use governor::feature::CPU;
+use governor::scheduler::{Appetite, Grant, Id, share_slots};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::Agent;
 use super::build::Build;
-use crate::feature::CPU;
 use crate::gate::JOBSERVER;
 use crate::host;
 use crate::jobserver::{Collector, Followers, Jobserver, Listener, Tokens, serve_build_control};
-use crate::scheduler::{Appetite, Grant, Id, share_slots};
 
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
 

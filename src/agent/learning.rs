@@ -2,15 +2,15 @@
 
 use std::os::unix::process::ExitStatusExt;
 
+use governor::feature::{CPU, Feature, MEM, MIB, Needs, spell_amount};
+use governor::scheduler::{Applicant, Id, Outcome, Request};
 use tokio::sync::oneshot;
 
 use super::build::Build;
 use super::{Agent, Denial, Mode, Settings};
 use crate::cgroup::Place;
-use crate::feature::{CPU, Feature, MEM, MIB, Needs, spell_amount};
 use crate::history::{Entry, History, Key, Page};
 use crate::host;
-use crate::scheduler::{Applicant, Id, Outcome, Request};
 
 /// A second try gets a multiple of this.
 const RETRY_STEP: u64 = 64 * MIB;

@@ -6,12 +6,12 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
+use governor::scheduler::Id;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use tokio::io::Interest;
 
 use super::Agent;
 use crate::host::AtPath;
-use crate::scheduler::Id;
 
 impl Agent {
     pub(super) fn issue_lease(&mut self, id: Id) -> io::Result<OwnedFd> {

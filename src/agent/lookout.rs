@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use governor::feature::{CPU, DISK, MIB};
+use governor::scheduler::{Event, LATEST_LOOK, Observation, SOONEST_LOOK, Usage};
+
 use super::Agent;
 use crate::cgroup::Place;
-use crate::feature::{CPU, DISK, MIB};
 use crate::host::{self, Headroom};
-use crate::scheduler::{Event, LATEST_LOOK, Observation, SOONEST_LOOK, Usage};
 
 const LOAD_WINDOW: Duration = Duration::from_secs(1);
 /// An average over longer than this says little of the present.
@@ -66,7 +67,7 @@ impl Agent {
     pub(super) fn look(&mut self) {
         self.lookout.last_look = host::now();
         if self.scheduler.offered().offer.names(DISK) {
-            let free = host::disk_space(self.settings.config.build_directory())
+            let free = host::disk_space(crate::config_file::build_directory(&self.settings.config))
                 .map_or(0, |(_, free)| free);
             self.feed(Event::DiskFree(free - free % DISK_STEP));
         }

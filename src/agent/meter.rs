@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use governor::feature::MIB;
+use governor::scheduler::{Sample, Usage};
+
 use crate::cgroup::Cgroup;
-use crate::feature::MIB;
 use crate::history::Point;
 use crate::host;
-use crate::scheduler::{Sample, Usage};
 
 const CPU_INTERVAL: Duration = Duration::from_millis(480);
 /// Below this it does not matter how the memory is divided among processes.

@@ -3,13 +3,13 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use governor::feature::{Amounts, DISK, MEM};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tracing::warn;
 
 use super::{Agent, Handle, Source, State, Status};
-use crate::feature::{Amounts, DISK, MEM};
 
 const MAX_REQUEST_BYTES: u64 = 16 << 10;
 const MAX_SCRAPERS: usize = 32;
@@ -141,7 +141,7 @@ mod tests {
 
     #[test]
     fn fuzz_request() {
-        crate::fuzz::text(&["GET /metrics?a HTTP/1.1"], |request| {
+        governor::fuzz::text(&["GET /metrics?a HTTP/1.1"], |request| {
             assert!(!asks_for_metrics(request) || request.starts_with("GET"));
             asks_for_metrics(request)
         });

@@ -47,6 +47,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use governor::scheduler::{Capacity, Event, Id, Scheduler};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::JoinSet;
 use tracing::{info, warn};
@@ -71,7 +72,6 @@ use crate::cgroup::{Cgroup, Watcher};
 use crate::device::Inventory;
 use crate::history::History;
 use crate::host::{self, KernelLog};
-use crate::scheduler::{Capacity, Event, Id, Scheduler};
 use build::Build;
 use handle::Job;
 use site::Site;

@@ -8,14 +8,14 @@ use std::iter::successors;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
+use governor::feature::{Amounts, CPU, Feature, MEM, Needs};
+use governor::scheduler::{Grant, Id, Request};
 
 use super::build::{Build, Record, Sharer};
 use super::daemon_limits::return_to_daemon;
 use super::{Agent, Denial};
-use crate::feature::{Amounts, CPU, Feature, MEM, Needs};
 use crate::host::Process;
 use crate::sandbox::{Requester, is_first_of_its_namespace, lower_build_cores};
-use crate::scheduler::{Grant, Id, Request};
 
 /// What a parent has to share.
 pub struct Holdings<'a> {

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use governor::config::{Config, WhenStopped};
+use governor::feature::{CPU, Offer};
 use tracing::warn;
 
 use super::{Agent, Paths};
-use crate::config::{Config, WhenStopped};
-use crate::feature::{CPU, Offer};
 use crate::gate::{DOORBELL, SANDBOX_PATH};
 use crate::host;
 

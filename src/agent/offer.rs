@@ -3,16 +3,16 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use governor::config::Config;
+use governor::feature::{DISK, GIB, Offer};
+use governor::scheduler::{Capacity, Event, Id};
 use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
 use super::Agent;
 use crate::cgroup::Cgroup;
-use crate::config::Config;
 use crate::device::{Discovery, Inventory};
-use crate::feature::{DISK, GIB, Offer};
 use crate::host::{self, PathWatch};
-use crate::scheduler::{Capacity, Event, Id};
 
 /// What the host has, or the cgroup around the agent.
 #[derive(Clone, Debug)]
@@ -40,7 +40,8 @@ impl Resources {
     pub fn offer(&self, config: &Config, inventory: &Inventory) -> Offer {
         let mut offer = config.offer(self.cpu, self.memory_bytes);
         if offer.names(DISK) && offer.amount(DISK).is_none() {
-            let size = host::disk_space(config.build_directory()).map_or(0, |(size, _)| size);
+            let size = host::disk_space(crate::config_file::build_directory(config))
+                .map_or(0, |(size, _)| size);
             offer.set(DISK, Some(if size > GIB { size - size % GIB } else { size }));
         }
         for (name, device) in &inventory.devices {

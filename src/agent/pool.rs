@@ -2,11 +2,11 @@
 
 use std::io;
 
+use governor::feature::MEM;
 use tracing::warn;
 
 use super::Agent;
 use crate::cgroup::{Cgroup, Place, cpu_weight};
-use crate::feature::MEM;
 
 /// What each limit was last set to. A write is skipped where it would change nothing.
 #[derive(Debug, Default)]

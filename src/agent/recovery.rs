@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
+use governor::scheduler::{Id, Scheduler};
 use tracing::{info, warn};
 
 use super::site::Site;
@@ -10,7 +11,6 @@ use super::{Agent, Source};
 use crate::gate::Report;
 use crate::host::Process;
 use crate::sandbox::Log;
-use crate::scheduler::{Id, Scheduler};
 
 impl Agent {
     pub(super) fn join_gate(&mut self) -> Result<()> {

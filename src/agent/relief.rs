@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::Duration;
 
+use governor::feature::{MEM, spell_rounded};
+use governor::scheduler::{Hold, Id, Plan, thin};
+
 use super::build::Build;
 use super::{Agent, meter};
 use crate::cgroup::{Cgroup, OutOfMemory, Place, Tree};
-use crate::feature::{MEM, spell_rounded};
 use crate::host;
-use crate::scheduler::{Hold, Id, Plan, thin};
 
 /// The processes that run may be spinning until a frozen one answers.
 const LONGEST_BENCHING: Duration = Duration::from_secs(600);

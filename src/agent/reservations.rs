@@ -5,14 +5,15 @@
 
 use std::time::Duration;
 
+use governor::feature::{FeatureError, is_valid_name};
+use governor::scheduler::{Id, Request};
+use governor::text::label;
+
 use super::build::Record;
 use super::learning::Petition;
 use super::{Agent, Caller, Denial, Source, Verdict};
-use crate::feature::{FeatureError, is_valid_name};
 use crate::history::{Key, package_of};
 use crate::host;
-use crate::scheduler::{Id, Request};
-use crate::text::label;
 
 const MAX_LIFETIME: Duration = Duration::from_secs(600);
 

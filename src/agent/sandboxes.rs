@@ -4,6 +4,9 @@ use std::io;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use governor::config::WhenStopped;
+use governor::feature::{FeatureError, Needs};
+use governor::scheduler::Id;
 use tracing::warn;
 
 use super::build::Record;
@@ -11,12 +14,9 @@ use super::daemon_limits::DaemonLimits;
 use super::learning::Petition;
 use super::{Agent, Source};
 use crate::cgroup::{Cgroup, Place, Tree};
-use crate::config::WhenStopped;
-use crate::feature::{FeatureError, Needs};
 use crate::history::{Key, package_of};
 use crate::host::{self, Process};
 use crate::sandbox::{self, Arrival, Daemon, Declaration, Log, Move, Requester};
-use crate::scheduler::Id;
 
 /// The part of a `uid-range` build's cgroup that is its own. The limits are on the level above.
 const DELEGATED: &str = "delegated";

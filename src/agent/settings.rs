@@ -7,11 +7,11 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use governor::config::{self, Config, ConfigError};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{Mode, Paths, paths};
-use crate::config::{self, Config, ConfigError};
 use crate::host::durable;
 
 const COPY_VERSION: u32 = 1;
@@ -82,7 +82,8 @@ impl Settings {
 
     /// Puts the file in force, if it is good.
     pub(super) fn read_config(&mut self) -> Result<(), ConfigError> {
-        (self.config, self.config_text) = Config::load_with_text(self.config_path.as_deref())?;
+        (self.config, self.config_text) =
+            crate::config_file::load_with_text(self.config_path.as_deref())?;
         self.refusal = None;
         Ok(())
     }

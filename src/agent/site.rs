@@ -4,6 +4,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use governor::config::WhenStopped;
 use tracing::warn;
 
 use super::caretaker::take_store_from_caretaker;
@@ -11,7 +12,6 @@ use super::settings::remove_lasting_copy;
 use super::store::Store;
 use super::{Paths, Settings, guix_daemons};
 use crate::cgroup::{Cgroup, Scope, Tree, is_scope_active};
-use crate::config::WhenStopped;
 use crate::gate::{self, Gate, Helper};
 use crate::host::{self, Process};
 

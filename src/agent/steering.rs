@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use governor::feature::{Amounts, CPU, Feature, MEM, Needs, spell_amount};
+use governor::scheduler::{Event, Id, Overrides};
+use governor::text::{join, label};
 use tracing::info;
 
 use super::build::Record;
 use super::{Agent, Caller, Denial};
-use crate::feature::{Amounts, CPU, Feature, MEM, Needs, spell_amount};
 use crate::host;
-use crate::scheduler::{Event, Id, Overrides};
-use crate::text::{join, label};
 
 impl Agent {
     /// No words at all go back to the configuration.

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use governor::scheduler::{Id, Overrides};
 use rustix::fs::{FlockOperation, flock};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,6 @@ use super::Paths;
 use super::build::Record;
 use crate::cgroup::Tree;
 use crate::host::{self, AtPath, ProcessIdentity};
-use crate::scheduler::{Id, Overrides};
 
 const VERSION: u32 = 2;
 /// Its records have times that count the host's sleep.
@@ -185,7 +185,7 @@ fn read_or_set_aside<T: DeserializeOwned>(path: &Path) -> Option<Versioned<T>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::feature::{GIB, Needs};
+    use governor::feature::{GIB, Needs};
 
     fn paths() -> (tempfile::TempDir, Paths) {
         let directory = tempfile::tempdir().unwrap();
@@ -245,17 +245,17 @@ mod tests {
 
     #[test]
     fn fuzz_records() {
-        use crate::scheduler::{Capacity, Event, Scheduler};
+        use governor::scheduler::{Capacity, Event, Scheduler};
         let (_directory, paths) = paths();
         let store = Store::open(&paths).unwrap();
-        crate::fuzz::bytes(&[include_bytes!("../../tests/data/state-1/7.json")], |bytes| {
+        governor::fuzz::bytes(&[include_bytes!("../../tests/data/state-1/7.json")], |bytes| {
             fs::write(store.record_path(7), bytes).unwrap();
             let Some(Record { request: Some(request), holding: Some(holding), .. }) =
                 store.records().pop()
             else {
                 return false;
             };
-            let offer = crate::feature::Offer::of("cpu:2 mem:4 kvm gpu:1");
+            let offer = governor::feature::Offer::of("cpu:2 mem:4 kvm gpu:1");
             let mut scheduler =
                 Scheduler::new(Capacity { offer, cores: vec![0, 1], ..Capacity::default() });
             scheduler.restore(7, request.clone(), holding);

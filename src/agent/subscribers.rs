@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use governor::scheduler::Id;
 use tokio::sync::mpsc;
 
 use super::{Agent, Denial, GrantView, HostView, State};
-use crate::scheduler::Id;
 
 const BACKLOG: usize = 16_384;
 

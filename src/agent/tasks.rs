@@ -1,9 +1,9 @@
 //! Limits on processes and threads, so that a fork bomb leaves some to other builds and the host.
 
+use governor::scheduler::Id;
 use tracing::warn;
 
 use super::Agent;
-use crate::scheduler::Id;
 
 impl Agent {
     pub(super) fn tasks_for_one_build(&self) -> u64 {

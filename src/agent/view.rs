@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use governor::feature::{Amounts, Needs};
+use governor::scheduler::{Grant, Id};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
@@ -10,9 +12,7 @@ use super::build::Build;
 use super::furnish::SANDBOX_CONTROL_DIRECTORY;
 use super::{Agent, Source, health};
 use crate::device::{Access, Unit};
-use crate::feature::{Amounts, Needs};
 use crate::host;
-use crate::scheduler::{Grant, Id};
 
 const FORMAT: u32 = 1;
 

@@ -7,9 +7,10 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use governor::text::label;
+
 use super::{Branch, Cgroup, bpf};
 use crate::host::{self, AtPath};
-use crate::text::label;
 
 /// v1 spells "no limit" as a number above this.
 const LARGEST_LIMIT: u64 = 1 << 62;
@@ -232,7 +233,7 @@ fn divide(line: &str, kind: Option<Kind>, remainder: Remainder) -> String {
         None if index == 0 => part_of(word),
         None => word.to_owned(),
     });
-    crate::text::join(words, " ")
+    governor::text::join(words, " ")
 }
 
 /// A kernel refuses a hook that it does not have.

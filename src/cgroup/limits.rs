@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use cgroups_rs::fs::cpu::CpuController;
 use cgroups_rs::fs::cpuset::CpuSetController;
 use cgroups_rs::fs::memory::MemController;
+use governor::text::join;
 
 use super::{Branch, Cgroup, keyed};
-use crate::text::join;
 
 /// The kernel's default period.
 pub(super) const QUOTA_PERIOD_MICROS: u64 = 100_000;

@@ -204,7 +204,7 @@ mod tests {
 
     #[test]
     fn fuzz_keyed() {
-        crate::fuzz::text(&["oom_kill 3\noom 2\n"], |text| {
+        governor::fuzz::text(&["oom_kill 3\noom 2\n"], |text| {
             keyed(text, "oom")
                 .inspect(|_| assert!(text.lines().any(|it| it.starts_with("oom "))))
                 .is_some()

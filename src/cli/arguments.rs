@@ -294,12 +294,12 @@ mod tests {
 
     #[test]
     fn fuzz_durations() {
-        crate::fuzz::text(&["1.5", "1h 30m", "90s"], |text| {
+        governor::fuzz::text(&["1.5", "1h 30m", "90s"], |text| {
             let duration = parse_duration(text);
             duration.iter().for_each(|it| {
-                drop((crate::text::roughly(*it), crate::text::whole_seconds(*it).to_string()))
+                drop((governor::text::roughly(*it), governor::text::whole_seconds(*it).to_string()))
             });
-            crate::fuzz::accepted(duration)
+            governor::fuzz::accepted(duration)
         });
     }
 }

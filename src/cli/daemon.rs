@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use governor::config::Config;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
@@ -15,7 +16,6 @@ use super::child::Child;
 use super::daemons::NixSettings;
 use super::{block_on, logging};
 use crate::agent::{self, Agent, ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
-use crate::config::Config;
 use crate::dbus;
 use crate::host::{self, AtPath};
 
@@ -24,7 +24,7 @@ pub fn start(arguments: Daemon) -> Result<ExitCode> {
     let users = ExtraUsers { daemons: daemon_users, acquirers: acquire_users };
     let config_path = config.path;
     if !command.is_empty() {
-        let config = Config::load(config_path.as_deref())?;
+        let config = crate::config_file::load(config_path.as_deref())?;
         return serve_privately(config, config_path, users, true, &command);
     }
     logging::start(Level::INFO);

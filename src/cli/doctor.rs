@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use governor::config::Config;
+use governor::feature::{MEM, spell_rounded};
+use governor::text::{join, label};
 
 use super::daemons::{
     self, NixSettings, guix_daemon_is_connected, guix_daemon_uid, nix_daemon_is_stale,
@@ -12,12 +15,9 @@ use super::daemons::{
 use super::locate;
 use crate::agent::{Paths, Resources, unenforced_without_agent};
 use crate::cgroup::Cgroup;
-use crate::config::Config;
 use crate::dbus::Client;
 use crate::device::{Discovery, Inventory};
-use crate::feature::{MEM, spell_rounded};
 use crate::gate::Helper;
-use crate::text::{join, label};
 
 #[derive(Default)]
 struct Findings {
@@ -47,7 +47,7 @@ pub async fn examine(config_path: Option<&Path>) -> Result<ExitCode> {
     let discovery = Discovery::scan(Path::new("/"));
     discovery.problems.iter().for_each(|problem| findings.note(problem));
     let mut inventory = Inventory::default();
-    match Config::load(config_path) {
+    match crate::config_file::load(config_path) {
         Ok(config) => {
             inventory = Inventory::probe(&config.devices, &discovery, &inventory);
             examine_offer(&config, &inventory, &mut findings)?;
@@ -177,8 +177,8 @@ fn ready_configuration(discovery: &Discovery) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Vendor;
     use crate::device::Gpu;
+    use governor::config::Vendor;
 
     #[test]
     fn the_printed_configuration_is_accepted() {

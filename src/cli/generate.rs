@@ -21,7 +21,10 @@ pub fn unit(program: &Path, more_arguments: &[String]) -> String {
     let words = [program.display().to_string(), "daemon".to_owned()]
         .into_iter()
         .chain(more_arguments.iter().cloned());
-    UNIT.replace(UNIT_COMMAND, &crate::text::join(words.map(|word| quote_for_systemd(&word)), " "))
+    UNIT.replace(
+        UNIT_COMMAND,
+        &governor::text::join(words.map(|word| quote_for_systemd(&word)), " "),
+    )
 }
 
 fn quote_for_systemd(word: &str) -> String {

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
+use governor::feature::{GIB, MEM, MIB, spell_amount};
+use governor::scheduler::{Outcome, SAMPLES_USED, Sample, estimate_memory};
+use governor::text::{briefly, join, size};
 use wildmatch::WildMatch;
 
 use super::status::table;
 use super::{arguments, locate};
-use crate::feature::{GIB, MEM, MIB, spell_amount};
 use crate::history::{Entry, Key, Page, pattern_for};
 use crate::host;
-use crate::scheduler::{Outcome, SAMPLES_USED, Sample, estimate_memory};
-use crate::text::{briefly, join, size};
 
 /// A smaller build than this part of the offer is served as well by its estimate.
 const SHARE_WORTH_A_RULE: u64 = 8;

@@ -33,8 +33,8 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use governor::config::{self, ConfigError};
 
-use crate::config::{self, Config, ConfigError};
 use arguments::Command;
 
 const NO_CAPACITY: u8 = 75;
@@ -121,7 +121,7 @@ fn complain(line: impl std::fmt::Display) {
 }
 
 fn check_config(file: Option<&Path>) -> Result<()> {
-    let config = Config::load(file)?;
+    let config = crate::config_file::load(file)?;
     let path = file.unwrap_or(Path::new(config::DEFAULT_PATH));
     // Whatever the file leaves to the host is taken to be plenty.
     config

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
+use governor::feature::{Needs, is_valid_name, split_list};
 
 use super::arguments::Run;
 use super::child::Child;
@@ -15,7 +16,6 @@ use super::run::start_when;
 use super::session::Admission;
 use super::{NO_CAPACITY, block_on, complain};
 use crate::agent::Holdings;
-use crate::feature::{Needs, is_valid_name, split_list};
 use crate::gate::GROUPS;
 
 /// Whether the enclosing grant has every word of the needs.

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write, stderr};
 use std::time::Instant;
 
-use crate::text::{ordinal, whole_seconds};
+use governor::text::{ordinal, whole_seconds};
 
 const ERASE: &str = "\r\x1b[K";
 

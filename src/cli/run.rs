@@ -8,6 +8,7 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use governor::feature::{MEM, Needs, spell_amount};
 use tokio::time::{sleep, timeout};
 
 use super::arguments::Run;
@@ -15,8 +16,6 @@ use super::child::{Child, Ending};
 use super::session::{Admission, Session};
 use super::{NO_CAPACITY, block_on, complain, daemon, grant_directory, locate, nested};
 use crate::agent::{Acquisition, ExtraUsers};
-use crate::config::Config;
-use crate::feature::{MEM, Needs, spell_amount};
 
 /// How long the command's status may be held back for the agent's account of it.
 const LAST_WORD_PATIENCE: Duration = Duration::from_secs(5);
@@ -118,7 +117,7 @@ pub async fn start_when(
 
 /// Starts a private agent, and this same command line under it.
 fn run_alone(arguments: &Run) -> Result<ExitCode> {
-    let config = Config::load(None)?;
+    let config = crate::config_file::load(None)?;
     let has_groups = !Needs::parse(&arguments.needs, &config.groups)?.groups.is_empty();
     let wants_gate = has_groups || !config.devices.is_empty();
     if !arguments.quiet {

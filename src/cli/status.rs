@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use governor::feature::{MIB, spell_rounded};
+use governor::text::{join, label};
 
 use super::locate;
 use crate::agent::{GrantView, HostView, State, Status};
-use crate::feature::{MIB, spell_rounded};
-use crate::text::{join, label};
 
 pub async fn status(json: bool) -> Result<()> {
     let status = locate::connect().await?.status().await?;

@@ -1,13 +1,13 @@
 //! `set`, `pause`, `resume`, `cancel`, `drain` and `undrain`.
 
 use anyhow::{Result, ensure};
+use governor::text::{join, label};
 use wildmatch::WildMatch;
 
 use super::arguments::Set;
 use super::locate;
 use crate::agent::{GrantView, State};
 use crate::dbus::Client;
-use crate::text::{join, label};
 
 pub async fn set(arguments: Set) -> Result<()> {
     let client = locate::connect().await?;

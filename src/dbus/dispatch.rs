@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
+use governor::feature::Amounts;
 use tokio::net::UnixStream;
 use zbus::connection::Builder;
 use zbus::zvariant::{OwnedValue, Value};
@@ -11,7 +12,6 @@ use zbus::{Guid, MessageStream};
 
 use super::{Client, NAME, PATH, PROPERTIES, Refusal};
 use crate::agent::{Booking, HostView, Verdict};
-use crate::feature::Amounts;
 
 impl Client {
     /// `stream` leads to a relay, which has done the handshake.

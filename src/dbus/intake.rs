@@ -164,7 +164,7 @@ mod tests {
             .unwrap()
             .build(&(vec!["mem:1"],));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
-        crate::fuzz::bytes(&[call.unwrap().data()], |bytes| {
+        governor::fuzz::bytes(&[call.unwrap().data()], |bytes| {
             runtime.block_on(async {
                 let (mut client, server) = tokio::net::UnixStream::pair().unwrap();
                 client.write_all(bytes).await.unwrap();

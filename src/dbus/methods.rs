@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use governor::scheduler::Id;
+use governor::text::label;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zbus::Message;
@@ -16,8 +18,6 @@ use super::objects::{
 use super::{BUS, GRANT_INTERFACE, NAME, OBJECT_MANAGER, PROPERTIES, quota};
 use crate::agent::{Acquisition, Agent, Booking, Caller, Denial, Verdict};
 use crate::history::MAX_PAGE;
-use crate::scheduler::Id;
-use crate::text::label;
 
 const MAX_CALL_BYTES: usize = 64 << 10;
 /// This many builds of history count as one more call.

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use governor::feature::Amounts;
+use governor::scheduler::Id;
 use zbus::Message;
 use zbus::zvariant::{ObjectPath, OwnedObjectPath, Value};
 
 use super::{GRANT_INTERFACE, GRANTS_PATH, INTERFACES, NAME, OBJECT_MANAGER, PATH, PROPERTIES};
 use crate::agent::{Change, GrantView, HostView};
-use crate::feature::Amounts;
-use crate::scheduler::Id;
 
 pub(super) type Properties = BTreeMap<&'static str, Value<'static>>;
 

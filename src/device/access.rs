@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use governor::config::Vendor;
+use governor::feature::Needs;
+use governor::text::join;
+
 use super::{ExtraPath, Gpu, Inventory, Node, Unit};
 use crate::cgroup::DeviceNumber;
-use crate::config::Vendor;
-use crate::feature::Needs;
-use crate::text::join;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Access {

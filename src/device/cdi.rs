@@ -4,11 +4,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use governor::config::Vendor;
 use serde::Deserialize;
 
 use super::discover::{common_nodes, is_uuid};
 use super::{Discovery, ExtraPath, Gpu};
-use crate::config::Vendor;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -102,7 +102,7 @@ mod tests {
         let file = directory.path().join("gpu.yaml");
         let example = "kind: nvidia.com/gpu\ndevices:\n- name: GPU-5f3a\n  containerEdits:\n    deviceNodes:\n    - path: /dev/nvidia0\n\
         containerEdits:\n  mounts:\n  - {hostPath: /a, containerPath: /b}\n";
-        crate::fuzz::bytes(&[example.as_bytes()], |text| {
+        governor::fuzz::bytes(&[example.as_bytes()], |text| {
             std::fs::write(&file, text).unwrap();
             let mut found = Discovery::default();
             let is_read = merge(&file, &mut found).is_ok();

@@ -3,8 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use governor::config::Vendor;
+
 use super::{ExtraPath, cdi};
-use crate::config::Vendor;
 
 const CDI_DIRECTORIES: [&str; 2] = ["etc/cdi", "var/run/cdi"];
 

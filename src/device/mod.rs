@@ -11,13 +11,14 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use governor::config::{self, Vendor};
+use governor::feature::Needs;
+
 pub use access::{Access, GrantedNode};
 pub use discover::{Discovery, Gpu};
 pub use handles::open_handles;
 
 use crate::cgroup::DeviceNumber;
-use crate::config::{self, Vendor};
-use crate::feature::Needs;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {

@@ -1,8 +1,9 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use governor::config::Config;
+
 use super::*;
-use crate::config::Config;
 
 const UUID: &str = "GPU-5f3a1c20-77aa-4b0e-9c11-0a1b2c3d4e5f";
 

@@ -1,10 +1,10 @@
 //! Where ssh finds a machine.
 
 use anyhow::{Context, Result, ensure};
+use governor::text::label;
 
 use super::Machine;
 use super::machines::decode_host_key;
-use crate::text::label;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address {

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::io::BufRead;
 
 use anyhow::{Context, Result, ensure};
+use governor::feature::{Amounts, CPU, DISK, MEM, MIB, Offer, split_list};
+use governor::text::{join, label};
 use serde::Deserialize;
-
-use crate::feature::{Amounts, CPU, DISK, MEM, MIB, Offer, split_list};
-use crate::text::{join, label};
 
 const MEMORY: &str = "memory";
 
@@ -184,10 +183,12 @@ mod tests {
 
     #[test]
     fn fuzz_bazel() {
-        crate::fuzz::text(&["resources:gpu:1,test.resources:memory=511.5 kvm"], |list| {
-            crate::fuzz::accepted(needs_and_hints(&[list.to_owned()]))
+        governor::fuzz::text(&["resources:gpu:1,test.resources:memory=511.5 kvm"], |list| {
+            governor::fuzz::accepted(needs_and_hints(&[list.to_owned()]))
         });
         let query = br#"{"rule":{"name":"//a","attribute":[{"name":"tags","stringListValue":["cpu:2"]},{"name":"exec_properties","stringDictValue":[{"key":"resources:a","value":"2"}]}]}}"#;
-        crate::fuzz::bytes(&[query], |query| crate::fuzz::accepted(hints_of_target(query, "//a")));
+        governor::fuzz::bytes(&[query], |query| {
+            governor::fuzz::accepted(hints_of_target(query, "//a"))
+        });
     }
 }

@@ -3,14 +3,14 @@
 use std::cmp::Ordering;
 
 use anyhow::{Result, ensure};
+use governor::config::{Config, MAX_SPEED};
+use governor::feature::{CPU, MAX_WORDS, MEM, is_valid_name, spell_rounded};
+use governor::text::label;
 
 use super::address::Address;
 use super::menu::Totals;
 use super::{Machine, Menu};
 use crate::agent::HostView;
-use crate::config::{Config, MAX_SPEED};
-use crate::feature::{CPU, MAX_WORDS, MEM, is_valid_name, spell_rounded};
-use crate::text::label;
 
 /// Nix and Guix open a lock file for each.
 const MAX_JOBS: u32 = 1024;
@@ -175,7 +175,7 @@ fn share_left(view: &HostView) -> f64 {
 impl Builder {
     /// With one job, if anything is held.
     pub(super) fn of(entry: &str, offer: &str, held: &str) -> Self {
-        use crate::feature::{Needs, Offer};
+        use governor::feature::{Needs, Offer};
         let capacity = Offer::of(offer).counted();
         let mut remaining = capacity.clone();
         remaining.subtract(&Needs::of(held).base.counted());
@@ -260,7 +260,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(256))]
+        #![proptest_config(governor::seeded(256))]
 
         #[test]
         fn jobs_fall_as_memory_is_taken_and_reach_zero_with_it(cores in 1..200u32, memory in 2..64u32, held in 1..64u32) {

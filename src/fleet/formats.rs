@@ -1,7 +1,8 @@
 //! Builders in the words of each dispatcher. Each has a trap, which is named where it is avoided.
 
+use governor::text::join;
+
 use super::{Builder, Machine, own_system};
-use crate::text::join;
 
 /// What a description says of a builder's room.
 #[derive(Clone, Copy, Debug, PartialEq)]

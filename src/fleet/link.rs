@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::StreamExt;
+use governor::text::label;
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::UnixStream;
@@ -16,7 +17,6 @@ use tokio::time::{sleep, timeout};
 use super::address::Address;
 use crate::agent::HostView;
 use crate::dbus::{self, Client};
-use crate::text::label;
 
 const FIRST_ANSWER_PATIENCE: Duration = Duration::from_secs(20);
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);

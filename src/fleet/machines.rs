@@ -8,9 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
-
-use crate::config::MAX_SPEED;
-use crate::text::label;
+use governor::config::MAX_SPEED;
+use governor::text::label;
 
 /// An expanded file has some 10 KiB for each machine.
 const MAX_BYTES: u64 = 32 << 20;
@@ -286,7 +285,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(512))]
+        #![proptest_config(governor::seeded(512))]
 
         #[test]
         fn what_parses_is_written_back_to_the_same(entry in "(([a-c,-]{1,3}|[0-9.]{1,3}|-|.)[ \t]){1,8}") {
@@ -300,7 +299,7 @@ mod tests {
     fn fuzz_machines() {
         let example =
             "one ; ssh-ng://me@[::1]:22?ssh-key=/k a,x /k 4 1.5 kvm,mem:32 big YSBi # c\r\n";
-        crate::fuzz::text(&[example], |text| {
+        governor::fuzz::text(&[example], |text| {
             // An include would read whatever file the mutation names.
             if text
                 .split([';', '\n', '\r'])
@@ -314,7 +313,7 @@ mod tests {
             for machine in machines.iter().flatten() {
                 assert_eq!(&Machine::parse(&machine.to_string()).unwrap(), machine);
             }
-            crate::fuzz::accepted(machines)
+            governor::fuzz::accepted(machines)
         });
     }
 }

@@ -1,11 +1,10 @@
 //! What may be asked of a machine, and every spelling of that, since Nix and Guix match literally.
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
-
-use crate::feature::{
+use governor::feature::{
     CPU, DISK, Feature, GIB, KVM, MAX_WORDS, MEM, Needs, Offer, is_valid_name, split_list,
 };
+use serde::{Deserialize, Serialize};
 
 const MAX_GROUPS: usize = 16;
 const MAX_SPELLINGS: u64 = 100_000;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
+use governor::text::{join, label};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -17,7 +18,6 @@ use super::{Builder, Machine, Transport};
 use crate::agent::{Booking, Verdict};
 use crate::dbus::{Client, Refusal};
 use crate::host::lock;
-use crate::text::{join, label};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LAST_RETRY: Duration = Duration::from_secs(15);

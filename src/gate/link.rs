@@ -8,6 +8,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use governor::config::WhenStopped;
 use rustix::process::{Signal, WaitId, WaitIdOptions};
 use tokio::io::AsyncBufReadExt;
 use tracing::warn;
@@ -15,7 +16,6 @@ use tracing::warn;
 use super::protocol::{self, Command, Greeting, LONGEST_RING};
 use super::{Directory, Entrance, GRANT_FILE, GRANTS, Helper, JOBS, JOBSERVER, Report};
 use crate::cgroup::Tree;
-use crate::config::WhenStopped;
 use crate::host::{self, AtPath, Process};
 
 /// A gate that is silent for this long is killed, and so replaced.

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use governor::config::WhenStopped;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Tree;
-use crate::config::WhenStopped;
 use crate::device::GrantedNode;
 
 /// An agent replaces a running gate that has another. It must also change with the layout of the

@@ -7,12 +7,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use governor::scheduler::{Outcome, SAMPLES_USED, Sample};
+use governor::text::label;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params};
 
 use super::entry::CLIENT;
 use super::{Entry, MAX_ENTRIES};
-use crate::scheduler::{Outcome, SAMPLES_USED, Sample};
-use crate::text::label;
 
 const VERSION: i64 = 1;
 /// "BGOV"

@@ -1,8 +1,7 @@
 //! One finished build. `Page` is a public JSON format.
 
+use governor::scheduler::Sample;
 use serde::{Deserialize, Serialize};
-
-use crate::scheduler::Sample;
 
 pub(super) const FORMAT: u32 = 1;
 

@@ -16,13 +16,13 @@ use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use governor::scheduler::Sample;
 use tokio::sync::oneshot;
 
 pub use entry::{Entry, Key, Page, Point};
 pub use package::{package_of, pattern_for};
 
 use crate::host::lock;
-use crate::scheduler::Sample;
 use keeper::{Keeper, Order};
 use recent::Recent;
 

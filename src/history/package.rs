@@ -67,7 +67,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(512))]
+        #![proptest_config(governor::seeded(512))]
 
         #[test]
         fn a_new_version_is_the_same_package(stem in "[a-zé*]{1,5}(-[a-u]{1,3})?", old in "[0-9][0-9.]{0,4}", new in "[0-9][0-9.]{0,4}", rest in "(-[a-z]{1,4})?") {
@@ -84,7 +84,7 @@ mod tests {
 
     #[test]
     fn fuzz_names() {
-        crate::fuzz::text(&["linux-v6.1.0-rc1-modules.tar.bz2"], |name| {
+        governor::fuzz::text(&["linux-v6.1.0-rc1-modules.tar.bz2"], |name| {
             assert!(
                 package_of(name).len() <= name.len() && pattern_for(name).matches('*').count() <= 1
             );

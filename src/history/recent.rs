@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use governor::scheduler::{SAMPLES_USED, Sample};
+
 use super::{Entry, Key, MAX_ENTRIES};
-use crate::scheduler::{SAMPLES_USED, Sample};
 
 #[derive(Default)]
 pub(super) struct Recent {

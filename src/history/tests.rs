@@ -1,11 +1,11 @@
 use std::fs;
 use std::path::Path;
 
+use governor::scheduler::Outcome;
 use rusqlite::Connection;
 
 use super::database::Database;
 use super::*;
-use crate::scheduler::Outcome;
 
 fn entry(package: &str, peak_bytes: u64) -> Entry {
     Entry {

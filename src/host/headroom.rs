@@ -3,9 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
+use governor::feature::MIB;
 use procfs::{Current, CurrentSI, KernelStats, Meminfo};
-
-use crate::feature::MIB;
 
 const ZFS_STATISTICS: &str = "/proc/spl/kstat/zfs/arcstats";
 const MOST_KEPT_BACK: u64 = 256 * MIB;
@@ -63,7 +62,7 @@ mod tests {
 
     #[test]
     fn fuzz_statistics() {
-        crate::fuzz::text(&["c_min 4 100\nsize 4 900\n"], |statistics| {
+        governor::fuzz::text(&["c_min 4 100\nsize 4 900\n"], |statistics| {
             let bytes = super::zfs_cache(statistics);
             assert!(bytes == 0 || statistics.contains("size"));
             bytes > 0

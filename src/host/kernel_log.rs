@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::text::label;
+use governor::text::label;
 
 const REMEMBERED_KILLS: usize = 64;
 
@@ -68,10 +68,10 @@ mod tests {
 
     #[test]
     fn fuzz_kills() {
-        crate::fuzz::text(
+        governor::fuzz::text(
             &["6;oom-kill:a,task_memcg=/b/7,task=cc1plus,pid=412,uid=999\n"],
             |record| {
-                parse_kill(record).inspect(|(_, name)| crate::fuzz::assert_plain(name)).is_some()
+                parse_kill(record).inspect(|(_, name)| governor::fuzz::assert_plain(name)).is_some()
             },
         );
     }

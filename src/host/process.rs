@@ -225,7 +225,7 @@ mod tests {
 
     #[test]
     fn fuzz_status() {
-        crate::fuzz::text(&["Name:\tUid: 0 0 0 0\nUid:\t7\t8\t9\t7\nNSpid:\t40\t1\n"], |text| {
+        governor::fuzz::text(&["Name:\tUid: 0 0 0 0\nUid:\t7\t8\t9\t7\nNSpid:\t40\t1\n"], |text| {
             let status = Status::parse(text);
             assert!(status.is_none() || text.lines().any(|line| line.starts_with("Uid:")));
             status.is_some()

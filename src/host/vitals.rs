@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use governor::feature::MIB;
 use procfs::{CpuPressure, Current, IoPressure, MemoryPressure};
-
-use crate::feature::MIB;
 
 const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
 

@@ -123,7 +123,7 @@ mod tests {
     #[test]
     fn fuzz_token() {
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        crate::fuzz::bytes(&[b"8d2f6c1be0a94477\r\n"], |line| {
+        governor::fuzz::bytes(&[b"8d2f6c1be0a94477\r\n"], |line| {
             let mut stream: Box<dyn Stream> = Box::new(io::Cursor::new(line.to_vec()));
             let token = runtime.block_on(read_token(&mut stream));
             assert!(

@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn fuzz_flags() {
-        crate::fuzz::text(&["ks -j 8 --jobserver-auth=3,4 -l 5 -- CC=a\\ -j2"], |flags| {
+        governor::fuzz::text(&["ks -j 8 --jobserver-auth=3,4 -l 5 -- CC=a\\ -j2"], |flags| {
             let merged = merge(flags, "--jobs=NEW");
             let options = merged.split(' ').take_while(|word| *word != "--");
             let ours: Vec<&str> =

@@ -131,7 +131,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(200))]
+        #![proptest_config(governor::seeded(200))]
 
         #[test]
         fn the_pool_is_whole_whatever_clients_did(steps in prop::collection::vec(step(), 0..60)) {

@@ -7,12 +7,12 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use governor::text::label;
 use rustix::fs::{Mode, OFlags};
 use serde::Deserialize;
 
 use super::properties;
 use crate::host::Process;
-use crate::text::label;
 
 const FEATURES: &str = "requiredSystemFeatures";
 const MAX_ATTRIBUTES_BYTES: u64 = 64 << 20;
@@ -201,18 +201,21 @@ mod tests {
         std::fs::write(directory.path().join("list"), "mem:1").unwrap();
         let example = b"requiredSystemFeatures=mem:1\0NIX_BUILD_CORES=16\0requiredSystemFeaturesPath=/b/list\0\
         guix properties=((a #\\( #{x )}# \"\\\"\") (buildgovernor . \"mem=4\"))\0";
-        crate::fuzz::bytes(&[example], |environment| {
+        governor::fuzz::bytes(&[example], |environment| {
             if let Some((offset, patch)) = cores_patch(environment, 2) {
                 assert!(
                     !environment[offset..offset + patch.len()].contains(&0),
                     "it stays in its variable"
                 );
             }
-            crate::fuzz::accepted(Declaration::from_environment(environment, directory.path()))
+            governor::fuzz::accepted(Declaration::from_environment(environment, directory.path()))
         });
-        crate::fuzz::bytes(&[br#"{"a":[{}],"requiredSystemFeatures":["mem:2"]}"#], |attributes| {
-            std::fs::write(directory.path().join("a"), attributes).unwrap();
-            crate::fuzz::accepted(lists("NIX_ATTRS_JSON_FILE=a|", directory.path()))
-        });
+        governor::fuzz::bytes(
+            &[br#"{"a":[{}],"requiredSystemFeatures":["mem:2"]}"#],
+            |attributes| {
+                std::fs::write(directory.path().join("a"), attributes).unwrap();
+                governor::fuzz::accepted(lists("NIX_ATTRS_JSON_FILE=a|", directory.path()))
+            },
+        );
     }
 }

@@ -117,8 +117,8 @@ mod tests {
     #[test]
     fn fuzz_mounts() {
         let example = "9 8 0:1 /nix/store/0a-b-1.drv.chroot/root /nix/store/0a-b-1.drv.chroot/root rw shared:1 - ext4 /dev/a rw";
-        crate::fuzz::text(&[example], |mounts| {
-            derivation_among(mounts).inspect(|name| crate::fuzz::assert_plain(name)).is_some()
+        governor::fuzz::text(&[example], |mounts| {
+            derivation_among(mounts).inspect(|name| governor::fuzz::assert_plain(name)).is_some()
         });
     }
 }

@@ -98,7 +98,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(512))]
+        #![proptest_config(governor::seeded(512))]
 
         #[test]
         fn nothing_is_found_in_noise(noise in r##"[()"#\\{}. aé]{0,40}"##) {

@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use governor::config::Config;
+use governor::feature::Needs;
+use governor::scheduler::Id;
 use rustix::process::Signal;
 
 use crate::agent::Source;
@@ -12,11 +15,8 @@ use crate::agent::build::Record;
 use crate::agent::daemon_limits::return_to_daemon;
 use crate::agent::explain::REMINDER;
 use crate::cgroup::{Place, Remainder, Tree};
-use crate::config::Config;
-use crate::feature::Needs;
 use crate::host::{self, Process};
 use crate::sandbox::{Daemon, Declaration, Log, Requester};
-use crate::scheduler::Id;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Wait {

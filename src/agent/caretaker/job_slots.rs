@@ -3,11 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use governor::scheduler::Id;
+
 use super::held::Held;
 use crate::agent::Source;
 use crate::host::{self, Process};
 use crate::sandbox::is_first_of_its_namespace;
-use crate::scheduler::Id;
 
 /// Of both daemons.
 const DEFAULT_JOBS: u64 = 1;

@@ -15,6 +15,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use governor::config::{Config, WhenStopped};
+use governor::scheduler::Id;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tracing::warn;
 
@@ -23,11 +25,9 @@ use super::sandboxes::{hold_at_exec, record_of};
 use super::store::Store;
 use super::{Paths, guix_daemons, nix_settings, settings};
 use crate::cgroup::Tree;
-use crate::config::{Config, WhenStopped};
 use crate::gate::{Gate, Helper, Report};
 use crate::host::{self, Process};
 use crate::sandbox;
-use crate::scheduler::Id;
 use held::{Held, Wait};
 use job_slots::JobSlots;
 

@@ -5,16 +5,16 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use governor::feature::is_valid_name;
+use governor::text::label;
 
 use super::arguments::{Export, Login};
 use crate::cli::daemons::NixSettings;
 use crate::cli::locate;
-use crate::feature::is_valid_name;
 use crate::fleet::formats::{self, Room};
 use crate::fleet::machines::Reader;
 use crate::fleet::{Builder, Machine, Menu, bazel};
 use crate::host::{self, AtPath};
-use crate::text::label;
 
 const HOST_KEY: &str = "/etc/ssh/ssh_host_ed25519_key.pub";
 

@@ -10,6 +10,8 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
+use governor::feature::{Needs, spell_rounded, split_list};
+use governor::text::{join, label};
 use tracing::Level;
 
 pub use export::export;
@@ -18,11 +20,9 @@ use super::arguments::Run;
 use super::status::table;
 use super::{NO_CAPACITY, complain, daemon, locate, logging, run};
 use crate::agent::{BUILD_HOOK, Booking};
-use crate::feature::{Needs, spell_rounded, split_list};
 use crate::fleet::machines::Reader;
 use crate::fleet::{self, Builder, Pick, Roster, Transport, bazel, hook};
 use crate::host::AtPath;
-use crate::text::{join, label};
 use arguments::{BazelTest, BuildHook, Fleet, FleetAction};
 
 const JSON_FORMAT: u32 = 1;

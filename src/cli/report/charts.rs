@@ -1,10 +1,11 @@
 //! Drawing in SVG. Every chart has the same time axis.
 
+use governor::text::{briefly, join, size};
+
 use super::escape;
 use super::series::{COLUMNS, Span};
 use crate::cli::history::timestamp;
 use crate::history::Entry;
-use crate::text::{briefly, join, size};
 
 const LEFT: f64 = 56.0;
 const WIDTH: f64 = 900.0;

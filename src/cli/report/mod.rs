@@ -7,13 +7,13 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use governor::scheduler::Outcome;
+use governor::text::{briefly, join, size};
 
 use super::history::{finished_within, timestamp};
 use super::{arguments, complain};
 use crate::history::Entry;
 use crate::host::AtPath;
-use crate::scheduler::Outcome;
-use crate::text::{briefly, join, size};
 use series::{Series, Span};
 
 const FILE_FOR_A_TERMINAL: &str = "buildgovernor-report.html";
@@ -145,10 +145,10 @@ mod tests {
 
     use super::*;
     use crate::history::Point;
-    use crate::scheduler::Sample;
+    use governor::scheduler::Sample;
 
     proptest! {
-        #![proptest_config(crate::seeded(32))]
+        #![proptest_config(governor::seeded(32))]
 
         #[test]
         fn any_history_draws_and_its_names_stay_text(numbers in prop::collection::vec(prop::array::uniform5(prop_oneof![0..3u64, 0..100_000u64, 0..1u64 << 63]), 0..6)) {

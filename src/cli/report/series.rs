@@ -1,6 +1,7 @@
 //! Adding builds up over time. Each column has the mean over its slice.
 
-use crate::feature::MIB;
+use governor::feature::MIB;
+
 use crate::history::{Entry, Point};
 
 pub const COLUMNS: usize = 300;
@@ -91,7 +92,7 @@ impl Series {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::scheduler::Sample;
+    use governor::scheduler::Sample;
 
     #[test]
     fn builds_that_overlap_add_up() {

@@ -146,7 +146,7 @@ mod tests {
     fn fuzz_environment() {
         let example = "PATH=/bin\nPATH = \"/opt/bin:/bin\"\n# PATH=/old\nDISTCCD_PATH=/other\n";
         assert_eq!(value_of("PATH", example), Some("/opt/bin:/bin"));
-        crate::fuzz::text(&[example], |text| {
+        governor::fuzz::text(&[example], |text| {
             value_of("PATH", text).inspect(|value| assert!(!value.contains('\n'))).is_some()
         });
     }

@@ -120,6 +120,6 @@ mod tests {
     fn fuzz_job_slots() {
         let examples = ["guix-daemon -M2 --max-jobs 24 ;", "guix-daemon --max-jobs 2 -M24"];
         assert_eq!(examples.map(stated_job_slots), [Some(24); 2]);
-        crate::fuzz::text(&examples, |command| stated_job_slots(command).is_some());
+        governor::fuzz::text(&examples, |command| stated_job_slots(command).is_some());
     }
 }

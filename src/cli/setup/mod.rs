@@ -10,14 +10,13 @@ mod store;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use governor::feature::CPU;
 
 use super::arguments::Setup;
 use super::daemons::NixSettings;
 use super::{complain, generate};
 use crate::agent::{self, Paths};
-use crate::config::Config;
 use crate::dbus::{self, Client};
-use crate::feature::CPU;
 use crate::host::{self, AtPath};
 use installer::{Installer, unit_property};
 
@@ -54,7 +53,7 @@ pub async fn setup(arguments: &Setup) -> Result<()> {
 
 async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     // Whatever can stop us is looked at before anything is changed.
-    let config = Config::load(None)?;
+    let config = crate::config_file::load(None)?;
     let nix = NixSettings::read();
     if let Some(problem) = nix.as_ref().and_then(NixSettings::sandbox_problem) {
         bail!("{problem}, and run setup again; nothing was changed");
@@ -119,8 +118,8 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     ];
     print_line!(
         "governing {}, with {}",
-        crate::text::join(governed.into_iter().flatten(), ", "),
-        crate::text::join(status.host.capacity.words(), ",")
+        governor::text::join(governed.into_iter().flatten(), ", "),
+        governor::text::join(status.host.capacity.words(), ",")
     );
     Ok(())
 }

@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     fn fuzz_nix_conf() {
-        crate::fuzz::text(&["a = b\nmax-jobs = 4 # few\n"], |text| {
+        governor::fuzz::text(&["a = b\nmax-jobs = 4 # few\n"], |text| {
             stated_job_slots(text).inspect(|value| assert!(!value.contains(['#', '\n']))).is_some()
         });
     }

@@ -1,5 +1,7 @@
 //! What `top` draws.
 
+use governor::feature::{CPU, DISK, MEM};
+use governor::text::{briefly, ordinal, size};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Color, Stylize};
@@ -8,8 +10,6 @@ use ratatui::widgets::{Paragraph, Row, Table, TableState, Wrap};
 
 use crate::agent::{GrantView, State, Status};
 use crate::cli::status::summary;
-use crate::feature::{CPU, DISK, MEM};
-use crate::text::{briefly, ordinal, size};
 
 const MOST_METERS: usize = 6;
 const METER_NAME: usize = 8;

@@ -147,7 +147,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(128))]
+        #![proptest_config(governor::seeded(128))]
 
         #[test]
         fn one_round_of_questions_gives_waiters_half_the_slots(slots in 1..40u32, line in 0..30u32) {

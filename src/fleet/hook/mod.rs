@@ -14,11 +14,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use governor::text::{join, label};
 
 use super::Machine;
 use super::control::{self, Answer, Question};
 use super::machines::Reader;
-use crate::text::{join, label};
 use local::Local;
 use next::{Next, Reply};
 use wire::{Attempt, Settings};

@@ -121,7 +121,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded(256))]
+        #![proptest_config(governor::seeded(256))]
 
         #[test]
         fn what_is_passed_on_reads_back(builders: String, system: String, features: Vec<String>, has_local_slot: bool) {
@@ -150,7 +150,7 @@ mod tests {
             ..Attempt::default()
         };
         let example = [Settings::default().encode_with_builders("a"), attempt.encode()].concat();
-        crate::fuzz::bytes(&[&example], |mut input| {
+        governor::fuzz::bytes(&[&example], |mut input| {
             let read = Settings::read(&mut input).and_then(|_| Attempt::read(&mut input));
             if let Ok(Some(attempt)) = &read {
                 assert_eq!(
@@ -159,7 +159,7 @@ mod tests {
                 );
                 attempt.hash_and_name();
             }
-            crate::fuzz::accepted(read)
+            governor::fuzz::accepted(read)
         });
     }
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use governor::config::WhenStopped;
 use tokio::process::Child;
 use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::state::{Agent, Shared};
-use crate::config::WhenStopped;
 use crate::gate::Helper;
 use crate::gate::protocol::{GRACE, LONGEST_RING, Report};
 use crate::host::Process;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 
+use governor::config::WhenStopped;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -11,7 +12,6 @@ use super::doorbell::Doorbell;
 use super::entries::Listing;
 use super::groups::Visits;
 use crate::cgroup::Tree;
-use crate::config::WhenStopped;
 use crate::gate::protocol::{Command, Report};
 use crate::host::lock;
 

@@ -166,7 +166,7 @@ mod tests {
 
     #[test]
     fn fuzz_registers() {
-        crate::fuzz::text(&["16 0x3 0x5401 0x7ffc 0x0"], |registers| {
+        governor::fuzz::text(&["16 0x3 0x5401 0x7ffc 0x0"], |registers| {
             let argument = third_argument(registers, 0x5401);
             assert!(argument.is_none() || registers.contains("5401"));
             argument.is_some()

@@ -16,12 +16,12 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use governor::config::WhenStopped;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Child;
 use tracing::warn;
 
 use super::state::{Shared, State};
-use crate::config::WhenStopped;
 use crate::gate::Helper;
 pub use duty::stand_in;
 

@@ -119,7 +119,7 @@ mod tests {
     #[test]
     fn fuzz_requests() {
         let examples = [request(LOOKUP, ROOT, b"full\0"), request(STATFS, ROOT, &[])];
-        crate::fuzz::bytes(&examples.each_ref().map(Vec::as_slice), |input| {
+        governor::fuzz::bytes(&examples.each_ref().map(Vec::as_slice), |input| {
             let reply = Question::parse(input).map(|question| question.reply());
             reply.inspect(|reply| assert_eq!(reply[8..16], input[8..16])).is_some()
         });

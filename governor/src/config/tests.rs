@@ -2,7 +2,7 @@ use std::path::Path;
 
 use super::*;
 
-const EXAMPLE: &str = include_str!("../../examples/config.toml");
+const EXAMPLE: &str = include_str!("../../../examples/config.toml");
 
 fn parse(text: impl AsRef<[u8]>) -> Result<Config, String> {
     Config::parse(Path::new("c.toml"), text.as_ref()).map_err(|error| error.to_string())
@@ -70,12 +70,6 @@ fn a_mistake_gets_its_line_and_its_fix() {
 }
 
 #[test]
-fn an_endless_file_is_refused() {
-    let error = Config::load(Some(Path::new("/dev/zero"))).unwrap_err();
-    assert!(error.to_string().contains("limit of 1 MiB"), "{error}");
-}
-
-#[test]
 fn the_host_fills_in_what_the_file_omits() {
     let offer = |text, memory| parse(text).unwrap().offer(8, memory).to_string();
     assert_eq!(offer("", 64 * GIB), "cpu:8,mem:60");
@@ -97,17 +91,20 @@ fn rules_win_resource_by_resource() {
 fn fuzz_configuration() {
     let rest = "groups = 'a b'\nmemory_reserve = '1G'\nmax_tasks = 9\nmetrics_listen = 9750\nhistory = '/a'\n\
         [health]\nspeed = 1.5\nminimum_free_disk = '1'\n[devices.gpu]\ndiscover = ['amd']\n[[rule]]\nname = '*'\npriority = 1";
-    crate::fuzz::bytes(&[include_bytes!("../../examples/config.toml"), rest.as_bytes()], |bytes| {
-        let config = Config::parse(std::path::Path::new("c"), bytes);
-        if let Ok(config) = &config {
-            config
-                .hopeless_rules(&config.offer(2, 1 << 30))
-                .iter()
-                .for_each(|it| crate::fuzz::assert_plain(it));
-            config.apply_rules("chromium-1", &Default::default());
-        }
-        crate::fuzz::accepted(config)
-    });
+    crate::fuzz::bytes(
+        &[include_bytes!("../../../examples/config.toml"), rest.as_bytes()],
+        |bytes| {
+            let config = Config::parse(std::path::Path::new("c"), bytes);
+            if let Ok(config) = &config {
+                config
+                    .hopeless_rules(&config.offer(2, 1 << 30))
+                    .iter()
+                    .for_each(|it| crate::fuzz::assert_plain(it));
+                config.apply_rules("chromium-1", &Default::default());
+            }
+            crate::fuzz::accepted(config)
+        },
+    );
 }
 
 #[test]

@@ -152,7 +152,7 @@ impl fmt::Display for Needs {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 impl Needs {
     pub fn of(list: &str) -> Self {
         Self::parse(&[list], &["test".to_owned(), "bench".to_owned()]).unwrap()

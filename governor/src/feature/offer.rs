@@ -111,7 +111,7 @@ impl fmt::Display for Offer {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 impl Offer {
     pub fn of(list: &str) -> Self {
         Self(Needs::of(list).features().map(|feature| (feature.name, feature.amount)).collect())

@@ -1,22 +1,23 @@
-//! Getting the file's text, and pointing at places in it.
+//! The file's text, and errors that point at places in it.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::{Config, DEFAULT_PATH, file};
+use super::{Config, file};
 use crate::text::{label, steers_display};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
-
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub struct ConfigError {
     path: PathBuf,
     line: Option<usize>,
     message: String,
+}
+
+impl ConfigError {
+    pub fn of_whole_file(path: &Path, message: String) -> Self {
+        Self { path: path.to_owned(), line: None, message }
+    }
 }
 
 impl fmt::Display for ConfigError {
@@ -69,26 +70,6 @@ fn line_at(bytes: &[u8], offset: usize) -> usize {
 }
 
 impl Config {
-    /// A named file must exist. Without a name, the default file is read if there is one.
-    pub fn load(named: Option<&Path>) -> Result<Self, ConfigError> {
-        Self::load_with_text(named).map(|(config, _)| config)
-    }
-
-    pub fn load_with_text(named: Option<&Path>) -> Result<(Self, String), ConfigError> {
-        let path = named.unwrap_or(Path::new(DEFAULT_PATH));
-        match read_bounded(path) {
-            Ok(bytes) => Ok((Self::parse(path, &bytes)?, String::from_utf8_lossy(&bytes).into())),
-            Err(error) if named.is_none() && error.kind() == io::ErrorKind::NotFound => {
-                Ok((Self::default(), String::new()))
-            }
-            Err(error) => Err(ConfigError {
-                path: path.to_owned(),
-                line: None,
-                message: format!("cannot read it: {error}"),
-            }),
-        }
-    }
-
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, ConfigError> {
         let fail = |offset: usize, message: &str| ConfigError {
             path: path.to_owned(),
@@ -103,16 +84,4 @@ impl Config {
         })?;
         file::parse(&Source { path, text: text.trim_start_matches('\u{feff}') })
     }
-}
-
-fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    // Opening does not wait, so a FIFO that nobody writes to cannot hang a reload.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
-    let mut bytes: Vec<u8> = Vec::new();
-    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other("it is larger than the limit of 1 MiB"));
-    }
-    Ok(bytes)
 }

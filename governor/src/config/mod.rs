@@ -10,7 +10,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -141,12 +141,6 @@ impl Config {
     pub fn priority(&self, name: &str, declared: &Needs) -> i32 {
         let mut matching = self.rules.iter().filter(|rule| rule.matches(name, declared));
         matching.find_map(|rule| rule.priority).unwrap_or(0)
-    }
-
-    /// Where `disk` is measured. Recent versions of Nix no longer build in /tmp.
-    pub fn build_directory(&self) -> &Path {
-        let of_nix = Some(Path::new("/nix/var/nix/builds")).filter(|directory| directory.is_dir());
-        self.build_directory.as_deref().or(of_nix).unwrap_or(Path::new("/tmp"))
     }
 
     /// One sentence for each rule whose builds `offer` would always refuse.
