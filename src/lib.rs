@@ -14,6 +14,7 @@ mod gate;
 mod history;
 mod host;
 mod jobserver;
+mod metrics;
 mod rate;
 mod sandbox;
 

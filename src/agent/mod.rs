@@ -25,7 +25,6 @@ mod learning;
 mod lease;
 mod lookout;
 mod meter;
-mod metrics;
 mod nesting;
 mod nix_settings;
 mod offer;
@@ -114,7 +113,7 @@ pub struct Agent {
     load: f64,
     gate_lost: bool,
     reading: health::Reading,
-    exporter: metrics::Exporter,
+    exporter: Option<offer::Exporter>,
     handle: Handle,
     jobs: UnboundedReceiver<Job>,
 }
@@ -154,7 +153,7 @@ impl Agent {
             subscribers: subscribers::Subscribers::default(),
             gate_lost: false,
             reading: health::Reading::take(),
-            exporter: metrics::Exporter::default(),
+            exporter: None,
             handle,
             jobs,
         };
@@ -178,6 +177,9 @@ impl Agent {
         let (mut last_tick, mut last_nudge) = (host::now(), host::now());
         loop {
             self.announce_changes();
+            if let Some(status) = self.exporter.as_ref().map(|exporter| exporter.1.clone()) {
+                status.send_replace(self.status());
+            }
             let interval = if self.builds.is_empty() { IDLE_TICK } else { BUSY_TICK };
             let overrides_left = (self.store.host().overrides.next_expiry())
                 .map(|end| end.saturating_sub(host::uptime()));

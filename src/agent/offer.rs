@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use governor::config::Config;
 use governor::feature::{DISK, GIB, Offer};
 use governor::scheduler::{Capacity, Event, Id};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
@@ -51,7 +52,22 @@ impl Resources {
     }
 }
 
+pub(super) type Exporter = (std::net::SocketAddr, watch::Sender<super::Status>, JoinSet<()>);
+
 impl Agent {
+    /// Builds matter more than their metrics, so a failure is only a warning.
+    pub(super) fn export_metrics(&mut self) {
+        let wanted = self.settings.config.metrics_listen;
+        self.exporter.take_if(|it| Some(it.0) != wanted || it.1.is_closed());
+        let (Some(address), None) = (wanted, &self.exporter) else { return };
+        let ((sender, status), mut task) = (watch::channel(self.status()), JoinSet::new());
+        task.spawn(async move {
+            let Err(error) = crate::metrics::serve(address, move || status.borrow().clone()).await;
+            warn!("cannot serve metrics on {address}; change `metrics_listen`: {error}");
+        });
+        self.exporter = Some((address, sender, task));
+    }
+
     /// A configuration that is refused leaves the old one in force.
     pub fn reload(&mut self) {
         let (earlier, before) =

@@ -26,26 +26,3 @@ fn the_example_daemon_follows_capacity() {
     let log = under_agent(&format!("features = 'cpu:4 mem:8'\n{ALWAYS_WELL}"), &script).stdout;
     assert_eq!(log, "room for 4\nroom for 3\nroom for 4\nroom for 0\n");
 }
-
-#[test]
-#[ignore = "needs promtool and curl; scripts/test-peers runs it"]
-fn promtool_accepts_the_metrics() {
-    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let config = format!(
-        "features = 'cpu:4 mem:8'\nmetrics_listen = {port}\n[devices.card]\nunits = [['/absent']]"
-    );
-    let script = format!(
-        "buildgovernor run --name 'a\"b' --need mem:1 -- \
-            curl --silent --fail --noproxy '*' --output metrics http://127.0.0.1:{port}/metrics
-        promtool check metrics <metrics; cat metrics"
-    );
-    let metrics = under_agent(&config, &script).stdout;
-    for sample in [
-        "buildgovernor_capacity{resource=\"cpu\"} 4",
-        "buildgovernor_remaining_bytes{resource=\"mem\"} 7516192768",
-        "buildgovernor_requests{source=\"client\",state=\"granted\"} 1",
-        "buildgovernor_unit_state{resource=\"card\",unit=\"0\",state=\"missing\"} 1",
-    ] {
-        assert!(metrics.lines().any(|line| line == sample), "{sample}");
-    }
-}

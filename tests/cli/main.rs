@@ -9,6 +9,7 @@ mod health;
 mod history;
 mod jobs;
 mod manual;
+mod metrics;
 mod run;
 
 use std::process::{Command, Stdio};
