@@ -160,7 +160,6 @@ impl Agent {
         agent.join_gate()?;
         agent.listen_for_build_control().context("cannot listen for build control")?;
         agent.recover();
-        agent.watch_configuration();
         agent.export_metrics();
         info!("offering {}", agent.scheduler.offered().offer);
         agent.unenforced().iter().for_each(|sentence| warn!("{sentence}"));

@@ -12,6 +12,7 @@ use tracing::{error, info, warn};
 
 use super::Agent;
 use crate::cgroup::Cgroup;
+use crate::config_file::{ConfigWatch, Loaded};
 use crate::device::{Discovery, Inventory};
 use crate::host::{self, PathWatch};
 
@@ -69,10 +70,10 @@ impl Agent {
     }
 
     /// A configuration that is refused leaves the old one in force.
-    pub fn reload(&mut self) {
+    fn reload(&mut self, loaded: Loaded) {
         let (earlier, before) =
             (self.settings.config.clone(), self.scheduler.offered().offer.clone());
-        if let Err(refusal) = self.settings.read_config() {
+        if let Err(refusal) = self.settings.take_config(loaded) {
             self.settings.refusal = Some(refusal);
             self.settings.problem().inspect(|problem| error!("{problem}"));
             return;
@@ -96,15 +97,14 @@ impl Agent {
         info!("reloaded the configuration: offering {offer}{hint}");
     }
 
-    pub(super) fn watch_configuration(&self) {
-        let path: PathBuf = self.settings.config_file();
-        // A file that has gone is most likely about to come back. SIGHUP falls back to the defaults.
-        let watching = self.on_change(vec![path.clone()], move |agent| {
-            if path.is_file() {
-                agent.reload();
+    pub fn watch_configuration(&self, mut watch: ConfigWatch) {
+        let handle = self.handle();
+        tokio::spawn(async move {
+            loop {
+                let loaded = watch.next().await;
+                handle.post(|agent| agent.reload(loaded));
             }
         });
-        tokio::spawn(watching);
     }
 
     pub(super) fn refresh_offer(&mut self) {

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{Mode, Paths, paths};
+use crate::config_file::{ConfigWatch, Loaded};
 use crate::host::durable;
 
 const COPY_VERSION: u32 = 1;
@@ -57,19 +58,19 @@ impl Settings {
     }
 
     /// Fails only if the file is bad and has never been good.
-    pub fn standing(
+    pub async fn standing(
         config_path: Option<PathBuf>,
         users: ExtraUsers,
         paths: Paths,
+        watch: &mut ConfigWatch,
     ) -> Result<Self, ConfigError> {
         let mut settings = Self::new(Config::default(), config_path, users, paths, Mode::Standing);
-        if let Err(refusal) = settings.read_config() {
-            let mut copies = copy_files(&settings.paths).filter_map(|file| ConfigCopy::read(&file));
-            let copy = copies.find(|copy| copy.path == settings.config_file());
-            let Some(good) = copy.and_then(|copy| Some((copy.parse()?, copy.text))) else {
-                return Err(refusal);
-            };
-            (settings.config, settings.config_text) = good;
+        let mut copies = copy_files(&settings.paths).filter_map(|file| ConfigCopy::read(&file));
+        let copy = copies.find(|copy| copy.path == settings.config_file());
+        let good = copy.and_then(|copy| Some((copy.parse()?, copy.text)));
+        let first = watch.first(good.as_ref().map(|(_, text)| text.as_str())).await;
+        if let Err(refusal) = settings.take_config(first) {
+            (settings.config, settings.config_text) = good.ok_or(refusal.clone())?;
             settings.refusal = Some(refusal);
         }
         Ok(settings)
@@ -81,9 +82,8 @@ impl Settings {
     }
 
     /// Puts the file in force, if it is good.
-    pub(super) fn read_config(&mut self) -> Result<(), ConfigError> {
-        (self.config, self.config_text) =
-            crate::config_file::load_with_text(self.config_path.as_deref())?;
+    pub(super) fn take_config(&mut self, loaded: Loaded) -> Result<(), ConfigError> {
+        (self.config, self.config_text) = loaded?;
         self.refusal = None;
         Ok(())
     }

@@ -16,6 +16,7 @@ use super::child::Child;
 use super::daemons::NixSettings;
 use super::{block_on, logging};
 use crate::agent::{self, Agent, ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
+use crate::config_file::ConfigWatch;
 use crate::dbus;
 use crate::host::{self, AtPath};
 
@@ -32,8 +33,11 @@ pub fn start(arguments: Daemon) -> Result<ExitCode> {
     let paths = Paths::own().context(
         "a user's agent needs XDG_RUNTIME_DIR; set it, or start a private one with `daemon -- CMD`",
     )?;
-    let settings = Settings::standing(config_path, users, paths)?;
-    block_on(stand(settings, pid_file.as_deref())).map(|()| ExitCode::SUCCESS)
+    block_on(async {
+        let mut watch = ConfigWatch::new(config_path.clone())?;
+        let settings = Settings::standing(config_path, users, paths, &mut watch).await?;
+        stand(settings, watch, pid_file.as_deref()).await.map(|()| ExitCode::SUCCESS)
+    })
 }
 
 pub fn take_care(directory: PathBuf) -> Result<()> {
@@ -51,12 +55,12 @@ pub fn raise_descriptor_limit() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-async fn stand(settings: Settings, pid_file: Option<&Path>) -> Result<()> {
+async fn stand(settings: Settings, watch: ConfigWatch, pid_file: Option<&Path>) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut hang_up = signal(SignalKind::hangup())?;
     let socket = settings.paths.socket();
     let mut agent = Agent::start(settings).await?;
+    agent.watch_configuration(watch);
     let handle = agent.handle();
     let serve = async {
         let quotas = dbus::Quotas::default();
@@ -71,10 +75,7 @@ async fn stand(settings: Settings, pid_file: Option<&Path>) -> Result<()> {
             })
             .transpose()?;
         sd_notify::notify(&[NotifyState::Ready]).context("cannot report readiness")?;
-        while hang_up.recv().await.is_some() {
-            handle.post(Agent::reload);
-        }
-        anyhow::Ok(())
+        std::future::pending::<Result<()>>().await
     };
     let until_signalled = async {
         tokio::select! {
@@ -119,8 +120,10 @@ pub fn serve_privately(
     let mode = Mode::Private { gate, command_pid: child.process.pid() };
     raise_descriptor_limit();
     let ending = block_on(async {
+        let watch = ConfigWatch::new(config_path.clone())?;
         let mut agent =
             Agent::start(Settings::new(config, config_path, users, paths, mode)).await?;
+        agent.watch_configuration(watch);
         let handle = agent.handle();
         let serve = async {
             dbus::serve_socket(&socket, handle, dbus::Quotas::default())?;

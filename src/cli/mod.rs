@@ -33,7 +33,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use governor::config::{self, ConfigError};
+use governor::config::ConfigError;
 
 use arguments::Command;
 
@@ -122,7 +122,7 @@ fn complain(line: impl std::fmt::Display) {
 
 fn check_config(file: Option<&Path>) -> Result<()> {
     let config = crate::config_file::load(file)?;
-    let path = file.unwrap_or(Path::new(config::DEFAULT_PATH));
+    let path = crate::config_file::path(file);
     // Whatever the file leaves to the host is taken to be plenty.
     config
         .hopeless_rules(&config.offer(u64::MAX, u64::MAX))

@@ -10,6 +10,7 @@ mod history;
 mod jobs;
 mod manual;
 mod metrics;
+mod reload;
 mod run;
 
 use std::process::{Command, Stdio};
