@@ -1,65 +1,46 @@
-//! The agent's own log, on standard error. Whatever collects it adds the time.
+//! The agent's own log: in the journal if standard error leads there, else on standard error.
 
-use std::fmt;
+use std::fmt::Debug;
 
+use governor::text::steers_display;
+use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
+use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
-use tracing_subscriber::layer::SubscriberExt;
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 const LEVEL_VARIABLE: &str = "BUILDGOVERNOR_LOG";
-
-struct Lines {
-    to_journal: bool,
-}
 
 pub fn start(usual: Level) {
     let level: Level =
         std::env::var(LEVEL_VARIABLE).ok().and_then(|level| level.parse().ok()).unwrap_or(usual);
-    let lines = Lines { to_journal: is_journal() };
-    let output = tracing_subscriber::fmt()
-        .log_internal_errors(false)
-        .event_format(lines)
-        .with_writer(std::io::stderr)
-        .with_max_level(level);
-    let _ = tracing::subscriber::set_global_default(
-        output.finish().with(Targets::new().with_target(env!("CARGO_CRATE_NAME"), level)),
-    );
+    let subscriber = tracing_subscriber::registry()
+        .with(journal().map_or_else(|| PlainLines.boxed(), Layer::boxed))
+        .with(Targets::new().with_target(env!("CARGO_CRATE_NAME"), level));
+    let _ = tracing::subscriber::set_global_default(subscriber);
 }
 
 /// The variable alone is not enough, since a service's children inherit it with any redirection.
-fn is_journal() -> bool {
-    let stream = rustix::fs::fstat(std::io::stderr())
-        .map(|stream| format!("{}:{}", stream.st_dev, stream.st_ino));
-    stream
-        .is_ok_and(|stream| std::env::var("JOURNAL_STREAM").is_ok_and(|journal| journal == stream))
+fn journal() -> Option<tracing_journald::Layer> {
+    let stderr = rustix::fs::fstat(std::io::stderr()).ok()?;
+    let stream = format!("{}:{}", stderr.st_dev, stderr.st_ino);
+    std::env::var("JOURNAL_STREAM").ok().filter(|journal| *journal == stream)?;
+    let (info, debug) = (Priority::Informational, Priority::Debug);
+    let priorities = PriorityMappings { info, debug, ..PriorityMappings::new() };
+    Some(tracing_journald::layer().ok()?.with_priority_mappings(priorities))
 }
 
-impl<S, N> FormatEvent<S, N> for Lines
-where
-    S: Subscriber + for<'a> LookupSpan<'a>,
-    N: for<'a> FormatFields<'a> + 'static,
-{
-    fn format_event(
-        &self,
-        context: &FmtContext<'_, S, N>,
-        mut line: Writer<'_>,
-        event: &Event<'_>,
-    ) -> fmt::Result {
-        let (priority, word) = match *event.metadata().level() {
-            Level::ERROR => (3, "error: "),
-            Level::WARN => (4, "warning: "),
-            Level::INFO => (6, ""),
-            _ => (7, ""),
-        };
-        if self.to_journal {
-            write!(line, "<{priority}>")?
-        } else {
-            write!(line, "buildgovernor: {word}")?
-        }
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
+/// In the form of the commands' own messages. Whatever collects them adds the time.
+struct PlainLines;
+
+impl<S: Subscriber> Layer<S> for PlainLines {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut line = String::from(match *event.metadata().level() {
+            Level::ERROR => "error: ",
+            Level::WARN => "warning: ",
+            _ => "",
+        });
+        event.record(&mut |_: &Field, message: &dyn Debug| line += &format!("{message:?}"));
+        super::complain(line.replace(steers_display, "?"));
     }
 }
