@@ -76,10 +76,8 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::History(arguments) => block_on(history::history(&arguments)).map(succeed),
         Command::Report(arguments) => block_on(report::report(&arguments)).map(succeed),
         Command::Set(arguments) => block_on(steer::set(arguments)).map(succeed),
-        Command::Pause(builds) => block_on(steer::pause(builds.name.as_deref(), true)).map(succeed),
-        Command::Resume(builds) => {
-            block_on(steer::pause(builds.name.as_deref(), false)).map(succeed)
-        }
+        Command::Pause(builds) => block_on(steer::pause(builds.name.as_deref())).map(succeed),
+        Command::Resume(builds) => block_on(steer::resume(builds.name.as_deref())).map(succeed),
         Command::Cancel { name } => block_on(steer::cancel(&name)).map(succeed),
         Command::Drain(only) => block_on(steer::drain(only.unit.as_deref(), true)).map(succeed),
         Command::Undrain(only) => block_on(steer::drain(only.unit.as_deref(), false)).map(succeed),

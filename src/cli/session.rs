@@ -1,13 +1,12 @@
 //! `run`'s connection to the agent, made again whenever the agent restarts.
 
 use std::collections::BTreeSet;
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep, timeout};
-use zbus::zvariant::OwnedObjectPath;
+use zbus::zvariant::{OwnedFd, OwnedObjectPath};
 
 use super::child::Ending;
 use super::place_line::PlaceLine;
@@ -69,7 +68,7 @@ impl Session {
         };
         let events = client.events();
         let asked = match &self.grant {
-            Some((grant, _)) => client.follow(grant).await,
+            Some((grant, _)) => client.call(|agent| agent.follow(grant)).await,
             None => {
                 client.acquire_and_follow(wish).await.map(|acquired| self.grant = Some(acquired))
             }
@@ -163,7 +162,8 @@ impl Session {
         };
         let events = client.events();
         self.quiet &= !matches!(ending, Ending::Killed(_));
-        client.follow(&self.grant.as_ref()?.0).await.ok()?;
+        let grant = &self.grant.as_ref()?.0;
+        client.call(|agent| agent.follow(grant)).await.ok()?;
         self.connection = Some((client, events));
         while !matches!(self.next_event().await?, GrantEvent::Replied) {}
         Some(())
@@ -181,14 +181,18 @@ impl Session {
         tokio::select! {
             biased;
             told = told => told,
-            _ = client.follow(&grant) => None,
+            _ = client.call(|agent| agent.follow(&grant)) => None,
         }
     }
 
     /// After `hear_last_word`: the memory for another try, if more would help.
     pub async fn next_try(&self) -> Option<u64> {
-        let answer = self.connection.as_ref()?.0.next_try(&self.grant.as_ref()?.0).await;
-        answer.inspect_err(|why| complain(format_args!("not trying again: {why}"))).ok()?
+        let grant = &self.grant.as_ref()?.0;
+        let answer = self.connection.as_ref()?.0.call(|agent| agent.next_try(grant)).await;
+        answer
+            .inspect_err(|why| complain(format_args!("not trying again: {why}")))
+            .ok()
+            .filter(|bytes| *bytes > 0)
     }
 
     fn tell(&mut self, line: String) {

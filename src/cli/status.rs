@@ -16,7 +16,7 @@ pub async fn status(json: bool) -> Result<()> {
 }
 
 pub async fn why(name: &str) -> Result<()> {
-    let stories = locate::connect().await?.why(name).await?;
+    let stories = locate::connect().await?.call(|agent| agent.why(name)).await?;
     ensure!(
         !stories.is_empty(),
         "no running, waiting or recent build matches `{}`; `buildgovernor status` lists them",

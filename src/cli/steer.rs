@@ -7,55 +7,59 @@ use wildmatch::WildMatch;
 use super::arguments::Set;
 use super::locate;
 use crate::agent::{GrantView, State};
-use crate::dbus::Client;
+use crate::dbus::{Client, GrantProxy};
 
-pub async fn set(arguments: Set) -> Result<()> {
+pub async fn set(Set { amounts, grant, lifetime, .. }: Set) -> Result<()> {
     let client = locate::connect().await?;
-    let Some(name) = &arguments.grant else {
-        client.set_offer(&arguments.amounts, arguments.lifetime).await?;
+    // 0 stands for no end.
+    let lifetime_ms = lifetime.map_or(0, |time| time.as_millis().clamp(1, u64::MAX.into()) as u64);
+    let Some(name) = &grant else {
+        client.call(|agent| agent.set_offer(&amounts, lifetime_ms)).await?;
         print_line!("offering {}", join(client.status().await?.host.capacity.words(), ","));
         return Ok(());
     };
     for grant in chosen(&client, Some(name), is_running).await? {
-        client.resize(grant.id, &arguments.amounts, arguments.lifetime).await?;
+        client.call_grant(grant.id, async |it| it.resize(&amounts, lifetime_ms).await).await?;
         print_line!("set {} ({})", grant.name, grant.id);
     }
     Ok(())
 }
 
-pub async fn pause(name: Option<&str>, paused: bool) -> Result<()> {
-    let (method, done) = if paused { ("Pause", "paused") } else { ("Resume", "resumed") };
-    steer_each(name, is_running, method, done).await
+pub async fn pause(name: Option<&str>) -> Result<()> {
+    steer_each(name, is_running, GrantProxy::pause, "paused").await
+}
+
+pub async fn resume(name: Option<&str>) -> Result<()> {
+    steer_each(name, is_running, GrantProxy::resume, "resumed").await
 }
 
 pub async fn cancel(name: &str) -> Result<()> {
-    steer_each(Some(name), |_| true, "Cancel", "cancelled").await
+    steer_each(Some(name), |_| true, GrantProxy::cancel, "cancelled").await
 }
 
 pub async fn drain(unit: Option<&str>, drained: bool) -> Result<()> {
     let client = locate::connect().await?;
-    match unit {
-        Some(unit) => client.drain_unit(unit, drained).await?,
-        None => client.drain(drained).await?,
-    }
-    Ok(())
+    Ok(match unit {
+        Some(unit) => client.call(|agent| agent.drain_unit(unit, drained)).await,
+        None => client.call(|agent| agent.drain(drained)).await,
+    }?)
 }
 
 fn is_running(grant: &GrantView) -> bool {
     grant.state == State::Granted && grant.jobs > 0
 }
 
-/// One that fails, perhaps because it has just ended, does not spare the others.
+/// Goes on to the others if one fails, since that one may just have ended.
 async fn steer_each(
     name: Option<&str>,
     can_be: fn(&GrantView) -> bool,
-    method: &str,
+    method: impl AsyncFn(&GrantProxy<'static>) -> zbus::Result<()>,
     done: &str,
 ) -> Result<()> {
     let client = locate::connect().await?;
     let mut outcome: Result<()> = Ok(());
     for grant in chosen(&client, name, can_be).await? {
-        match client.steer(grant.id, method).await {
+        match client.call_grant(grant.id, &method).await {
             Ok(()) => print_line!("{done} {} ({})", grant.name, grant.id),
             Err(refusal) => outcome = Err(refusal.into()),
         }

@@ -5,7 +5,6 @@
 
 mod client;
 mod connection;
-mod dispatch;
 mod failure;
 mod header;
 mod intake;
@@ -15,7 +14,7 @@ mod objects;
 mod quota;
 mod relay;
 
-pub use client::{Client, GrantEvent, GrantEvents, Refusal};
+pub use client::{Client, GrantEvent, GrantEvents, GrantProxy, Refusal};
 pub use listeners::{serve_bus, serve_socket};
 pub use quota::Quotas;
 pub use relay::{pass_on, relay, screen};

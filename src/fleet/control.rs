@@ -150,7 +150,7 @@ async fn take_place_in_line(
     for (_, member) in open {
         let Some(client) = member.lock().client.clone() else { continue };
         // Only its agent knows its rules.
-        let verdict = timeout(ANSWER_PATIENCE, client.fits_booking(booking)).await;
+        let verdict = timeout(ANSWER_PATIENCE, client.fits(booking)).await;
         if matches!(verdict, Ok(Ok(Verdict::Now | Verdict::Later(_)))) {
             member.lock().last_queued = Some(now);
             return Some(member.clone());
@@ -173,5 +173,6 @@ async fn keep_reserved(member: &Shared, token: Option<&str>) -> std::convert::In
 /// Nothing, if the builder does not answer.
 async fn renew(member: &Shared, token: &str, lifetime: Duration) -> Option<bool> {
     let client = member.lock().client.clone()?;
-    timeout(ANSWER_PATIENCE, client.renew(token, lifetime)).await.ok()?.ok()
+    let renewal = client.call(|agent| agent.renew(token, lifetime.as_millis() as u32));
+    timeout(ANSWER_PATIENCE, renewal).await.ok()?.ok()
 }

@@ -208,7 +208,7 @@ fn summary(remarks: &[String]) -> Option<String> {
 
 /// With the token, if a reservation was wanted and made.
 async fn ask(client: &Client, booking: &Booking) -> Result<(Verdict, Option<String>), Refusal> {
-    let verdict = client.fits_booking(booking).await?;
+    let verdict = client.fits(booking).await?;
     if verdict != Verdict::Now || booking.lifetime.is_zero() {
         return Ok((verdict, None));
     }

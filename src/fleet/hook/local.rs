@@ -109,7 +109,7 @@ impl Local {
             key: Some(hash.to_owned()),
             is_derivation: true,
         };
-        Some(match agent.fits_booking(&booking).await.ok()? {
+        Some(match agent.fits(&booking).await.ok()? {
             Verdict::Now => {
                 // Nix cannot start more than it has slots for.
                 if self.on_their_way.len() < self.max_jobs as usize {

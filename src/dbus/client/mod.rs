@@ -1,0 +1,208 @@
+//! The commands' side of a connection to an agent, on this host or through a relay.
+
+mod events;
+mod proxies;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::{Stream, StreamExt};
+use tokio::net::UnixStream;
+use zbus::connection::Builder;
+use zbus::fdo::{DBusProxy, PropertiesProxy};
+use zbus::zvariant::{Fd, OwnedFd, OwnedObjectPath, OwnedValue};
+use zbus::{Connection, Guid, MessageStream};
+
+pub use events::{GrantEvent, GrantEvents};
+pub use proxies::GrantProxy;
+
+use super::objects::grant_path;
+use super::{BUSY, NAME, PATH, TOO_FAST};
+use crate::agent::{Acquisition, Booking, HostView, Status, Verdict};
+use crate::history::{Entry, MAX_PAGE, Page};
+use proxies::{GovernorProxy, Options};
+
+const TOO_FAST_PAUSE: Duration = Duration::from_millis(200);
+
+/// The proxy is lent only through `call`, so that no caller can forget the rate limit.
+#[derive(Clone)]
+pub struct Client(GovernorProxy<'static>);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Busy(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("lost the agent: {0}")]
+    Lost(zbus::Error),
+}
+
+impl From<zbus::Error> for Refusal {
+    fn from(error: zbus::Error) -> Self {
+        match error {
+            zbus::Error::MethodError(name, message, _) if !name.ends_with(".Disconnected") => {
+                let refusal = if name == BUSY { Refusal::Busy } else { Refusal::Denied };
+                refusal(message.unwrap_or_else(|| name.to_string()))
+            }
+            other => Refusal::Lost(other),
+        }
+    }
+}
+
+impl Client {
+    pub async fn connect(socket: &Path) -> zbus::Result<Self> {
+        Self::over(Builder::unix_stream(UnixStream::connect(socket).await?)).await
+    }
+
+    /// `stream` leads to a relay, which has done the handshake.
+    pub async fn through_relay(stream: UnixStream) -> zbus::Result<Self> {
+        Self::over(Builder::authenticated_socket(stream, Guid::generate())?).await
+    }
+
+    async fn over(socket: Builder<'_>) -> zbus::Result<Self> {
+        GovernorProxy::new(&socket.p2p().build().await?).await.map(Self)
+    }
+
+    /// Whether an agent owns its name on the system bus.
+    pub async fn is_on_system_bus() -> zbus::Result<bool> {
+        let bus = DBusProxy::new(&Connection::system().await?).await?;
+        Ok(bus.name_has_owner(NAME.try_into()?).await?)
+    }
+
+    /// Calls again for as long as the agent says that this user is too fast.
+    pub async fn call<'a, T, F: Future<Output = zbus::Result<T>>>(
+        &'a self,
+        method: impl Fn(&'a GovernorProxy<'static>) -> F,
+    ) -> Result<T, Refusal> {
+        loop {
+            match method(&self.0).await {
+                Err(zbus::Error::MethodError(name, ..)) if name == TOO_FAST => {}
+                outcome => return Ok(outcome?),
+            }
+            tokio::time::sleep(TOO_FAST_PAUSE).await;
+        }
+    }
+
+    pub async fn call_grant<T>(
+        &self,
+        id: u64,
+        method: impl AsyncFn(&GrantProxy<'static>) -> zbus::Result<T>,
+    ) -> Result<T, Refusal> {
+        let grant = GrantProxy::new(self.connection(), grant_path(id)).await?;
+        self.call(|_| method(&grant)).await
+    }
+
+    pub async fn place(&self, grant: &OwnedObjectPath) -> Result<u32, Refusal> {
+        let builder = GrantProxy::builder(self.connection()).path(grant)?;
+        let grant = builder.cache_properties(zbus::proxy::CacheProperties::No).build().await?;
+        self.call(|_| grant.place()).await
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        Ok(serde_json::from_str(&self.call(GovernorProxy::status).await?)?)
+    }
+
+    /// The builds that ended since then, oldest first.
+    pub async fn history(&self, since_ms: u64) -> Result<Vec<Entry>> {
+        let (mut entries, mut before) = (Vec::<Entry>::new(), 0);
+        loop {
+            let json = self.call(|agent| agent.history(before, MAX_PAGE)).await?;
+            let Page { builds, .. } = serde_json::from_str(&json)?;
+            before = builds.last().filter(|it| it.ended_ms >= since_ms).map_or(0, |it| it.id);
+            entries.extend(builds.into_iter().filter(|entry| entry.ended_ms >= since_ms));
+            if before == 0 {
+                return Ok(entries.into_iter().rev().collect());
+            }
+        }
+    }
+
+    /// Returns the grant and its lease.
+    pub async fn acquire_and_follow(
+        &self,
+        request: &Acquisition,
+    ) -> Result<(OwnedObjectPath, OwnedFd), Refusal> {
+        let Acquisition { name, group, reservation, hints, pidfd, .. } = request;
+        let mut options = texts([("name", name), ("group", group), ("reservation", reservation)]);
+        options.insert("follow", true.into());
+        options.insert("wait", (!request.must_not_wait).into());
+        options.insert("learn", (!request.must_not_learn).into());
+        options.extend((!hints.is_empty()).then(|| ("hints", hints.clone().into())));
+        options.extend(pidfd.as_ref().map(|pidfd| ("pidfd", Fd::from(pidfd).into())));
+        self.call(|agent| agent.acquire(&request.needs, &options)).await
+    }
+
+    /// Its needs are taken as a derivation's features.
+    pub async fn fits(&self, booking: &Booking) -> Result<Verdict, Refusal> {
+        let name = booking.name.as_deref().unwrap_or_default();
+        let (verdict, why) = self.call(|agent| agent.fits_derivation(name, &booking.needs)).await?;
+        Ok(match verdict.as_str() {
+            "now" => Verdict::Now,
+            "never" => Verdict::Never(why),
+            _ => Verdict::Later(why),
+        })
+    }
+
+    /// Returns the token.
+    pub async fn reserve(&self, booking: &Booking) -> Result<String, Refusal> {
+        let mut options = texts([("name", &booking.name), ("key", &booking.key)]);
+        options.insert("derivation", booking.is_derivation.into());
+        let lifetime_ms = u32::try_from(booking.lifetime.as_millis()).unwrap_or(u32::MAX);
+        self.call(|agent| agent.reserve(&booking.needs, lifetime_ms, &options)).await
+    }
+
+    pub async fn host(&self) -> Result<HostView> {
+        let host = PropertiesProxy::new(self.connection(), NAME, PATH).await?;
+        let all = &mut self.call(|_| async { Ok(host.get_all(NAME.try_into()?).await?) }).await?;
+        Ok(HostView {
+            capacity: take::<HashMap<String, u64>>(all, "Capacity")?.into_iter().collect(),
+            remaining: take::<HashMap<String, u64>>(all, "Remaining")?.into_iter().collect(),
+            features: take(all, "Features")?,
+            offer: take(all, "Offer")?,
+            groups: take(all, "Groups")?,
+            running: take(all, "Running")?,
+            waiting: take(all, "Waiting")?,
+            load: take(all, "Load")?,
+            overload_threshold: Some(take(all, "OverloadThreshold")?).filter(|it| *it != 0.0),
+            overloaded: take(all, "Overloaded")?,
+            free_disk: take(all, "FreeDisk")?,
+            minimum_free_disk: take(all, "MinimumFreeDisk")?,
+            pressure: take::<HashMap<String, f64>>(all, "Pressure")?.into_iter().collect(),
+            speed: take(all, "Speed")?,
+            accepting: take(all, "Accepting")?,
+            reason: take(all, "Reason")?,
+            drained: take(all, "Drained")?,
+        })
+    }
+
+    /// An item for each change of the host's properties. Calls stall unless it is polled.
+    pub fn host_changes(&self) -> impl Stream<Item = ()> + use<> {
+        MessageStream::from(self.connection())
+            .take_while(|message| std::future::ready(message.is_ok()))
+            .filter_map(|message| async move {
+                let header = message.as_ref().ok()?.header();
+                (*header.path()? == PATH && *header.member()? == "PropertiesChanged").then_some(())
+            })
+    }
+
+    /// From now on.
+    pub fn events(&self) -> GrantEvents {
+        GrantEvents::of(self.connection())
+    }
+
+    fn connection(&self) -> &Connection {
+        self.0.inner().connection()
+    }
+}
+
+/// The options among these that are set.
+fn texts<'a, const N: usize>(options: [(&'static str, &'a Option<String>); N]) -> Options<'a> {
+    options.into_iter().filter_map(|(key, text)| Some((key, text.as_deref()?.into()))).collect()
+}
+
+fn take<T: TryFrom<OwnedValue>>(all: &mut HashMap<String, OwnedValue>, name: &str) -> Result<T> {
+    let value = all.remove(name).and_then(|value| T::try_from(value).ok());
+    value.with_context(|| format!("its agent has no usable `{name}`; upgrade it"))
+}
