@@ -1,11 +1,14 @@
-//! A seeded mutation fuzzer for the tests. It has no coverage feedback, and finds its way in by
-//! mutating further whatever a parser has accepted.
+//! Fuzzing a parser from its unit test. Under `scripts/fuzz` libFuzzer follows the coverage. Under
+//! `cargo test` there is a quick seeded pass, which mutates further whatever the parser accepts.
+
+#[cfg(fuzzing)]
+mod guided;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 
-const USUAL_ROUNDS: u64 = 1000;
+const ROUNDS: u64 = 1000;
 const MOST_KEPT: usize = 500;
 const MOST_BYTES: usize = 4096;
 
@@ -20,11 +23,16 @@ const TROUBLE: &[&[u8]] = &[
 
 /// `parse` says whether it accepted the input, and panics if it has found a fault.
 pub fn bytes(examples: &[&[u8]], parse: impl Fn(&[u8]) -> bool) {
-    let setting = |name: &str| std::env::var(name).ok().map(|it| it.parse::<u64>().unwrap());
-    let mut random = Rng::with_seed(setting("FUZZ_SEED").unwrap_or(1));
+    assert!(examples.iter().all(|example| parse(example)), "an example is refused");
+    mutate_blindly(examples, &parse);
+    #[cfg(fuzzing)]
+    guided::run(examples, &parse);
+}
+
+fn mutate_blindly(examples: &[&[u8]], parse: impl Fn(&[u8]) -> bool) {
+    let mut random = Rng::with_seed(1);
     let mut kept: Vec<Vec<u8>> = examples.iter().map(|example| example.to_vec()).collect();
-    assert!(kept.iter().all(|example| parse(example)), "an example is refused");
-    for _ in 0..setting("FUZZ_ROUNDS").unwrap_or(USUAL_ROUNDS) {
+    for _ in 0..ROUNDS {
         let among = if random.bool() { examples.len() } else { kept.len() };
         let mut input = kept[random.usize(..among)].clone();
         for _ in 0..random.usize(1..4) {
