@@ -12,8 +12,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
 use super::arguments::Daemon;
-use super::child::Child;
-use super::daemons::NixSettings;
+use super::build_daemons::NixSettings;
+use super::run::Child;
 use super::{block_on, logging};
 use crate::agent::{self, Agent, ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
 use crate::config_file::ConfigWatch;

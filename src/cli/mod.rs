@@ -8,26 +8,15 @@ macro_rules! print_line {
 }
 
 mod arguments;
-mod child;
+mod build_daemons;
 mod daemon;
-mod daemons;
-mod distcc;
-mod doctor;
 mod fleet;
-mod generate;
-mod grant_directory;
-mod history;
+mod inspect;
 mod locate;
 mod logging;
-mod nested;
-mod place_line;
-mod report;
 mod run;
-mod session;
 mod setup;
-mod status;
 mod steer;
-mod top;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -36,6 +25,8 @@ use anyhow::Result;
 use governor::config::ConfigError;
 
 use arguments::Command;
+use inspect::{doctor, history, report, status, top};
+use setup::{distcc_wrappers, generate};
 
 const NO_CAPACITY: u8 = 75;
 const BAD_CONFIGURATION: u8 = 78;
@@ -82,7 +73,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Drain(only) => block_on(steer::drain(only.unit.as_deref(), true)).map(succeed),
         Command::Undrain(only) => block_on(steer::drain(only.unit.as_deref(), false)).map(succeed),
         Command::DistccWrappers { directory, compilers } => {
-            distcc::write_wrappers(&directory, &compilers).map(succeed)
+            distcc_wrappers::write(&directory, &compilers).map(succeed)
         }
         Command::Export(what) => block_on(fleet::export(what)).map(succeed),
         Command::Fleet(arguments) => block_on(fleet::fleet(arguments)),

@@ -9,7 +9,7 @@ use governor::feature::is_valid_name;
 use governor::text::label;
 
 use super::arguments::{Export, Login};
-use crate::cli::daemons::NixSettings;
+use crate::cli::build_daemons::NixSettings;
 use crate::cli::locate;
 use crate::fleet::formats::{self, Room};
 use crate::fleet::machines::Reader;

@@ -17,7 +17,7 @@ use tracing::Level;
 pub use export::export;
 
 use super::arguments::Run;
-use super::status::table;
+use super::inspect::status::table;
 use super::{NO_CAPACITY, complain, daemon, locate, logging, run};
 use crate::agent::{BUILD_HOOK, Booking};
 use crate::fleet::machines::Reader;

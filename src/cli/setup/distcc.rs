@@ -8,7 +8,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::installer::{Installer, unit_property};
-use crate::cli::distcc::{Commands, LIST_VARIABLE, PATH_VARIABLE, plain_path, quote};
+use crate::cli::setup::distcc_wrappers::{
+    Commands, LIST_VARIABLE, PATH_VARIABLE, plain_path, quote,
+};
 
 const SERVICES: [&str; 2] = ["distcc.service", "distccd.service"];
 const WRAPPERS: &str = "/usr/local/libexec/buildgovernor-distcc";

@@ -7,7 +7,7 @@ use nix::unistd::Group;
 
 use super::installer::{Installer, unit_property};
 use crate::agent::Paths;
-use crate::cli::daemons::guix_daemon_is_connected;
+use crate::cli::build_daemons::guix_daemon_is_connected;
 use crate::gate::FULL;
 
 const SERVICE: &str = "guix-daemon.service";

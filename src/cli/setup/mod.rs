@@ -1,6 +1,8 @@
 //! `setup`: installs the service and connects the build daemons, on distributions with systemd.
 
 mod distcc;
+pub mod distcc_wrappers;
+pub mod generate;
 mod guix;
 mod installer;
 mod journal;
@@ -13,8 +15,8 @@ use anyhow::{Context, Result, bail, ensure};
 use governor::feature::CPU;
 
 use super::arguments::Setup;
-use super::daemons::NixSettings;
-use super::{complain, generate};
+use super::build_daemons::NixSettings;
+use super::complain;
 use crate::agent::{self, Paths};
 use crate::dbus::{self, Client};
 use crate::host::{self, AtPath};

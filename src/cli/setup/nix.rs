@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use super::installer::Installer;
 use super::store::store_of;
 use crate::agent::Paths;
-use crate::cli::daemons::{NIX_CONF, NixSettings, nix_daemon_is_stale};
+use crate::cli::build_daemons::{NIX_CONF, NixSettings, nix_daemon_is_stale};
 
 /// Restarting it kills only the listening process, so builds go on.
 const SERVICE: &str = "nix-daemon.service";

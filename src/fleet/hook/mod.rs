@@ -5,7 +5,7 @@
 //! without us.
 
 mod local;
-mod next;
+mod stock;
 mod wire;
 
 use std::collections::HashSet;
@@ -20,7 +20,7 @@ use super::Machine;
 use super::control::{self, Answer, Question};
 use super::machines::Reader;
 use local::Local;
-use next::{Next, Reply};
+use stock::{Next, Reply};
 use wire::{Attempt, Settings};
 
 /// Nix's hook must find a slot free, and looks at every one. The agent has done the counting.

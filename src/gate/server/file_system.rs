@@ -15,8 +15,8 @@ use fuser::{
 use super::entries::Entry;
 use super::inodes::{Caller, is_doorbell};
 use super::open_files::{Interruption, OpenFile, OpenFiles};
-use super::pace::{self, Pace};
 use super::state::Shared;
+use super::throttle::{self, Throttle};
 use super::{doorbell, groups, proxy, terminal};
 use crate::sandbox::is_first_of_its_namespace;
 
@@ -28,7 +28,7 @@ pub(super) const MAX_WRITE_BYTES: u32 = 1 << 20;
 pub(super) struct FileSystem {
     shared: Arc<Shared>,
     files: Arc<OpenFiles>,
-    pace: Arc<Pace>,
+    throttle: Arc<Throttle>,
     runtime: tokio::runtime::Handle,
 }
 
@@ -39,7 +39,7 @@ fn may_wait(flags: OpenFlags) -> bool {
 impl FileSystem {
     pub fn new(shared: Arc<Shared>) -> Self {
         let runtime = tokio::runtime::Handle::current();
-        Self { shared, files: Arc::default(), pace: Arc::new(Pace::new()), runtime }
+        Self { shared, files: Arc::default(), throttle: Arc::new(Throttle::new()), runtime }
     }
 
     /// Answers now, or later if the caller asks too fast.
@@ -47,7 +47,7 @@ impl FileSystem {
         let thread = request.pid();
         let build = self.shared.lock().tree.build_of(thread);
         let caller = Caller { thread, uid: request.uid(), build };
-        let delay = self.pace.delay(caller, pace::REQUEST);
+        let delay = self.throttle.delay(caller, throttle::REQUEST);
         if delay.is_zero() {
             return answer(self, caller);
         }
@@ -122,7 +122,7 @@ impl FileSystem {
             Ok((id, Entry::Group(group))) => {
                 let is_inside = state.grants.get(&id).is_some_and(|grant| grant.is_visiting(group));
                 if !is_inside {
-                    self.pace.delay(caller, pace::GROUP_ENTRY);
+                    self.throttle.delay(caller, throttle::GROUP_ENTRY);
                 }
                 let entered =
                     interruption.or(groups::enter(shared, id, group.clone(), may_wait(flags)));

@@ -8,11 +8,11 @@ mod groups;
 mod inodes;
 mod mount;
 mod open_files;
-mod pace;
 mod proxy;
 mod stand_in;
 mod state;
 mod terminal;
+mod throttle;
 
 use std::fs::File;
 use std::io::{self, Read};

@@ -7,7 +7,7 @@
 //! This file is the gate's end. The stand-in's standard output is the FUSE device. Its standard
 //! input brings a byte for each change of `when_stopped`, and closes when the gate dies.
 
-mod duty;
+mod process;
 mod wire;
 
 use std::convert::Infallible;
@@ -23,7 +23,7 @@ use tracing::warn;
 
 use super::state::{Shared, State};
 use crate::gate::Helper;
-pub use duty::stand_in;
+pub use process::stand_in;
 
 /// One that keeps failing is started no more often than this.
 const SHORTEST_TURN: Duration = Duration::from_secs(1);

@@ -12,8 +12,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, timeout};
 
-use super::locate;
 use crate::agent::Status;
+use crate::cli::locate;
 use screen::Screen;
 
 const REFRESH: Duration = Duration::from_secs(1);

@@ -4,7 +4,7 @@ use governor::text::{briefly, join, size};
 
 use super::escape;
 use super::series::{COLUMNS, Span};
-use crate::cli::history::timestamp;
+use crate::cli::inspect::history::timestamp;
 use crate::history::Entry;
 
 const LEFT: f64 = 56.0;

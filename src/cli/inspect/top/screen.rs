@@ -9,7 +9,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Row, Table, TableState, Wrap};
 
 use crate::agent::{GrantView, State, Status};
-use crate::cli::status::summary;
+use crate::cli::inspect::status::summary;
 
 const MOST_METERS: usize = 6;
 const METER_NAME: usize = 8;

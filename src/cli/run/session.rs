@@ -10,8 +10,8 @@ use zbus::zvariant::{OwnedFd, OwnedObjectPath};
 
 use super::child::Ending;
 use super::place_line::PlaceLine;
-use super::{NO_CAPACITY, RUN_FAILED, complain, locate};
 use crate::agent::Acquisition;
+use crate::cli::{NO_CAPACITY, RUN_FAILED, complain, locate};
 use crate::dbus::{Client, GrantEvent, GrantEvents, Refusal};
 
 const RESTART_PATIENCE: Duration = Duration::from_secs(60);

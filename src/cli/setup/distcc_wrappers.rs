@@ -13,7 +13,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::complain;
+use crate::cli::complain;
 use crate::host::{self, AtPath};
 
 pub const LIST_VARIABLE: &str = "DISTCC_CMDLIST";
@@ -87,7 +87,7 @@ impl Commands {
     }
 }
 
-pub fn write_wrappers(directory: &Path, compilers: &[PathBuf]) -> Result<()> {
+pub fn write(directory: &Path, compilers: &[PathBuf]) -> Result<()> {
     let directory = plain_path(&std::path::absolute(directory)?)?;
     ensure!(!directory.contains(':'), "{directory} has a colon, so it cannot be on a PATH");
     let compilers: Vec<String> =

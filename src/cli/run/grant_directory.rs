@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::arguments::Run;
 use super::child::Prepare;
-use super::complain;
 use crate::agent::GrantFile;
+use crate::cli::arguments::Run;
+use crate::cli::complain;
 use crate::gate::{DIRECTORY_VARIABLE, DOORBELL, GRANT_FILE, JOBSERVER, SANDBOX_PATH};
 use crate::host::AtPath;
 use crate::jobserver::{export_jobserver, is_serial_by_request};

@@ -7,13 +7,13 @@ use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::arguments::Arguments;
+use crate::cli::arguments::Arguments;
 use crate::dbus;
 use crate::host::AtPath;
 
-const UNIT: &str = include_str!("../../dist/buildgovernor.service");
-pub const SLICE: &str = include_str!("../../dist/buildgovernor.slice");
-const FLEET_UNIT: &str = include_str!("../../dist/buildgovernor-fleet.service");
+const UNIT: &str = include_str!("../../../dist/buildgovernor.service");
+pub const SLICE: &str = include_str!("../../../dist/buildgovernor.slice");
+const FLEET_UNIT: &str = include_str!("../../../dist/buildgovernor-fleet.service");
 const UNIT_COMMAND: &str = "/usr/bin/buildgovernor daemon";
 
 /// The unit, starting the agent with these words.

@@ -9,13 +9,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, bail};
 use governor::feature::{Needs, is_valid_name, split_list};
 
-use super::arguments::Run;
 use super::child::Child;
 use super::grant_directory::{self, read_grant, through_a_remount};
-use super::run::start_when;
 use super::session::Admission;
-use super::{NO_CAPACITY, block_on, complain};
+use super::start_when;
 use crate::agent::Holdings;
+use crate::cli::arguments::Run;
+use crate::cli::{NO_CAPACITY, block_on, complain};
 use crate::gate::GROUPS;
 
 /// Whether the enclosing grant has every word of the needs.

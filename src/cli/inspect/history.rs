@@ -10,7 +10,7 @@ use governor::text::{briefly, join, size};
 use wildmatch::WildMatch;
 
 use super::status::table;
-use super::{arguments, locate};
+use crate::cli::{arguments, locate};
 use crate::history::{Entry, Key, Page, pattern_for};
 use crate::host;
 

@@ -9,12 +9,12 @@ use governor::config::Config;
 use governor::feature::{MEM, spell_rounded};
 use governor::text::{join, label};
 
-use super::daemons::{
-    self, NixSettings, guix_daemon_is_connected, guix_daemon_uid, nix_daemon_is_stale,
-};
-use super::locate;
 use crate::agent::{Paths, Resources, unenforced_without_agent};
 use crate::cgroup::Cgroup;
+use crate::cli::build_daemons::{
+    self, NixSettings, guix_daemon_is_connected, guix_daemon_uid, nix_daemon_is_stale,
+};
+use crate::cli::locate;
 use crate::dbus::Client;
 use crate::device::{Discovery, Inventory};
 use crate::gate::Helper;
@@ -142,7 +142,7 @@ fn examine_daemon_limits(findings: &mut Findings) {
     let gate = Helper::Gate { mount_point: &Paths::system().gate() }.running().pop();
     let destination = gate.and_then(|gate| Cgroup::of_process(gate.pid()).ok());
     for name in ["nix-daemon", "guix-daemon"] {
-        let Some(daemon) = daemons::cgroup_of(name) else { continue };
+        let Some(daemon) = build_daemons::cgroup_of(name) else { continue };
         let destination = destination.clone().unwrap_or_else(|| daemon.at(Path::new("/")));
         for imposed in daemon.limits_lost_in(&destination) {
             match imposed.obstacle() {

@@ -11,7 +11,7 @@ use governor::scheduler::Outcome;
 use governor::text::{briefly, join, size};
 
 use super::history::{finished_within, timestamp};
-use super::{arguments, complain};
+use crate::cli::{arguments, complain};
 use crate::history::Entry;
 use crate::host::AtPath;
 use series::{Series, Span};

@@ -14,7 +14,7 @@ use nix::unistd::ForkResult;
 use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions};
 use tokio::io::Interest;
 
-use super::{RUN_FAILED, complain};
+use crate::cli::{RUN_FAILED, complain};
 use crate::host::Process;
 
 const FORWARDED: [Signal; 8] = [

@@ -1,5 +1,11 @@
 //! `run`: one command under a grant.
 
+mod child;
+mod grant_directory;
+mod nested;
+mod place_line;
+mod session;
+
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -11,11 +17,13 @@ use anyhow::{Result, anyhow};
 use governor::feature::{MEM, Needs, spell_amount};
 use tokio::time::{sleep, timeout};
 
+pub use child::Child;
+
 use super::arguments::Run;
-use super::child::{Child, Ending};
-use super::session::{Admission, Session};
-use super::{NO_CAPACITY, block_on, complain, daemon, grant_directory, locate, nested};
+use super::{NO_CAPACITY, block_on, complain, daemon, locate};
 use crate::agent::{Acquisition, ExtraUsers};
+use child::Ending;
+use session::{Admission, Session};
 
 /// How long the command's status may be held back for the agent's account of it.
 const LAST_WORD_PATIENCE: Duration = Duration::from_secs(5);
@@ -92,7 +100,7 @@ fn try_again_with(bytes: u64) -> anyhow::Error {
 }
 
 /// Starts the command on admission. Returns how we must end if it is never to start.
-pub async fn start_when(
+async fn start_when(
     admission: impl Future<Output = Result<Admission>>,
     child: &mut Child,
     patience: Option<Duration>,

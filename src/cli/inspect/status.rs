@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use governor::feature::{MIB, spell_rounded};
 use governor::text::{join, label};
 
-use super::locate;
 use crate::agent::{GrantView, HostView, State, Status};
+use crate::cli::locate;
 
 pub async fn status(json: bool) -> Result<()> {
     let status = locate::connect().await?.status().await?;

@@ -24,9 +24,9 @@ enum Party {
     User(Option<u32>),
 }
 
-pub(super) struct Pace(Mutex<Rates<Party>>);
+pub(super) struct Throttle(Mutex<Rates<Party>>);
 
-impl Pace {
+impl Throttle {
     pub fn new() -> Self {
         Self(Mutex::new(Rates::new(BURST)))
     }

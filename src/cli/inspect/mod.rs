@@ -1,0 +1,7 @@
+//! The commands that only look.
+
+pub mod doctor;
+pub mod history;
+pub mod report;
+pub mod status;
+pub mod top;
