@@ -1,4 +1,4 @@
-//! Rate limits. Each thing that a party does costs it some time, and it may run a little into debt.
+//! Rate limits. Each action costs its party some time, and a party waits once it owes over `burst`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -174,7 +174,7 @@ pub struct Daemon {
     pub command: Vec<OsString>,
 }
 
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 pub struct Run {
     /// What the command needs, such as mem:4,cpu:2; may be repeated
     #[arg(long = "need", value_name = "LIST")]

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use nix::unistd::Group;
+use procfs::process::Stat;
 
 use crate::agent::Paths;
 use crate::cgroup::Cgroup;
@@ -25,46 +27,29 @@ impl NixSettings {
     pub fn read() -> Option<Self> {
         let show = |program: &str, subcommand: &[&str]| {
             let mut command = Command::new(program);
-            command
-                .args(["--extra-experimental-features", "nix-command"])
-                .args(subcommand)
-                .stdin(Stdio::null());
+            command.args(["--extra-experimental-features", "nix-command"]).args(subcommand);
             // The caller's own settings are not the daemon's.
-            let output = command
-                .env_remove("NIX_CONFIG")
-                .env_remove("NIX_CONF_DIR")
-                .env("NIX_USER_CONF_FILES", "/dev/null")
-                .output()
-                .ok()?;
-            output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+            command.env_remove("NIX_CONFIG").env_remove("NIX_CONF_DIR");
+            output_of(command.env("NIX_USER_CONF_FILES", "/dev/null")).ok()
         };
         let text = NIX_PROGRAMS.iter().find_map(|program| {
             show(program, &["show-config"]).or_else(|| show(program, &["config", "show"]))
         })?;
-        Some(Self(
-            text.lines()
-                .filter_map(|line| line.split_once(" = "))
-                .map(|(key, value)| (key.to_owned(), value.to_owned()))
-                .collect(),
-        ))
+        let settings = text.lines().filter_map(|line| line.split_once(" = "));
+        Some(Self(settings.map(|(key, value)| (key.to_owned(), value.to_owned())).collect()))
     }
 
     pub fn sandbox_problem(&self) -> Option<String> {
-        self.has("sandbox", |value| value == "false").then(|| {
+        self.has("sandbox", "false").then(|| {
             format!("Nix's sandbox is off, and only sandboxed builds can be governed; set `sandbox = true` in {NIX_CONF}")
         })
-    }
-
-    pub fn loophole(&self) -> Option<String> {
-        let text = "a derivation with `__noChroot` is not governed, since Nix has `sandbox = relaxed`; set it to true";
-        self.has("sandbox", |value| value == "relaxed").then(|| text.to_owned())
     }
 
     pub fn connection_problem(&self) -> Option<String> {
         let paths = Paths::system();
         let doorbell = paths.gate().join(DOORBELL).display().to_string();
-        let is_connected = self.has("sandbox-paths", |path| path.contains(&doorbell))
-            && self.has("system-features", |feature| feature == "mem");
+        let is_connected = self.0.get("sandbox-paths").is_some_and(|it| it.contains(&doorbell))
+            && self.has("system-features", "mem");
         (!is_connected).then(|| format!("Nix is not connected; make `!include {}` the last line of {NIX_CONF}, as `buildgovernor setup` does", paths.nix_settings().display()))
     }
 
@@ -74,10 +59,8 @@ impl NixSettings {
 
     /// Nothing, where Nix makes up its own ids or has no build users.
     pub fn build_users_group(&self) -> Option<Group> {
-        let name = self
-            .0
-            .get("build-users-group")
-            .filter(|_| !self.has("auto-allocate-uids", |value| value == "true"))?;
+        let name =
+            self.0.get("build-users-group").filter(|_| !self.has("auto-allocate-uids", "true"))?;
         Group::from_name(name).ok().flatten()
     }
 
@@ -85,21 +68,25 @@ impl NixSettings {
         self.0.get(setting).iter().flat_map(|it| it.split_whitespace()).map(str::to_owned).collect()
     }
 
-    fn has(&self, setting: &str, wanted: impl Fn(&str) -> bool) -> bool {
-        self.0.get(setting).is_some_and(|words| words.split_whitespace().any(wanted))
+    pub fn has(&self, setting: &str, word: &str) -> bool {
+        self.words(setting).iter().any(|listed| listed == word)
     }
+}
+
+/// What it prints. If it fails, the error has what it said.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let output = command.output().with_context(|| format!("cannot run {program}"))?;
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    ensure!(output.status.success(), "{program} failed: {}", text(&output.stderr).trim());
+    Ok(text(&output.stdout))
 }
 
 /// Whether nix-daemon started before the agent last wrote its settings, which it reads only once.
 pub fn nix_daemon_is_stale() -> bool {
-    let settings_age = Paths::system()
-        .nix_settings()
-        .metadata()
-        .ok()
-        .and_then(|file| file.modified().ok()?.elapsed().ok());
-    settings_age
-        .zip(running("nix-daemon"))
-        .is_some_and(|(settings_age, (_, daemon_age))| daemon_age > settings_age)
+    let written = Paths::system().nix_settings().metadata().and_then(|file| file.modified());
+    let ages = written.ok().and_then(|time| time.elapsed().ok()).zip(running("nix-daemon"));
+    ages.is_some_and(|(settings_age, (_, daemon_age))| daemon_age > settings_age)
 }
 
 /// Nothing, if it is not running.
@@ -119,18 +106,12 @@ pub fn cgroup_of(name: &str) -> Option<Cgroup> {
 
 /// The listening daemon and its age. It forks for each client, and forks may outlive a restart.
 fn running(name: &str) -> Option<(Process, Duration)> {
-    let daemons: Vec<(Process, procfs::process::Stat)> = Process::all()
-        .filter_map(|process| {
-            process.stat().ok().filter(|stat| stat.comm == name).map(|stat| (process, stat))
-        })
-        .collect();
-    let pids: Vec<i32> = daemons.iter().map(|(_, stat)| stat.pid).collect();
-    let is_service =
-        |stat: &procfs::process::Stat| !pids.contains(&stat.ppid) && stat.session == stat.pid;
-    let (daemon, stat) = daemons
-        .into_iter()
-        .filter(|(_, stat)| is_service(stat))
-        .max_by_key(|(_, stat)| stat.starttime)?;
+    let stats = Process::all().filter_map(|process| Some((process.stat().ok()?, process)));
+    let daemons: Vec<(Stat, Process)> = stats.filter(|(stat, _)| stat.comm == name).collect();
+    let pids: Vec<i32> = daemons.iter().map(|(stat, _)| stat.pid).collect();
+    let is_service = |stat: &Stat| !pids.contains(&stat.ppid) && stat.session == stat.pid;
+    let services = daemons.into_iter().filter(|(stat, _)| is_service(stat));
+    let (stat, daemon) = services.max_by_key(|(stat, _)| stat.starttime)?;
     // Rounded up, so that a daemon that started in the same tick as the write is not taken for older.
     let started =
         Duration::from_millis((stat.starttime + 1) * 1000 / procfs::ticks_per_second().max(1));

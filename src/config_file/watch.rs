@@ -60,7 +60,7 @@ impl ConfigWatch {
         }
     }
 
-    /// Returns after each change to the file, and each SIGHUP.
+    /// Returns after each change to the file, and each SIGHUP. Cancelling it loses neither.
     pub async fn next(&mut self) -> Loaded {
         loop {
             if self.cause.is_none() {

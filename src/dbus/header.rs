@@ -1,4 +1,4 @@
-//! Judging a message's header before zbus believes it.
+//! Checks a message's header before zbus parses it.
 
 use zbus::names::{BusName, ErrorName, InterfaceName, MemberName, UniqueName};
 use zbus::zvariant::serialized::{Context, Data};

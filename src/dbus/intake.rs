@@ -1,8 +1,7 @@
-//! The sockets beneath zbus: a client's, who may be anyone, and the bus's, which passes on what
-//! anyone sends.
+//! Limits on what zbus reads, since anyone can write to our socket, or to us through the bus.
 //!
 //! Left to itself, zbus takes an endless handshake and any number of descriptors, and sets aside up
-//! to 128 MiB on the word of a header.
+//! to 128 MiB if a header asks for it.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;

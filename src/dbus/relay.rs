@@ -15,7 +15,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::header::{HEADER_BYTES, bytes_after, has_valid_names};
 
-/// zbus would set aside up to 128 MiB on the word of a header.
+/// zbus would set aside up to 128 MiB if a header asks for it.
 const MAX_MESSAGE_BYTES: u64 = 1 << 20;
 
 /// Joins standard input and output to the socket, until either closes.

@@ -24,12 +24,8 @@ impl Address {
         let authority = match base.split_once("://") {
             Some(("ssh" | "ssh-ng" | "mounted-ssh-ng", rest)) => rest.trim_end_matches('/'),
             Some((scheme, _)) => {
-                let lower = scheme.to_ascii_lowercase();
-                ensure!(
-                    lower == scheme,
-                    "Nix knows no `{}://`; write it in lower case",
-                    label(scheme)
-                );
+                let is_lower = scheme == scheme.to_ascii_lowercase();
+                ensure!(is_lower, "Nix knows no `{}://`; write it in lower case", label(scheme));
                 return Ok(None);
             }
             None if base.contains('/') || ["", "auto", "daemon", "local"].contains(&base) => {
@@ -38,12 +34,11 @@ impl Address {
             None => base,
         };
         let wrong = || format!("`{}` is not of the form ssh://user@host:port", label(&machine.uri));
-        let (user, place) = authority
-            .rsplit_once('@')
-            .map_or((None, authority), |(user, place)| (Some(user), place));
-        let (host, port) = match place.rsplit_once(':') {
+        let (user, server) = authority.rsplit_once('@').unzip();
+        let server = server.unwrap_or(authority);
+        let (host, port) = match server.rsplit_once(':') {
             Some((host, port)) if !host.contains(':') || host.ends_with(']') => (host, Some(port)),
-            _ => (place, None),
+            _ => (server, None),
         };
         let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
         ensure!(user.into_iter().chain([host]).all(is_plain), wrong());

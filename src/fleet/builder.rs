@@ -61,8 +61,8 @@ impl Builder {
         Ok(())
     }
 
-    /// Refuses nonsense, and changes nothing then.
-    pub fn hear(&mut self, mut view: HostView) -> Result<()> {
+    /// A view with impossible values is refused, and changes nothing.
+    pub fn update(&mut self, mut view: HostView) -> Result<()> {
         check_view(&view)?;
         self.learn_totals(Totals { offer: view.offer.clone(), groups: view.groups.clone() })?;
         view.remaining.clamp_to(&view.capacity);
@@ -93,7 +93,7 @@ impl Builder {
     }
 
     /// Its speed, halved when it is wholly busy. Tenths keep noise in the load from deciding.
-    pub fn merit(&self) -> f64 {
+    pub fn score(&self) -> f64 {
         let Ok(view) = &self.view else { return 0.0 };
         let jobs = f64::from(view.running) / f64::from(self.most_jobs().max(1));
         let busy = view.load.max(jobs).max(1.0 - share_left(view)).min(1.0);
@@ -121,7 +121,7 @@ impl Builder {
     }
 
     /// Whether a build may join its line, of which `tolerance` is the longest that will do. Load
-    /// is no bar, or a host that others keep busy would never serve it.
+    /// is ignored, or a host that others keep busy would never serve it.
     pub fn may_queue(&self, features: &[String], tolerance: u32) -> bool {
         let (Ok(view), Some(needs)) = (&self.view, self.menu.needs_of(features)) else {
             return false;
@@ -140,7 +140,7 @@ impl Builder {
             let left = builder.view.as_ref().ok().map(|view| &view.remaining);
             left.map(|left| (left.iter().count(), left.get(MEM), left.get(CPU)))
         };
-        other.merit().total_cmp(&self.merit()).then_with(|| size(self).cmp(&size(other)))
+        other.score().total_cmp(&self.score()).then_with(|| size(self).cmp(&size(other)))
     }
 }
 
@@ -190,7 +190,7 @@ impl Builder {
             accepting: true,
             ..HostView::default()
         };
-        builder.hear(view).unwrap();
+        builder.update(view).unwrap();
         builder
     }
 
@@ -243,7 +243,7 @@ mod tests {
         ];
         for change in changes {
             let mut builder = good.clone();
-            assert!(builder.hear(good.clone().with(change).view.unwrap()).is_err());
+            assert!(builder.update(good.clone().with(change).view.unwrap()).is_err());
             assert_eq!(builder, good);
         }
     }

@@ -12,11 +12,12 @@ use tracing::warn;
 
 use super::formats::{self, Room};
 use super::menu::Totals;
-use super::roster::Shared;
+use super::roster::SharedMember;
 use crate::host::{self, AtPath};
 
 pub const SOCKET: &str = "socket";
-/// A builder that is down when we start keeps its features by this, and Hydra its steps.
+/// The last known offers. Without them, a builder that is down when we start would lose its
+/// features, and Hydra would abort the steps that need them.
 const OFFERS: &str = "offers.json";
 const OFFERS_FORMAT: u32 = 1;
 
@@ -28,7 +29,7 @@ struct Remembered {
 
 /// One builder's part of each file. Spelling out its features is most of the work.
 struct Entry {
-    member: Shared,
+    member: SharedMember,
     made_for: (u64, Room),
     nix: String,
     hydra: String,
@@ -65,7 +66,7 @@ impl Directory {
     }
 
     /// False if something is still to be written.
-    pub fn update(&mut self, members: Vec<Shared>, room: Room) -> bool {
+    pub fn update(&mut self, members: Vec<SharedMember>, room: Room) -> bool {
         let mut earlier = std::mem::take(&mut self.entries).into_iter();
         self.offers.clear();
         for shared in members {
@@ -80,7 +81,7 @@ impl Directory {
                 nix: formats::nix_machine(builder),
                 hydra: formats::hydra_machine(builder, room),
                 guix: formats::guix_records(builder, room),
-                distcc: formats::distcc_host(builder, room).map(|host| (host, builder.merit())),
+                distcc: formats::distcc_host(builder, room).map(|host| (host, builder.score())),
             }));
         }
         let remembered = Remembered { version: OFFERS_FORMAT, offers: self.offers.clone() };

@@ -1,7 +1,8 @@
-//! Builders in the words of each dispatcher. Each has a trap, which is named where it is avoided.
+//! Builders in each dispatcher's file format. The comments give the quirks that shape each format.
 
 use governor::text::join;
 
+use super::address::Address;
 use super::{Builder, Machine, own_system};
 
 /// What a description says of a builder's room.
@@ -53,14 +54,13 @@ fn systems(builder: &Builder) -> Vec<String> {
 /// Guix builds locally when no record matches, and postpones when one matches that has no slot. So
 /// one record has all the features and no slot, and another the slots and what is free.
 pub fn guix_records(builder: &Builder, room: Room) -> String {
-    let Some((address, host_key)) = builder.address.as_ref().and_then(|address| {
-        Some((address, address.host_key.as_deref()?))
-            .filter(|_| builder.machine.mandatory.is_empty())
-    }) else {
+    let address = builder.address.as_ref().filter(|_| builder.machine.mandatory.is_empty());
+    let Some(address @ Address { host_key: Some(host_key), .. }) = address else {
         let why = "Guix needs its host key, and has no mandatory features";
         return format!(" ;; {} is left out: {why}.\n", builder.machine.uri);
     };
     let threshold = builder.view.as_ref().map_or(Some(0.8), |view| view.overload_threshold);
+    let threshold = threshold.map_or("#f".to_owned(), |it| format!("{it:?}"));
     let record = |jobs: u32, speed: f64, features: Vec<String>| {
         // A colon in a feature aborts the build.
         let features = features.iter().filter(|word| !word.contains(':'));
@@ -71,10 +71,7 @@ pub fn guix_records(builder: &Builder, room: Room) -> String {
             address.key.as_deref().map(|key| format!("private-key {}", quote(key))),
             Some(format!("host-key {}", quote(host_key))),
             Some(format!("systems '({})", join(systems(builder).iter().map(|it| quote(it)), " "))),
-            Some(format!(
-                "overload-threshold {}",
-                threshold.map_or("#f".to_owned(), |it| format!("{it:?}"))
-            )),
+            Some(format!("overload-threshold {threshold}")),
             Some(format!("parallel-builds {jobs}")),
             Some(format!("speed {speed:.3}")),
             Some(format!("features '({})", join(features.map(|word| quote(word)), " "))),
@@ -98,7 +95,7 @@ pub fn guix_records(builder: &Builder, room: Room) -> String {
             };
             let mut features = free.spellings();
             features.extend(all.iter().filter(is_grouped).cloned());
-            record(0, builder.speed(), all) + &record(jobs, builder.merit(), features)
+            record(0, builder.speed(), all) + &record(jobs, builder.score(), features)
         }
     }
 }

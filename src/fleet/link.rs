@@ -1,4 +1,4 @@
-//! One ssh connection to a builder's agent, for as long as that makes sense.
+//! One ssh connection to a builder's agent.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::StreamExt;
-use governor::text::label;
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::UnixStream;
@@ -18,101 +17,77 @@ use super::address::Address;
 use crate::agent::HostView;
 use crate::dbus::{self, Client};
 
-const FIRST_ANSWER_PATIENCE: Duration = Duration::from_secs(20);
-pub const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Bounds what a builder that signals without end can cost.
 const LEAST_INTERVAL: Duration = Duration::from_millis(20);
-const LAST_WORDS_PATIENCE: Duration = Duration::from_secs(1);
+const STDERR_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug)]
-pub struct Transport {
-    /// How a builder's login shell finds this program.
-    pub remote_program: String,
+/// Gives `update` each state of the host, until the connection fails. `program` is how the
+/// builder's login shell finds this one.
+pub async fn follow(
+    address: &Address,
+    program: &str,
+    update: impl FnMut(&Client, HostView) -> Result<()>,
+) -> Result<std::convert::Infallible> {
+    let (mut command, _known_hosts) = relay_command(address, program)?;
+    let (ours, theirs) = UnixStream::pair()?;
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut ssh = command.kill_on_drop(true).spawn().context("cannot run ssh")?;
+    let pipes = (ssh.stdin.take(), ssh.stdout.take(), ssh.stderr.take());
+    let (Some(mut input), Some(output), Some(errors)) = pipes else { bail!("ssh has no pipes") };
+    let (mut calls, answers) = theirs.into_split();
+    let mut complaints = tokio::task::JoinSet::new();
+    complaints.spawn(last_line(errors));
+    let client = Client::through_relay(ours).await?;
+    tokio::select! {
+        biased;
+        screened = dbus::screen(output, answers) => screened?,
+        _ = tokio::io::copy(&mut calls, &mut input) => {}
+        watched = watch(&client, update) => watched?,
+    }
+    let said = timeout(STDERR_TIMEOUT, complaints.join_next()).await.ok().flatten();
+    let said = said.and_then(Result::ok).filter(|line| !line.is_empty());
+    Err(anyhow!(said.unwrap_or("the connection ended".to_owned())))
 }
 
-impl Transport {
-    /// Tells `hear` each state of the host. Returns why there will be no more.
-    pub(super) async fn follow(
-        &self,
-        address: &Address,
-        hear: impl FnMut(&Client, HostView) -> Result<()>,
-    ) -> String {
-        let Err(error) = self.try_follow(address, hear).await;
-        label(&format!("{error:#}"))
+/// With the same options as Nix's own connection. The file must last as long as ssh.
+fn relay_command(address: &Address, program: &str) -> Result<(Command, Option<NamedTempFile>)> {
+    if address.is_local() {
+        let mut relay = Command::new(std::env::current_exe()?);
+        relay.arg("relay");
+        return Ok((relay, None));
     }
-
-    async fn try_follow(
-        &self,
-        address: &Address,
-        hear: impl FnMut(&Client, HostView) -> Result<()>,
-    ) -> Result<std::convert::Infallible> {
-        let (mut command, _known_hosts) = self.command(address)?;
-        let (ours, theirs) = UnixStream::pair()?;
-        let mut ssh = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()
-            .context("cannot run ssh")?;
-        let pipes = (ssh.stdin.take(), ssh.stdout.take(), ssh.stderr.take());
-        let (Some(mut input), Some(output), Some(errors)) = pipes else {
-            bail!("ssh has no pipes")
-        };
-        let (mut calls, answers) = theirs.into_split();
-        let mut complaints = tokio::task::JoinSet::new();
-        complaints.spawn(last_line(errors));
-        let client = Client::through_relay(ours).await?;
-        tokio::select! {
-            biased;
-            screened = dbus::screen(output, answers) => screened?,
-            _ = tokio::io::copy(&mut calls, &mut input) => {}
-            watched = watch(&client, hear) => watched?,
-        }
-        let said = timeout(LAST_WORDS_PATIENCE, complaints.join_next()).await.ok().flatten();
-        let said = said.and_then(Result::ok).filter(|line| !line.is_empty());
-        Err(anyhow!(said.unwrap_or("the connection ended".to_owned())))
+    let mut ssh = Command::new("ssh");
+    ssh.args(std::env::var("NIX_SSHOPTS").unwrap_or_default().split_whitespace());
+    ssh.args(["-xT", "-Snone", "-oBatchMode=yes", "-oConnectTimeout=10"]);
+    ssh.args(address.key.iter().flat_map(|key| ["-i", key]));
+    ssh.args(address.user.iter().flat_map(|user| ["-l", user]));
+    ssh.args(address.port.map(|port| format!("-p{port}")));
+    let mut known_hosts: Option<NamedTempFile> = None;
+    if let Some(key) = &address.host_key {
+        let file = known_hosts.insert(NamedTempFile::new().context("cannot keep its host key")?);
+        writeln!(file, "* {key}")?;
+        ssh.arg(format!("-oUserKnownHostsFile={}", file.path().display()));
     }
-
-    /// With the same options as Nix's own connection. The file must last as long as ssh.
-    fn command(&self, address: &Address) -> Result<(Command, Option<NamedTempFile>)> {
-        if address.is_local() {
-            let mut relay = Command::new(std::env::current_exe()?);
-            relay.arg("relay");
-            return Ok((relay, None));
-        }
-        let mut ssh = Command::new("ssh");
-        ssh.args(std::env::var("NIX_SSHOPTS").unwrap_or_default().split_whitespace());
-        ssh.args(["-xT", "-Snone", "-oBatchMode=yes", "-oConnectTimeout=10"]);
-        ssh.args(address.key.iter().flat_map(|key| ["-i", key]));
-        ssh.args(address.user.iter().flat_map(|user| ["-l", user]));
-        ssh.args(address.port.map(|port| format!("-p{port}")));
-        let mut known_hosts: Option<NamedTempFile> = None;
-        if let Some(key) = &address.host_key {
-            let file =
-                known_hosts.insert(NamedTempFile::new().context("cannot keep its host key")?);
-            writeln!(file, "* {key}")?;
-            ssh.arg(format!("-oUserKnownHostsFile={}", file.path().display()));
-        }
-        ssh.args([&address.host, &self.remote_program, "relay"]);
-        Ok((ssh, known_hosts))
-    }
+    ssh.args([&address.host, program, "relay"]);
+    Ok((ssh, known_hosts))
 }
 
 /// Asks anew at each signal, since a signal can overtake an older reply.
 async fn watch(
     client: &Client,
-    mut hear: impl FnMut(&Client, HostView) -> Result<()>,
+    mut update: impl FnMut(&Client, HostView) -> Result<()>,
 ) -> Result<()> {
     let changed = Notify::new();
     let listen = client.host_changes().for_each(|()| async { changed.notify_one() });
     let ask = async {
-        let mut patience = FIRST_ANSWER_PATIENCE;
+        let mut limit = FIRST_ANSWER_TIMEOUT;
         loop {
-            let silent = |_| anyhow!("no answer within {} s", patience.as_secs());
-            hear(client, timeout(patience, client.host()).await.map_err(silent)??)?;
-            patience = ANSWER_PATIENCE;
+            let silent = |_| anyhow!("no answer within {} s", limit.as_secs());
+            update(client, timeout(limit, client.host()).await.map_err(silent)??)?;
+            limit = ANSWER_TIMEOUT;
             sleep(LEAST_INTERVAL).await;
             let _ = timeout(HEARTBEAT, changed.notified()).await;
         }

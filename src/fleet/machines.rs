@@ -184,16 +184,16 @@ impl Reader {
         self.open.push(path.canonicalize().unwrap_or(path.to_owned()));
         let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
         for (index, line) in text.trim_start_matches('\u{feff}').split(['\n', '\r']).enumerate() {
-            let place =
+            let at_line =
                 |error: anyhow::Error| anyhow!("{}:{}: {error:#}", path.display(), index + 1);
             let entries = line.split('#').take(1).flat_map(|line| line.split(';')).map(str::trim);
             for entry in entries.filter(|entry| !entry.is_empty()) {
                 let Some(name) = entry.strip_prefix('@') else {
-                    self.add(entry).map_err(place)?;
+                    self.add(entry).map_err(at_line)?;
                     continue;
                 };
                 let included = path.parent().unwrap_or(path).join(name.trim());
-                if let Some(bytes) = self.include(&included).map_err(place)? {
+                if let Some(bytes) = self.include(&included).map_err(at_line)? {
                     self.entries(&included, &bytes)?;
                 }
             }

@@ -1,5 +1,5 @@
-//! Informing the dispatchers that a farm already has. Each builder's agent stays the authority:
-//! what is known here only says whom to ask first, and a reservation settles it.
+//! Tells Nix, Hydra, Guix and distcc which builders have room. What is known here may be out of
+//! date, so it only says which builder to ask first. That builder's agent decides.
 
 mod address;
 pub mod bazel;
@@ -16,10 +16,9 @@ mod roster;
 mod service;
 
 pub use builder::Builder;
-pub use link::Transport;
 pub use machines::Machine;
 pub use menu::Menu;
-pub use roster::{Pick, Roster};
+pub use roster::{NoRoom, Roster};
 pub use service::serve;
 
 /// As Nix and Guix name the system that this program was built for.

@@ -12,9 +12,9 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::builder::Fit;
-use super::link::ANSWER_PATIENCE;
+use super::link::{self, ANSWER_TIMEOUT};
 use super::menu::Totals;
-use super::{Builder, Machine, Transport};
+use super::{Builder, Machine};
 use crate::agent::{Booking, Verdict};
 use crate::dbus::{Client, Refusal};
 use crate::host::lock;
@@ -35,59 +35,54 @@ pub(super) struct Member {
 }
 
 #[derive(Clone)]
-pub(super) struct Shared(Arc<Mutex<Member>>);
+pub(super) struct SharedMember(Arc<Mutex<Member>>);
 
-impl Shared {
+impl SharedMember {
     pub fn lock(&self) -> MutexGuard<'_, Member> {
         lock(&self.0)
     }
 
-    pub fn is(&self, other: &Shared) -> bool {
+    pub fn uri(&self) -> String {
+        self.lock().builder.machine.uri.clone()
+    }
+
+    pub fn is(&self, other: &SharedMember) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
+#[derive(Default)]
 pub struct Roster {
     /// Each with the task that follows it.
-    members: Vec<(Shared, JoinSet<()>)>,
-    transport: Transport,
+    members: Vec<(SharedMember, JoinSet<()>)>,
+    remote_program: String,
     changes: watch::Sender<()>,
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Pick {
-    Chosen {
-        uri: String,
-        token: Option<String>,
-    },
-    Later(String),
+pub enum NoRoom {
+    Now(String),
     /// With what the agents said, if any had to be asked.
-    Never(Option<String>),
+    Ever(Option<String>),
 }
 
-/// What came of asking.
-pub(super) enum Found {
-    /// With the reservation's token, if one was made.
-    Room(Shared, Option<String>),
-    Later(String),
-    Never(Option<String>),
-}
+/// The builder that has room, and the reservation's token if one was made.
+type Found<Builder> = Result<(Builder, Option<String>), NoRoom>;
 
 impl Roster {
-    pub fn new(transport: Transport) -> Self {
-        Self { members: Vec::new(), transport, changes: watch::Sender::new(()) }
+    pub fn new(remote_program: &str) -> Self {
+        Self { remote_program: remote_program.to_owned(), ..Self::default() }
     }
 
-    /// Follows each of `machines` until it has answered or failed.
-    pub async fn survey(transport: Transport, machines: Vec<Machine>) -> Result<Self> {
-        let mut roster = Self::new(transport);
-        roster.enrol(machines, &BTreeMap::new())?;
-        roster.settled().await;
+    /// Returns once each of `machines` has answered or failed.
+    pub async fn connect(remote_program: &str, machines: Vec<Machine>) -> Result<Self> {
+        let mut roster = Self::new(remote_program);
+        roster.set_machines(machines, &BTreeMap::new())?;
+        let _ = roster.changes().wait_for(|()| roster.is_settled()).await;
         Ok(roster)
     }
 
     /// Connections to machines that have not changed are kept.
-    pub(super) fn enrol(
+    pub(super) fn set_machines(
         &mut self,
         machines: Vec<Machine>,
         remembered: &BTreeMap<String, Totals>,
@@ -107,8 +102,8 @@ impl Roster {
             }
             let version = builder.address.is_none().into();
             let member = Member { builder, version, client: None, sent: 0, last_queued: None };
-            let (member, mut task) = (Shared(Arc::new(Mutex::new(member))), JoinSet::new());
-            task.spawn(follow(member.clone(), self.transport.clone(), self.changes.clone()));
+            let (member, mut task) = (SharedMember(Arc::new(Mutex::new(member))), JoinSet::new());
+            task.spawn(follow(member.clone(), self.remote_program.clone(), self.changes.clone()));
             self.members.push((member, task));
         }
         self.changes.send_replace(());
@@ -119,7 +114,7 @@ impl Roster {
         self.changes.subscribe()
     }
 
-    pub(super) fn members(&self) -> Vec<Shared> {
+    pub(super) fn members(&self) -> Vec<SharedMember> {
         self.members.iter().map(|(member, _)| member.clone()).collect()
     }
 
@@ -131,12 +126,8 @@ impl Roster {
         self.members.iter().all(|(member, _)| member.lock().version > 0)
     }
 
-    async fn settled(&self) {
-        let _ = self.changes().wait_for(|()| self.is_settled()).await;
-    }
-
     /// Reserves too, if the booking has a lifetime.
-    pub async fn pick(&self, system: &str, booking: &Booking) -> Pick {
+    pub async fn pick(&self, system: &str, booking: &Booking) -> Found<String> {
         let mut members = self.members();
         members.retain(|member| {
             let Builder { machine, menu, totals, address, .. } = &member.lock().builder;
@@ -145,56 +136,49 @@ impl Roster {
                 && machine.mandatory.iter().all(|word| booking.needs.contains(word))
                 && (totals.is_none() || menu.knows(&booking.needs))
         });
-        match find_room(&members, booking).await {
-            Found::Room(member, token) => {
-                Pick::Chosen { uri: member.lock().builder.machine.uri.clone(), token }
-            }
-            Found::Later(reasons) => Pick::Later(reasons),
-            Found::Never(refusal) => Pick::Never(refusal),
-        }
+        find_room(&members, booking).await.map(|(member, token)| (member.uri(), token))
     }
 }
 
 /// Asks those that seem to have room, the best first, until an agent agrees.
-pub(super) async fn find_room(members: &[Shared], booking: &Booking) -> Found {
+pub(super) async fn find_room(members: &[SharedMember], booking: &Booking) -> Found<SharedMember> {
     let (mut reasons, mut refusals) = (Vec::<String>::new(), Vec::<String>::new());
-    let remark = |member: &Shared, reason: &str| {
-        format!("{}: {}", label(&member.lock().builder.machine.uri), label(reason))
-    };
-    let mut hopeful: Vec<&Shared> = Vec::new();
+    let remark =
+        |member: &SharedMember, why: &str| format!("{}: {}", label(&member.uri()), label(why));
+    let mut candidates: Vec<&SharedMember> = Vec::new();
     for member in members {
         let fit = {
             let member = member.lock();
             member.builder.fit(&booking.needs, member.sent)
         };
         match fit {
-            Fit::Now => hopeful.push(member),
+            Fit::Now => candidates.push(member),
             Fit::Later(reason) => reasons.push(remark(member, &reason)),
             Fit::Never => {}
         }
     }
-    hopeful.sort_by(|left, right| match left.is(right) {
+    candidates.sort_by(|left, right| match left.is(right) {
         true => std::cmp::Ordering::Equal,
         false => left.lock().builder.rank(&right.lock().builder),
     });
-    for member in hopeful {
+    for member in candidates {
         let Some(client) = member.lock().client.clone() else {
             reasons.push(remark(member, "it does not answer"));
             continue;
         };
-        match timeout(ANSWER_PATIENCE, ask(&client, booking)).await {
-            Ok(Ok((Verdict::Now, token))) => return Found::Room(member.clone(), token),
+        match timeout(ANSWER_TIMEOUT, ask(&client, booking)).await {
+            Ok(Ok((Verdict::Now, token))) => return Ok((member.clone(), token)),
             Ok(Ok((Verdict::Later(reason), _))) => reasons.push(remark(member, &reason)),
             Ok(Ok((Verdict::Never(reason), _))) => refusals.push(remark(member, &reason)),
             Ok(Err(refusal)) => reasons.push(remark(member, &refusal.to_string())),
             Err(_) => {
-                // Its follower gives it back with the next answer.
+                // `follow` sets the client again at the next answer.
                 member.lock().client = None;
                 reasons.push(remark(member, "it does not answer"));
             }
         }
     }
-    summary(&reasons).map_or_else(|| Found::Never(summary(&refusals)), Found::Later)
+    Err(summary(&reasons).map_or_else(|| NoRoom::Ever(summary(&refusals)), NoRoom::Now))
 }
 
 fn summary(remarks: &[String]) -> Option<String> {
@@ -215,16 +199,16 @@ async fn ask(client: &Client, booking: &Booking) -> Result<(Verdict, Option<Stri
     Ok((verdict, Some(label(&client.reserve(booking).await?))))
 }
 
-async fn follow(member: Shared, transport: Transport, changes: watch::Sender<()>) {
+async fn follow(member: SharedMember, remote_program: String, changes: watch::Sender<()>) {
     let Builder { address: Some(address), machine, .. } = member.lock().builder.clone() else {
         return;
     };
     let mut pause = FIRST_RETRY;
     loop {
-        let hear = |client: &Client, view| {
+        let update = |client: &Client, view| {
             let mut member = member.lock();
             let before = member.builder.view.clone();
-            member.builder.hear(view)?;
+            member.builder.update(view)?;
             member.client = Some(client.clone());
             if before.is_err() {
                 info!("{} offers {}", machine.uri, member.builder.menu.offer);
@@ -236,7 +220,8 @@ async fn follow(member: Shared, transport: Transport, changes: watch::Sender<()>
             pause = FIRST_RETRY;
             Ok(())
         };
-        let problem = transport.follow(&address, hear).await;
+        let Err(error) = link::follow(&address, &remote_program, update).await;
+        let problem = label(&format!("{error:#}"));
         {
             let mut member = member.lock();
             if member.builder.view.as_ref().err() != Some(&problem) {

@@ -12,30 +12,28 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{error, warn};
 
-use super::control::Desk;
 use super::directory::{Directory, SOCKET};
 use super::formats::Room;
 use super::machines::Reader;
-use super::{Builder, Roster, Transport};
-use crate::host::{AtPath, PathWatch};
+use super::{Builder, Roster, control};
+use crate::host::{AtPath, PathWatch, stop_signal};
 
-/// The files are left alone this long at the start, unless every builder has been heard of.
-const START_PATIENCE: Duration = Duration::from_secs(5);
+/// At the start, the files wait this long for builders that have not yet answered or failed.
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 const LEAST_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
-pub async fn serve(machines: &Path, directory: &Path, transport: Transport) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+pub async fn serve(machines: &Path, directory: &Path, remote_program: &str) -> Result<()> {
+    let mut stop = std::pin::pin!(stop_signal()?);
     let mut hang_up = signal(SignalKind::hangup())?;
     let (socket, mut directory) = (directory.join(SOCKET), Directory::open(directory)?);
-    let mut roster = Roster::new(transport);
+    let mut roster = Roster::new(remote_program);
     let (mut watch, loaded) = load(machines, &mut roster, &directory)?;
     loaded?;
     let listener = listen(&socket)?;
 
-    let (desk, mut changes) = (Arc::new(Desk::default()), roster.changes());
-    let mut not_before = Instant::now() + START_PATIENCE;
+    let (patience, mut changes) = (Arc::default(), roster.changes());
+    let mut not_before = Instant::now() + START_TIMEOUT;
     let (mut is_stale, mut is_starting) = (true, true);
     loop {
         if is_starting && roster.is_settled() {
@@ -43,8 +41,7 @@ pub async fn serve(machines: &Path, directory: &Path, transport: Transport) -> R
         }
         let mut must_reload = false;
         tokio::select! {
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
+            () = &mut stop => break,
             _ = hang_up.recv() => must_reload = true,
             watched = watch.changed() => {
                 watched.context("cannot watch the machines file")?;
@@ -59,7 +56,9 @@ pub async fn serve(machines: &Path, directory: &Path, transport: Transport) -> R
                 not_before = Instant::now() + if is_stale { RETRY_INTERVAL } else { LEAST_INTERVAL };
             }
             accepted = listener.accept() => match accepted {
-                Ok((hook, _)) => drop(tokio::spawn(desk.clone().attend(hook, roster.members()))),
+                Ok((hook, _)) => {
+                    tokio::spawn(control::answer(hook, roster.members(), Arc::clone(&patience)));
+                }
                 Err(error) => {
                     warn!("cannot accept a build hook: {error}");
                     sleep(LEAST_INTERVAL).await;
@@ -78,7 +77,8 @@ pub async fn serve(machines: &Path, directory: &Path, transport: Transport) -> R
     Ok(fs::remove_file(&socket).at(&socket)?)
 }
 
-/// Reads until the files that it read were all being watched. The inner error is the list's.
+/// Reads the list again until every file that it includes was watched before it was read, so that
+/// no change is missed. The inner error means that the list was refused.
 fn load(
     path: &Path,
     roster: &mut Roster,
@@ -90,7 +90,8 @@ fn load(
         let mut reader = Reader::new(Builder::check);
         let machines = reader.file(path);
         if reader.files == watched {
-            return Ok((watch, machines.and_then(|list| roster.enrol(list, &directory.offers))));
+            let loaded = machines.and_then(|list| roster.set_machines(list, &directory.offers));
+            return Ok((watch, loaded));
         }
         watched = reader.files;
     }

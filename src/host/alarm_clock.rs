@@ -1,4 +1,5 @@
-//! A timer that wakes its thread once. tokio's wakes it on the way too, as it moves down its wheel.
+//! A timer that wakes its thread only once. tokio's timer also wakes it early, to move a distant
+//! deadline down its timer wheel, which would add to an idle agent's wake-ups.
 
 use std::fs::File;
 use std::io::{self, Read};

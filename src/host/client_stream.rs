@@ -36,12 +36,12 @@ pub enum Descriptors {
 pub struct ClientStream {
     stream: UnixStream,
     /// It is dropped after `stream`, so that its thread closes the socket last.
-    last_holder: Option<Holder>,
+    last_keeper: Option<Keeper>,
 }
 
 /// Keeps a thread that has a descriptor table of its own. The thread ends when this is dropped.
 #[derive(Debug)]
-struct Holder {
+struct Keeper {
     _release: mpsc::Sender<()>,
 }
 
@@ -57,7 +57,7 @@ impl ClientStream {
     pub fn new(stream: UnixStream) -> Self {
         // An urgent byte would otherwise be skipped, along with its descriptors.
         let _ = rustix::net::sockopt::set_socket_oobinline(&stream, true);
-        Self { stream, last_holder: None }
+        Self { stream, last_keeper: None }
     }
 
     /// For writing, and for asking who is there.
@@ -97,15 +97,16 @@ impl ClientStream {
     }
 
     /// How many come with the next `length` bytes, and whether all are pidfds.
-    fn look_at_files(&self, length: usize) -> io::Result<((usize, bool), Holder)> {
-        hold_apart(self.stream.as_fd(), move |socket| {
+    fn look_at_files(&self, length: usize) -> io::Result<((usize, bool), Keeper)> {
+        keep_on_own_thread(self.stream.as_fd(), move |socket| {
             let seen = receive(socket, &mut vec![0; length], true, RecvFlags::PEEK)?;
             let are_pidfds = !seen.had_more_files && seen.files.iter().all(is_pidfd);
             Ok(((seen.files.len(), are_pidfds), seen.files))
         })
     }
 
-    /// Only this connection waits, if letting go of the descriptors does.
+    /// Discards the bytes on another thread, so that only this connection waits if their descriptors
+    /// block on closing.
     async fn skip(&self, length: usize) -> io::Result<()> {
         if SKIPPING_THREADS.load(Ordering::Relaxed) >= MAX_BLOCKED_THREADS {
             return Err(io::ErrorKind::ResourceBusy.into());
@@ -121,13 +122,14 @@ impl ClientStream {
     }
 }
 
-/// A thread that exits does not linger over what is still queued in a socket.
+/// Unread data may carry descriptors that block on closing. So another thread closes the socket
+/// last, by exiting, since the kernel does not linger for a thread that exits.
 impl Drop for ClientStream {
     fn drop(&mut self) {
         let _ = rustix::net::shutdown(&self.stream, Shutdown::Read);
         if rustix::io::ioctl_fionread(&self.stream).is_ok_and(|unread| unread > 0) {
-            let held = hold_apart(self.stream.as_fd(), |_| Ok(((), Vec::new())));
-            self.last_holder = held.ok().map(|((), holder)| holder);
+            let kept = keep_on_own_thread(self.stream.as_fd(), |_| Ok(((), Vec::new())));
+            self.last_keeper = kept.ok().map(|((), keeper)| keeper);
         }
     }
 }
@@ -209,13 +211,13 @@ fn is_pidfd(file: &OwnedFd) -> bool {
 }
 
 /// Runs `work`, which must not block, on a thread that has `socket` and no other descriptor. That
-/// thread keeps the socket and the files from `work` until the holder is dropped. If it then blocks,
+/// thread keeps the socket and the files from `work` until the keeper is dropped. If it then blocks,
 /// it keeps nothing of the agent's open.
 #[allow(unsafe_code)]
-fn hold_apart<T: Send + 'static>(
+fn keep_on_own_thread<T: Send + 'static>(
     socket: BorrowedFd<'_>,
     work: impl FnOnce(BorrowedFd<'_>) -> io::Result<(T, Vec<OwnedFd>)> + Send + 'static,
-) -> io::Result<(T, Holder)> {
+) -> io::Result<(T, Keeper)> {
     let (report, outcome) = mpsc::channel::<io::Result<T>>();
     let (release, released) = mpsc::channel::<()>();
     let number = socket.as_raw_fd();
@@ -239,5 +241,5 @@ fn hold_apart<T: Send + 'static>(
         let _ = released.recv();
         counted(&CLOSING_THREADS, || drop(files));
     })?;
-    Ok((outcome.recv().map_err(io::Error::other)??, Holder { _release: release }))
+    Ok((outcome.recv().map_err(io::Error::other)??, Keeper { _release: release }))
 }

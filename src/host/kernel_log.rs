@@ -41,10 +41,7 @@ impl KernelLog {
             }
         }
         self.kills.drain(..self.kills.len().saturating_sub(REMEMBERED_KILLS));
-        self.kills
-            .iter()
-            .find(|(place, _)| place.starts_with(cgroup))
-            .map(|(_, name)| name.as_str())
+        self.kills.iter().find(|(path, _)| path.starts_with(cgroup)).map(|(_, name)| name.as_str())
     }
 }
 

@@ -33,7 +33,7 @@ pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;
 pub use process::{Process, ProcessIdentity, is_busy, private_memory, stat_of};
-pub use signals::is_signalled;
+pub use signals::{is_signalled, stop_signal};
 pub use vitals::Vitals;
 
 const USUAL_PID_MAX: u64 = 32_768;

@@ -22,7 +22,7 @@ pub fn stacked_mounts(process: &Process, file_system: &str, mount_point: &Path) 
     })
 }
 
-/// Puts the detached mount `tree` in the place of the `stacked` ones at `path`. From Linux 6.5 on
+/// Replaces the `stacked` mounts at `path` with the detached mount `tree`. From Linux 6.5 on
 /// there is no moment with neither.
 pub fn replace_mounts(tree: &OwnedFd, path: &Path, stacked: usize) -> io::Result<()> {
     let attach = |flags: MoveMountFlags| {
@@ -33,7 +33,7 @@ pub fn replace_mounts(tree: &OwnedFd, path: &Path, stacked: usize) -> io::Result
         if left == 1 && attach(MoveMountFlags::MOVE_MOUNT_BENEATH).is_ok() {
             return Ok(take_top()?);
         }
-        // One that is locked in place is covered instead.
+        // A locked mount cannot be removed, so it is covered instead.
         let _ = take_top();
     }
     Ok(attach(MoveMountFlags::empty())?)

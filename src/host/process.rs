@@ -1,4 +1,4 @@
-//! A process, held by a pidfd so that a reused pid cannot be mistaken for it.
+//! A process, known by a pidfd so that a reused pid cannot be mistaken for it.
 
 use std::fs;
 use std::io;

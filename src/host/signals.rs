@@ -1,4 +1,6 @@
-//! Whether a thread that waits in a system call has a signal that should end the wait.
+//! Signals that should end a wait: our own, and those of a thread that waits in a system call.
+
+use tokio::signal::unix::{SignalKind, signal};
 
 /// Unless they have a handler, these stop a process or do nothing, and its call goes on afterwards.
 const HARMLESS: [i32; 8] = [
@@ -11,6 +13,15 @@ const HARMLESS: [i32; 8] = [
     libc::SIGURG,
     libc::SIGWINCH,
 ];
+
+/// Catches SIGTERM and SIGINT from now on, and completes at the first.
+pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    })
+}
 
 /// True as well where that cannot be told, since a wait that ignored a kill would never end.
 pub fn is_signalled(thread: u32) -> bool {

@@ -105,6 +105,6 @@ async fn this_host(uri: Option<String>, login: Login, nix: Option<NixSettings>) 
         ..Machine::default()
     };
     let mut builder = Builder::new(Machine::parse(&machine.to_string())?)?;
-    builder.hear(locate::connect().await?.host().await?)?;
+    builder.update(locate::connect().await?.host().await?)?;
     Ok(builder)
 }

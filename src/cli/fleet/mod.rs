@@ -18,27 +18,26 @@ pub use export::export;
 
 use super::arguments::Run;
 use super::inspect::status::table;
-use super::{NO_CAPACITY, complain, daemon, locate, logging, run};
+use super::{complain, daemon, locate, logging, no_capacity, run};
 use crate::agent::{BUILD_HOOK, Booking};
 use crate::fleet::machines::Reader;
-use crate::fleet::{self, Builder, Pick, Roster, Transport, bazel, hook};
+use crate::fleet::{self, Builder, NoRoom, Roster, bazel, hook};
 use crate::host::AtPath;
 use arguments::{BazelTest, BuildHook, Fleet, FleetAction};
 
 const JSON_FORMAT: u32 = 1;
 const NEEDS_VARIABLE: &str = "BUILDGOVERNOR_NEEDS";
 
-pub async fn fleet(arguments: Fleet) -> Result<ExitCode> {
+pub async fn fleet(arguments: Fleet) -> Result<()> {
     let Fleet { machines, remote_program, json, action } = arguments;
-    let transport = Transport { remote_program };
     daemon::raise_descriptor_limit();
-    let survey = async || {
-        Roster::survey(transport.clone(), Reader::new(Builder::check).file(&machines)?).await
+    let connect = async || {
+        Roster::connect(&remote_program, Reader::new(Builder::check).file(&machines)?).await
     };
     match action {
         Some(FleetAction::Serve { directory }) => {
             logging::start(Level::INFO);
-            fleet::serve(&machines, &directory, transport).await?;
+            fleet::serve(&machines, &directory, &remote_program).await?;
         }
         Some(FleetAction::Pick { needs, system, name, reserve }) => {
             Needs::parse(&needs, &[])?;
@@ -50,25 +49,22 @@ pub async fn fleet(arguments: Fleet) -> Result<ExitCode> {
                 is_derivation: true,
             };
             let system = system.unwrap_or_else(fleet::own_system);
-            match survey().await?.pick(&system, &booking).await {
-                Pick::Chosen { uri, token } => {
-                    print_line!("{}", join([uri].into_iter().chain(token), " "))
+            match connect().await?.pick(&system, &booking).await {
+                Ok((uri, token)) => print_line!("{}", join([uri].into_iter().chain(token), " ")),
+                Err(NoRoom::Now(why)) => {
+                    return Err(no_capacity(format!("no builder has room now ({why})")));
                 }
-                Pick::Later(reasons) => {
-                    complain(format_args!("no builder has room now ({reasons})"));
-                    return Ok(ExitCode::from(NO_CAPACITY));
-                }
-                Pick::Never(Some(refusal)) => bail!("no builder can ever take it ({refusal})"),
-                Pick::Never(None) => bail!(
+                Err(NoRoom::Ever(Some(why))) => bail!("no builder can ever take it ({why})"),
+                Err(NoRoom::Ever(None)) => bail!(
                     "no builder for {} offers [{}]; `buildgovernor fleet` shows what each has",
                     label(&system),
                     label(&booking.needs.join(","))
                 ),
             }
         }
-        None => show(&survey().await?.builders(), json),
+        None => show(&connect().await?.builders(), json),
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn show(builders: &[Builder], json: bool) {
@@ -147,19 +143,7 @@ pub fn bazel_test(arguments: BazelTest) -> Result<ExitCode> {
             )),
         }
     }
-    run::run(Run {
-        needs,
-        hints,
-        name: target,
-        group: None,
-        jobserver: false,
-        no_wait: false,
-        timeout: None,
-        retry: false,
-        reservation: None,
-        quiet: false,
-        command,
-    })
+    run::run(Run { needs, hints, name: target, command, ..Run::default() })
 }
 
 pub fn relay() -> Result<()> {

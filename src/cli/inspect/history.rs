@@ -14,7 +14,7 @@ use crate::cli::{arguments, locate};
 use crate::history::{Entry, Key, Page, pattern_for};
 use crate::host;
 
-/// A smaller build than this part of the offer is served as well by its estimate.
+/// No rule is suggested for a build under this fraction of the offer, since its estimate will do.
 const SHARE_WORTH_A_RULE: u64 = 8;
 const OTHERS_NAMED: usize = 3;
 
@@ -41,15 +41,11 @@ pub async fn history(arguments: &arguments::History) -> Result<()> {
     let all = finished_within(arguments.since).await?;
     let wanted = arguments.name.as_deref().unwrap_or_default();
     let pattern = WildMatch::new(wanted);
-    let chosen: Vec<&Entry> = all
-        .iter()
-        .filter(|entry| entry.name.contains(wanted) || pattern.matches(&entry.name))
-        .collect();
+    let is_wanted = |entry: &&Entry| entry.name.contains(wanted) || pattern.matches(&entry.name);
+    let chosen: Vec<&Entry> = all.iter().filter(is_wanted).collect();
     if arguments.json {
-        print_line!(
-            "{}",
-            serde_json::to_string_pretty(&Page::of(chosen.into_iter().cloned().collect()))?
-        );
+        let page = Page::of(chosen.into_iter().cloned().collect());
+        print_line!("{}", serde_json::to_string_pretty(&page)?);
         return Ok(());
     }
     let packages = packages(&chosen);
@@ -73,14 +69,12 @@ pub async fn history(arguments: &arguments::History) -> Result<()> {
     Ok(())
 }
 
-/// Largest first. A command that was run with no name stands under its program's.
+/// Largest first. A command that was run with no name is listed under its program's.
 fn packages<'a>(entries: &[&'a Entry]) -> Vec<Package<'a>> {
     let mut builds: BTreeMap<Key, Vec<&Entry>> = BTreeMap::new();
     for entry in entries {
-        let key = entry
-            .key()
-            .unwrap_or_else(|| Key::new(&entry.source, entry.user, &format!("({})", entry.name)));
-        builds.entry(key).or_default().push(entry);
+        let unnamed = || Key::new(&entry.source, entry.user, &format!("({})", entry.name));
+        builds.entry(entry.key().unwrap_or_else(unnamed)).or_default().push(entry);
     }
     let package =
         |(key, builds): (Key, Vec<&'a Entry>)| Some(Package { key, last: builds.last()?, builds });
@@ -115,17 +109,8 @@ impl Package<'_> {
             self.builds.iter().filter(|entry| entry.sample.outcome == Outcome::OutOfMemory);
         let [_, _, source, outcome, _, _, cpu, _, took, waited] = build_row(self.last);
         let (builds, killed) = (self.builds.len().to_string(), killed.count().to_string());
-        [
-            self.key.package.clone(),
-            source,
-            builds,
-            killed,
-            size(self.peak_bytes()),
-            cpu,
-            took,
-            waited,
-            outcome,
-        ]
+        let (package, peak) = (self.key.package.clone(), size(self.peak_bytes()));
+        [package, source, builds, killed, peak, cpu, took, waited, outcome]
     }
 
     /// A rule is a cap, so it has a quarter more than the estimate.

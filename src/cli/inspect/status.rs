@@ -23,10 +23,8 @@ pub async fn why(name: &str) -> Result<()> {
         label(name)
     );
     for (id, name, state, lines) in stories {
-        print_line!(
-            "{name} ({id}): {state}{}",
-            if lines.is_empty() { "; it did not wait, and was not killed" } else { "" }
-        );
+        let remark = if lines.is_empty() { "; it did not wait, and was not killed" } else { "" };
+        print_line!("{name} ({id}): {state}{remark}");
         lines.iter().for_each(|line| print_line!("  {line}"));
     }
     Ok(())
@@ -34,23 +32,16 @@ pub async fn why(name: &str) -> Result<()> {
 
 fn render(status: &Status) -> String {
     let host = &status.host;
-    let counted = host.capacity.iter().map(|(name, amount)| {
-        [
-            name.to_owned(),
-            spell_rounded(name, amount),
-            spell_rounded(name, host.remaining.get(name)),
-        ]
+    let counted = host.capacity.iter().map(|(name, offered)| {
+        let spell = |amount: u64| spell_rounded(name, amount);
+        [name.to_owned(), spell(offered), spell(host.remaining.get(name))]
     });
     let uncounted =
         host.features.iter().map(|name| [name.clone(), "unlimited".to_owned(), String::new()]);
     let units = status.units.iter().map(|unit| {
         let holder = unit.holder.map(|id| id.to_string()).unwrap_or_default();
-        [
-            format!("{}/{}", unit.feature, unit.index),
-            unit.state.clone(),
-            holder,
-            join(unit.nodes.iter().map(|node| node.display()), " "),
-        ]
+        let nodes = join(unit.nodes.iter().map(|node| node.display()), " ");
+        [format!("{}/{}", unit.feature, unit.index), unit.state.clone(), holder, nodes]
     });
     let sections: [String; 5] = [
         format!("{}\n{}", summary(status), health(host)),
@@ -86,14 +77,10 @@ fn health(host: &HostView) -> String {
 }
 
 fn grant_row(grant: &GrantView) -> [String; 8] {
-    let guesses = grant
-        .held
-        .iter()
-        .filter(|(name, _)| grant.estimated.iter().any(|estimated| estimated == name));
-    let needs =
-        grant.needs.iter().cloned().chain(
-            guesses.map(|(name, amount)| format!("{name}:~{}", spell_rounded(name, amount))),
-        );
+    let estimates =
+        grant.held.iter().filter(|(name, _)| grant.estimated.iter().any(|it| it == name));
+    let estimates =
+        estimates.map(|(name, amount)| format!("{name}:~{}", spell_rounded(name, amount)));
     let mut notes: Vec<String> = grant.groups.iter().map(|group| format!("in {group}")).collect();
     notes.extend(grant.units.iter().flat_map(|(feature, indices)| {
         indices.iter().map(move |index| format!("holds {feature}/{index}"))
@@ -109,7 +96,7 @@ fn grant_row(grant: &GrantView) -> [String; 8] {
         grant.state.name().to_owned(),
         age,
         if grant.jobs > 0 { grant.jobs.to_string() } else { String::new() },
-        join(needs, ","),
+        join(grant.needs.iter().cloned().chain(estimates), ","),
         notes.join(", "),
     ]
 }
@@ -124,9 +111,8 @@ pub fn table<const N: usize>(heading: [&str; N], rows: Vec<[String; N]>) -> Stri
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });
     let line = |row: &[String; N]| {
-        join(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")), "  ")
-            .trim_end()
-            .to_owned()
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+        join(cells, "  ").trim_end().to_owned()
     };
     join(rows.iter().map(line), "\n")
 }

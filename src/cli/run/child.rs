@@ -1,4 +1,4 @@
-//! Standing in for a command: its signals go to it, and its end becomes ours.
+//! The command as our child: our signals are passed to it, and we exit as it does.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Read, Write};
@@ -8,10 +8,10 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SigSet, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::ForkResult;
-use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions};
+use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, WaitIdStatus, setrlimit, waitid};
 use tokio::io::Interest;
 
 use crate::cli::{RUN_FAILED, complain};
@@ -38,9 +38,6 @@ pub struct Child {
     mask: SigSet,
 }
 
-/// Runs in the child, with the path given to `start`. Returns descriptors for it to inherit.
-pub type Prepare = fn(&mut Command, &Path) -> anyhow::Result<Vec<OwnedFd>>;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Exited(u8),
@@ -48,9 +45,13 @@ pub enum Ending {
 }
 
 impl Child {
-    /// Only while this process has one thread.
+    /// Only while this process has one thread. `prepare` runs in the child, with the path given to
+    /// `start`, and returns descriptors for the command to inherit.
     #[allow(unsafe_code)]
-    pub fn fork(command: &[OsString], prepare: Prepare) -> io::Result<Self> {
+    pub fn fork(
+        command: &[OsString],
+        prepare: impl FnOnce(&mut Command, &Path) -> anyhow::Result<Vec<OwnedFd>>,
+    ) -> io::Result<Self> {
         let forwarded = SigSet::from_iter(FORWARDED);
         let mask = forwarded.thread_swap_mask(nix::sys::signal::SigmaskHow::SIG_BLOCK)?;
         let signals =
@@ -88,15 +89,14 @@ impl Child {
             exited = self.process.exited() => exited?,
             Err(error) = self.forward_signals() => return Err(error),
         }
-        let status = rustix::process::waitid(
-            WaitId::PidFd(self.process.as_fd()),
-            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
-        )?;
-        let killed =
-            status.as_ref().and_then(|status| status.terminating_signal()).map(Ending::Killed);
-        Ok(killed.unwrap_or(Ending::Exited(
-            status.and_then(|status| status.exit_status()).map_or(RUN_FAILED, |code| code as u8),
-        )))
+        let status = self.status(WaitIdOptions::NOWAIT)?;
+        let killed = status.and_then(|it| it.terminating_signal()).map(Ending::Killed);
+        let code = status.and_then(|it| it.exit_status()).map_or(RUN_FAILED, |code| code as u8);
+        Ok(killed.unwrap_or(Ending::Exited(code)))
+    }
+
+    fn status(&self, options: WaitIdOptions) -> rustix::io::Result<Option<WaitIdStatus>> {
+        waitid(WaitId::PidFd(self.process.as_fd()), WaitIdOptions::EXITED | options)
     }
 
     /// For a caller that is about to become another program.
@@ -107,12 +107,9 @@ impl Child {
     async fn forward_signals(&self) -> io::Result<std::convert::Infallible> {
         let ready =
             crate::host::register(self.signals.as_fd().try_clone_to_owned()?, Interest::READABLE)?;
+        let read = |_: &_| self.signals.read_signal()?.ok_or(ErrorKind::WouldBlock.into());
         loop {
-            let signal = ready
-                .async_io(Interest::READABLE, |_| {
-                    self.signals.read_signal()?.ok_or(ErrorKind::WouldBlock.into())
-                })
-                .await?;
+            let signal = ready.async_io(Interest::READABLE, read).await?;
             let number = signal.ssi_signo as i32;
             // A terminal signals the whole group itself, but tells only the leader of a hang-up.
             if signal.ssi_code != libc::SI_KERNEL || number == libc::SIGHUP {
@@ -125,17 +122,14 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let _ = rustix::process::waitid(
-            WaitId::PidFd(self.process.as_fd()),
-            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
-        );
+        let _ = self.status(WaitIdOptions::NOHANG);
     }
 }
 
 /// Returns only if that fails, with a shell's status for the failure.
 fn become_command(
     command: &[OsString],
-    prepare: Prepare,
+    prepare: impl FnOnce(&mut Command, &Path) -> anyhow::Result<Vec<OwnedFd>>,
     mut wait: std::fs::File,
     mask: &SigSet,
 ) -> u8 {
@@ -167,16 +161,11 @@ impl Ending {
             Ending::Exited(code) => return ExitCode::from(code),
             Ending::Killed(number) => number,
         };
-        let _ = rustix::process::setrlimit(
-            Resource::Core,
-            Rlimit { current: Some(0), maximum: Some(0) },
-        );
+        let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
         // SAFETY: the default action runs no code of ours.
         unsafe { libc::signal(number, libc::SIG_DFL) };
         if let Ok(signal) = Signal::try_from(number) {
-            let _ = SigSet::from(signal)
-                .thread_unblock()
-                .and_then(|()| nix::sys::signal::raise(signal));
+            let _ = SigSet::from(signal).thread_unblock().and_then(|()| raise(signal));
         }
         ExitCode::from(128u8.saturating_add(number as u8))
     }

@@ -8,20 +8,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::child::Prepare;
 use crate::agent::GrantFile;
-use crate::cli::arguments::Run;
 use crate::cli::complain;
 use crate::gate::{DIRECTORY_VARIABLE, DOORBELL, GRANT_FILE, JOBSERVER, SANDBOX_PATH};
 use crate::host::AtPath;
-use crate::jobserver::{export_jobserver, is_serial_by_request};
+use crate::jobserver::export_jobserver;
 
 /// A make that finds these runs as many jobs as the agent says.
 const BUILD_CONTROL_VARIABLES: [&str; 2] = ["BUILDSOCKET", "BUILDTOKEN"];
-const REMOUNT_PATIENCE: Duration = Duration::from_secs(30);
+const REMOUNT_TIMEOUT: Duration = Duration::from_secs(30);
 const REMOUNT_PAUSE: Duration = Duration::from_millis(50);
 
-/// That of the build that we are part of.
+/// The directory of the build that this process is part of.
 pub fn enclosing() -> Option<PathBuf> {
     let named = std::env::var_os(DIRECTORY_VARIABLE).map(PathBuf::from);
     let is_there = |directory: &PathBuf| {
@@ -32,20 +30,12 @@ pub fn enclosing() -> Option<PathBuf> {
 
 pub fn read_grant(directory: &Path) -> Result<GrantFile> {
     let path = directory.join(GRANT_FILE);
-    let bytes = through_a_remount(directory, || std::fs::read(&path)).at(&path)?;
+    let bytes = retry_while_remounting(directory, || std::fs::read(&path)).at(&path)?;
     serde_json::from_slice(&bytes).context("cannot read the grant")
 }
 
-/// How the command of this `run` is told of its grant.
-pub fn exporter(arguments: &Run) -> Prepare {
-    if arguments.jobserver && !is_serial_by_request() {
-        |command, directory| export(command, directory, true)
-    } else {
-        |command, directory| export(command, directory, false)
-    }
-}
-
-fn export(command: &mut Command, directory: &Path, with_jobs: bool) -> Result<Vec<OwnedFd>> {
+/// Tells the command of its grant. Returns the descriptors that it must inherit.
+pub fn export(command: &mut Command, directory: &Path, with_jobs: bool) -> Result<Vec<OwnedFd>> {
     let is_missing = |error: &io::Error| error.kind() == ErrorKind::NotFound;
     let mut environment = match read_grant(directory) {
         Err(error) if error.downcast_ref().is_some_and(is_missing) => {
@@ -61,12 +51,12 @@ fn export(command: &mut Command, directory: &Path, with_jobs: bool) -> Result<Ve
     if !with_jobs {
         return Ok(Vec::new());
     }
-    through_a_remount(directory, || export_jobserver(command, &directory.join(JOBSERVER)))
+    retry_while_remounting(directory, || export_jobserver(command, &directory.join(JOBSERVER)))
         .context("cannot open the jobserver")
 }
 
 /// Tries again while the gate is dead, or is new and has yet to be told of this grant.
-pub fn through_a_remount<T>(
+pub fn retry_while_remounting<T>(
     directory: &Path,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
@@ -83,7 +73,7 @@ pub fn through_a_remount<T>(
         let is_coming = error.kind() == ErrorKind::NotFound
             && !directory.join(GRANT_FILE).exists()
             && (was_dead || has_gate());
-        if waited > REMOUNT_PATIENCE || !(is_gate_dead(&error) || is_coming) {
+        if waited > REMOUNT_TIMEOUT || !(is_gate_dead(&error) || is_coming) {
             return Err(error);
         }
         std::thread::sleep(REMOUNT_PAUSE);

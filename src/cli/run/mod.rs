@@ -9,45 +9,45 @@ mod session;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use governor::feature::{MEM, Needs, spell_amount};
+use humantime::format_duration;
 use tokio::time::{sleep, timeout};
 
 pub use child::Child;
 
 use super::arguments::Run;
-use super::{NO_CAPACITY, block_on, complain, daemon, locate};
+use super::{block_on, complain, daemon, locate, no_capacity};
 use crate::agent::{Acquisition, ExtraUsers};
 use child::Ending;
-use session::{Admission, Session};
+use session::Session;
 
-/// How long the command's status may be held back for the agent's account of it.
-const LAST_WORD_PATIENCE: Duration = Duration::from_secs(5);
+/// How long we wait for the agent to explain the command's end before we exit.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn run(mut arguments: Run) -> Result<ExitCode> {
     arguments.no_wait |= arguments.timeout.take_if(|timeout| timeout.is_zero()).is_some();
     let (enclosing, socket) = (grant_directory::enclosing(), locate::socket());
     if let Some(directory) = &enclosing {
-        if let Some(group) =
-            arguments.group.as_deref().filter(|_| nested::is_declared(&arguments, directory))
-        {
-            return nested::run_in_group(&arguments, directory, group);
-        }
-        if socket.is_none() {
-            return nested::run_in_grant(&arguments, directory);
+        match &arguments.group {
+            Some(group) if nested::is_declared(&arguments, directory) => {
+                return nested::run_in_group(&arguments, directory, group);
+            }
+            _ if socket.is_none() => return nested::run_in_grant(&arguments, directory),
+            _ => {}
         }
     }
     let Some(socket) = socket else { return run_alone(&arguments) };
-    // What is said of a grant that we are inside already is for its own `run` to print.
+    // Inside a grant of the same agent, the outer `run` prints the notices.
     let quiet = arguments.quiet
         || enclosing.zip(socket.parent()).is_some_and(|(grant, agent)| grant.starts_with(agent));
-    let mut child = Child::fork(&arguments.command, grant_directory::exporter(&arguments))?;
+    let mut child = fork(&arguments)?;
     let program = arguments.command.first().and_then(|program| Path::new(program).file_name());
-    let wish = Acquisition {
+    let request = Acquisition {
         needs: arguments.needs.clone(),
         hints: arguments.hints.clone(),
         name: arguments.name.clone().or_else(|| Some(program?.to_string_lossy().into_owned())),
@@ -59,23 +59,19 @@ pub fn run(mut arguments: Run) -> Result<ExitCode> {
     };
     let mut session = Session::new(socket, quiet);
     let (ending, next_try) = block_on(async {
-        if let Some(ending) =
-            start_when(session.admission(&wish), &mut child, arguments.timeout).await?
-        {
-            return Ok((ending, None));
+        if !start_when(session.admission(&request), &mut child, arguments.timeout).await? {
+            return Ok((child.wait().await?, None));
         }
         let ending = tokio::select! {
             ending = child.wait() => ending?,
-            never = session.relay_notices() => match never {},
+            never = session.print_notices() => match never {},
         };
-        let last_word = async {
-            session
-                .hear_last_word(ending)
-                .await
-                .filter(|()| arguments.retry && ending != Ending::Exited(0))?;
+        let may_retry = arguments.retry && ending != Ending::Exited(0);
+        let next_try = async {
+            session.finish(ending).await.filter(|()| may_retry)?;
             session.next_try().await
         };
-        Ok((ending, timeout(LAST_WORD_PATIENCE, last_word).await.ok().flatten()))
+        Ok((ending, timeout(FINISH_TIMEOUT, next_try).await.ok().flatten()))
     })?;
     if let Some(bytes) = next_try {
         child.restore_signals();
@@ -91,36 +87,33 @@ fn try_again_with(bytes: u64) -> anyhow::Error {
     complain(format_args!("trying again with {need}"));
     let mut words = std::env::args_os();
     let mut again = Command::new("/proc/self/exe");
-    again
-        .arg0(words.next().unwrap_or_default())
-        .args(words.next())
-        .args(["--need", &need])
-        .args(words);
+    again.arg0(words.next().unwrap_or_default());
+    again.args(words.next()).args(["--need", &need]).args(words);
     anyhow!(again.exec()).context("cannot start again")
 }
 
-/// Starts the command on admission. Returns how we must end if it is never to start.
+fn fork(arguments: &Run) -> std::io::Result<Child> {
+    let with_jobs = arguments.jobserver && !crate::jobserver::is_serial_by_request();
+    Child::fork(&arguments.command, |command, at| grant_directory::export(command, at, with_jobs))
+}
+
+/// Starts the command once `admission` gives its gate directory. False if it is killed first.
 async fn start_when(
-    admission: impl Future<Output = Result<Admission>>,
+    admission: impl Future<Output = Result<PathBuf>>,
     child: &mut Child,
-    patience: Option<Duration>,
-) -> Result<Option<Ending>> {
-    let admission = tokio::select! {
+    limit: Option<Duration>,
+) -> Result<bool> {
+    let limit = limit.unwrap_or(Duration::MAX);
+    let directory = tokio::select! {
         biased;
-        admission = admission => admission?,
-        ending = child.wait() => return Ok(Some(ending?)),
-        () = sleep(patience.unwrap_or(Duration::MAX)) => {
-            complain(format_args!("no capacity within {}", humantime::format_duration(patience.unwrap_or_default())));
-            Admission::Exit(NO_CAPACITY)
+        directory = admission => directory?,
+        ending = child.wait() => return Ok(ending.map(|_| false)?),
+        () = sleep(limit) => {
+            return Err(no_capacity(format!("no capacity within {}", format_duration(limit))));
         }
     };
-    Ok(match admission {
-        Admission::Granted(directory) => {
-            child.start(&directory);
-            None
-        }
-        Admission::Exit(code) => Some(Ending::Exited(code)),
-    })
+    child.start(&directory);
+    Ok(true)
 }
 
 /// Starts a private agent, and this same command line under it.

@@ -3,19 +3,18 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use governor::feature::{Needs, is_valid_name, split_list};
+use tokio::task::spawn_blocking;
 
-use super::child::Child;
-use super::grant_directory::{self, read_grant, through_a_remount};
-use super::session::Admission;
-use super::start_when;
+use super::grant_directory::{read_grant, retry_while_remounting};
+use super::{fork, start_when};
 use crate::agent::Holdings;
 use crate::cli::arguments::Run;
-use crate::cli::{NO_CAPACITY, block_on, complain};
+use crate::cli::{block_on, no_capacity};
 use crate::gate::GROUPS;
 
 /// Whether the enclosing grant has every word of the needs.
@@ -39,43 +38,35 @@ pub fn run_in_grant(arguments: &Run, directory: &Path) -> Result<ExitCode> {
     if !grant.observed {
         holdings.cover(&wanted).map_err(|why| anyhow!("can never run here: {why}"))?;
     }
-    let mut child = Child::fork(&arguments.command, grant_directory::exporter(arguments))?;
-    child.start(directory);
-    let ending = block_on(async { Ok(child.wait().await?) })?;
-    drop(child);
-    Ok(ending.imitate())
+    run_when(arguments, async { Ok(directory.to_owned()) })
 }
 
 pub fn run_in_group(arguments: &Run, directory: &Path, group: &str) -> Result<ExitCode> {
     anyhow::ensure!(is_valid_name(group), "`{group}` cannot name a group");
-    let mut child = Child::fork(&arguments.command, grant_directory::exporter(arguments))?;
     let (top, path) = (directory.to_owned(), directory.join(GROUPS).join(group));
     let flags = if arguments.no_wait { libc::O_NONBLOCK } else { 0 };
-    let open = move || {
-        through_a_remount(&top, || File::options().read(true).custom_flags(flags).open(&path))
-    };
-    let mut inside: Option<File> = None;
-    let enter = async {
-        match tokio::task::spawn_blocking(open).await? {
-            Ok(file) => inside = Some(file),
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                complain(format_args!("no capacity now for the group `{group}`"));
-                return Ok(Admission::Exit(NO_CAPACITY));
+    let open = move || File::options().read(true).custom_flags(flags).open(&path);
+    // The build is inside the group for as long as this is open.
+    let mut _inside: Option<File> = None;
+    run_when(arguments, async {
+        let opened = spawn_blocking(move || retry_while_remounting(&top, open)).await?;
+        _inside = Some(opened.map_err(|error| match error.kind() {
+            ErrorKind::ResourceBusy => {
+                no_capacity(format!("no capacity now for the group `{group}`"))
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => bail!(undeclared(group)),
-            Err(error) => {
-                return Err(anyhow!(error).context(format!("cannot enter the group `{group}`")));
-            }
-        }
-        Ok(Admission::Granted(directory.to_owned()))
-    };
-    let ending = block_on(async {
-        match start_when(enter, &mut child, arguments.timeout).await? {
-            Some(ending) => Ok(ending),
-            None => Ok(child.wait().await?),
-        }
+            ErrorKind::NotFound => anyhow!(undeclared(group)),
+            _ => anyhow!(error).context(format!("cannot enter the group `{group}`")),
+        })?);
+        Ok(directory.to_owned())
+    })
+}
+
+fn run_when(arguments: &Run, admission: impl Future<Output = Result<PathBuf>>) -> Result<ExitCode> {
+    let mut child = fork(arguments)?;
+    let ending = block_on(async move {
+        start_when(admission, &mut child, arguments.timeout).await?;
+        Ok(child.wait().await?)
     })?;
-    drop((inside, child));
     Ok(ending.imitate())
 }
 

@@ -24,9 +24,8 @@ impl PlaceLine {
 
     pub fn draw(&mut self, place: u32) {
         let (place, waited) = (ordinal(place as usize), whole_seconds(self.since.elapsed()));
-        let _ = stderr().write_all(
-            format!("{ERASE}buildgovernor: {place} in line, {waited} so far").as_bytes(),
-        );
+        let line = format!("{ERASE}buildgovernor: {place} in line, {waited} so far");
+        let _ = stderr().write_all(line.as_bytes());
         self.is_drawn = true;
     }
 

@@ -7,10 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::installer::{Installer, unit_property};
-use crate::cli::setup::distcc_wrappers::{
-    Commands, LIST_VARIABLE, PATH_VARIABLE, plain_path, quote,
-};
+use super::distcc_wrappers::{Commands, LIST_VARIABLE, PATH_VARIABLE, plain_path, quote};
+use super::installer::{Installer, is_loaded, unit_property};
+use crate::cli::build_daemons::output_of;
 
 const SERVICES: [&str; 2] = ["distcc.service", "distccd.service"];
 const WRAPPERS: &str = "/usr/local/libexec/buildgovernor-distcc";
@@ -20,7 +19,7 @@ const ENVIRONMENT: &str = "/usr/local/libexec/buildgovernor-distcc/environment";
 const ALLOWED: [&str; 2] = ["/usr/lib/distcc", "/usr/lib64/distcc"];
 
 pub struct Daemon {
-    service: &'static str,
+    pub service: &'static str,
     pub user: String,
     search_path: String,
     compilers: BTreeSet<String>,
@@ -36,11 +35,9 @@ pub fn is_connected(installer: &Installer) -> bool {
 
 impl Daemon {
     pub fn find() -> Result<Self> {
-        let Some(service) =
-            SERVICES.into_iter().find(|service| unit_property(service, "LoadState") == "loaded")
-        else {
-            anyhow::bail!("there is no distcc service; install distcc, and run setup again");
-        };
+        let service = SERVICES.into_iter().find(|service| is_loaded(service));
+        let service =
+            service.context("there is no distcc service; install distcc, and run setup again")?;
         let environment = own_environment(service);
         ensure!(
             value_of(LIST_VARIABLE, &environment).is_none_or(|list| list.starts_with(WRAPPERS)),
@@ -50,14 +47,10 @@ impl Daemon {
             .or_else(|| value_of("PATH", &environment))
             .with_context(|| format!("cannot tell the PATH of {service}"))?
             .to_owned();
-        let compilers: BTreeSet<String> = ALLOWED
-            .iter()
-            .flat_map(fs::read_dir)
-            .flatten()
-            .flatten()
-            .filter(|link| link.path().is_file())
-            .filter_map(|link| plain_path(link.file_name().as_ref()).ok())
-            .collect();
+        let links = ALLOWED.iter().flat_map(fs::read_dir).flatten().flatten();
+        let working = links.filter(|link| link.path().is_file());
+        let compilers: BTreeSet<String> =
+            working.flat_map(|link| plain_path(link.file_name().as_ref())).collect();
         ensure!(
             !compilers.is_empty(),
             "distccd has no compiler to run; install one, and run update-distcc-symlinks"
@@ -97,10 +90,6 @@ impl Daemon {
         );
         Ok(installer.write(&drop_in(self.service), settings.as_bytes(), 0o644)? || changed)
     }
-
-    pub fn restart(&self, installer: &Installer) -> Result<()> {
-        installer.restart_if_active(self.service)
-    }
 }
 
 pub fn disconnect(installer: &mut Installer) -> Result<()> {
@@ -115,19 +104,11 @@ pub fn disconnect(installer: &mut Installer) -> Result<()> {
 
 /// What the service is started with, less our file. It has an assignment a line, and later ones win.
 fn own_environment(service: &str) -> String {
-    let systemd = Command::new("systemctl").arg("show-environment").output();
-    let mut texts = vec![
-        String::from_utf8_lossy(&systemd.map(|output| output.stdout).unwrap_or_default()).into(),
-        unit_property(service, "Environment").replace(' ', "\n"),
-    ];
-    texts.extend(
-        unit_property(service, "EnvironmentFiles")
-            .lines()
-            .filter_map(|line| Some(line.rsplit_once(" (")?.0))
-            .filter(|file| *file != ENVIRONMENT)
-            .flat_map(fs::read)
-            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned()),
-    );
+    let systemd = output_of(Command::new("systemctl").arg("show-environment")).unwrap_or_default();
+    let mut texts = vec![systemd, unit_property(service, "Environment").replace(' ', "\n")];
+    let files = unit_property(service, "EnvironmentFiles");
+    let files = files.lines().filter_map(|line| Some(line.rsplit_once(" (")?.0));
+    texts.extend(files.filter(|file| *file != ENVIRONMENT).flat_map(crate::host::read_text));
     texts.join("\n")
 }
 

@@ -14,47 +14,35 @@ use crate::host::AtPath;
 const UNIT: &str = include_str!("../../../dist/buildgovernor.service");
 pub const SLICE: &str = include_str!("../../../dist/buildgovernor.slice");
 const FLEET_UNIT: &str = include_str!("../../../dist/buildgovernor-fleet.service");
-const UNIT_COMMAND: &str = "/usr/bin/buildgovernor daemon";
+const PROGRAM_IN_UNITS: &str = "/usr/bin/buildgovernor";
 
-/// The unit, starting the agent with these words.
-pub fn unit(program: &Path, more_arguments: &[String]) -> String {
-    let words = [program.display().to_string(), "daemon".to_owned()]
-        .into_iter()
-        .chain(more_arguments.iter().cloned());
-    UNIT.replace(
-        UNIT_COMMAND,
-        &governor::text::join(words.map(|word| quote_for_systemd(&word)), " "),
-    )
+/// The agent's unit, with further arguments for `daemon`.
+pub fn unit(program: &Path, arguments: impl IntoIterator<Item = String>) -> String {
+    let words = [program.display().to_string(), "daemon".to_owned()].into_iter().chain(arguments);
+    let command = governor::text::join(words.map(|word| quote_for_systemd(&word)), " ");
+    UNIT.replace(&format!("{PROGRAM_IN_UNITS} daemon"), &command)
 }
 
 fn quote_for_systemd(word: &str) -> String {
     if word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._+-=".contains(&byte)) {
         return word.to_owned();
     }
-    format!(
-        "\"{}\"",
-        word.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace('%', "%%")
-    )
+    let escaped = word.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+    format!("\"{}\"", escaped.replace('%', "%%"))
 }
 
 pub fn write_all(prefix: &Path) -> Result<()> {
     let prefix = std::path::absolute(prefix)?;
     let write = |relative: &str, contents: &[u8]| {
         let path = prefix.join(relative);
-        path.parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| fs::write(&path, contents))
-            .at(&path)
+        fs::create_dir_all(path.parent().unwrap_or(&prefix)).at(&path)?;
+        fs::write(&path, contents).at(&path)
     };
-    write(
-        "lib/systemd/system/buildgovernor.service",
-        unit(&prefix.join("bin/buildgovernor"), &[]).as_bytes(),
-    )?;
-    let program = quote_for_systemd(&prefix.join("bin/buildgovernor").display().to_string());
-    write(
-        "lib/systemd/system/buildgovernor-fleet.service",
-        FLEET_UNIT.replace("/usr/bin/buildgovernor", &program).as_bytes(),
-    )?;
+    let program = prefix.join("bin/buildgovernor");
+    let fleet_unit =
+        FLEET_UNIT.replace(PROGRAM_IN_UNITS, &quote_for_systemd(&program.to_string_lossy()));
+    write("lib/systemd/system/buildgovernor.service", unit(&program, []).as_bytes())?;
+    write("lib/systemd/system/buildgovernor-fleet.service", fleet_unit.as_bytes())?;
     write("lib/systemd/system/buildgovernor.slice", SLICE.as_bytes())?;
     write(&format!("share/dbus-1/system.d/{}.conf", dbus::NAME), dbus::POLICY.as_bytes())?;
     for (name, xml) in dbus::INTERFACES {
@@ -70,7 +58,6 @@ pub fn write_all(prefix: &Path) -> Result<()> {
         write(path, &script)?;
     }
     let manuals = prefix.join("share/man/man1");
-    Ok(fs::create_dir_all(&manuals)
-        .and_then(|()| clap_mangen::generate_to(Arguments::command(), &manuals))
-        .at(&manuals)?)
+    fs::create_dir_all(&manuals).at(&manuals)?;
+    Ok(clap_mangen::generate_to(Arguments::command(), &manuals).at(&manuals)?)
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use nix::unistd::Group;
 
-use super::installer::{Installer, unit_property};
+use super::installer::{Installer, is_active, is_loaded, unit_property};
 use crate::agent::Paths;
 use crate::cli::build_daemons::guix_daemon_is_connected;
 use crate::gate::FULL;
@@ -27,7 +27,7 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn find() -> Option<Self> {
-        if unit_property(SERVICE, "LoadState") != "loaded" {
+        if !is_loaded(SERVICE) {
             return None;
         }
         let command = unit_property(SERVICE, "ExecStart").replace('=', " ");
@@ -50,7 +50,7 @@ impl Daemon {
         if self.job_slots.is_none() && slots > 1 {
             installer.say(format_args!(
                 "guix-daemon runs one build at a time for each client; add --max-jobs={slots} to {SERVICE} to use more of the host"
-));
+            ));
         }
         let drop_in = format!(
             "# Written by `buildgovernor setup`. Each sandbox looks at /dev/full, and so announces itself.\n\
@@ -72,7 +72,7 @@ impl Daemon {
         if stated > slots {
             installer.say(format_args!(
                 "guix-daemon fails a build when no build user is free; for {clients} busy clients, lower its --max-jobs to {slots}"
-));
+            ));
         }
         Ok(slots)
     }
@@ -88,11 +88,9 @@ pub fn connect(installer: &Installer, unit_changed: bool) -> Result<()> {
     if unit_changed || guix_daemon_is_connected() == Some(false) {
         restart(installer)?;
     }
-    let is_connected = || guix_daemon_is_connected() != Some(false);
-    ensure!(
-        installer.dry_run || is_connected(),
-        "guix-daemon is not connected; see `systemctl status {SERVICE}`"
-    );
+    if !installer.dry_run && guix_daemon_is_connected() == Some(false) {
+        bail!("guix-daemon is not connected; see `systemctl status {SERVICE}`");
+    }
     Ok(())
 }
 
@@ -105,7 +103,7 @@ pub fn disconnect(installer: &mut Installer) -> Result<()> {
 }
 
 fn restart(installer: &Installer) -> Result<()> {
-    if unit_property(SERVICE, "ActiveState") != "active" {
+    if !is_active(SERVICE) {
         return Ok(());
     }
     print_line!("guix-daemon must restart, which ends any build that it is running");

@@ -7,11 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use nix::unistd::{Group, User};
 
 use super::journal::{Appendix, Journal};
 use super::store::{self, real_path, store_of};
+use crate::cli::build_daemons::output_of;
 use crate::host::{AtPath, durable};
 
 pub struct Installer {
@@ -22,11 +23,16 @@ pub struct Installer {
 
 /// Empty if systemd does not know.
 pub fn unit_property(unit: &str, property: &str) -> String {
-    let output =
-        Command::new("systemctl").args(["show", "--value", "--property", property, unit]).output();
-    output
-        .map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned())
-        .unwrap_or_default()
+    let arguments = ["show", "--value", "--property", property, unit];
+    output_of(Command::new("systemctl").args(arguments)).unwrap_or_default().trim().to_owned()
+}
+
+pub fn is_active(unit: &str) -> bool {
+    unit_property(unit, "ActiveState") == "active"
+}
+
+pub fn is_loaded(unit: &str) -> bool {
+    unit_property(unit, "LoadState") == "loaded"
 }
 
 fn read_if_there(path: &Path) -> io::Result<Option<Vec<u8>>> {
@@ -82,7 +88,7 @@ impl Installer {
         }
     }
 
-    /// As `write`, but another program in the place of ours is moved aside.
+    /// As `write`, but another program at that path is moved aside.
     pub fn write_program(&mut self, path: &Path, contents: &[u8]) -> Result<bool> {
         if self.edited(path)?.is_some_and(|other| other != contents) {
             store::ensure_outside(path, &remedy_for(contents))?;
@@ -124,10 +130,9 @@ impl Installer {
             self.say(format_args!("keep what it had in {}", copy.display()));
             copy_file(path, copy)?;
         }
-        self.journal.note(|journal| {
-            journal.files.entry(path.to_owned()).or_insert(backup);
-            journal.will_write(path, before.as_deref(), contents);
-        })?;
+        self.journal.files.entry(path.to_owned()).or_insert(backup);
+        self.journal.will_write(path, before.as_deref(), contents);
+        self.journal.save()?;
         durable::replace_file(path, contents, mode, None).at(path)?;
         Ok(true)
     }
@@ -149,91 +154,68 @@ impl Installer {
         if before.as_ref().is_some_and(|before| before.ends_with(lines.as_bytes())) {
             return Ok(false);
         }
-        store::ensure_outside(
-            path,
-            &format!("add these lines to its end, and run setup again:\n{}", lines.trim_end()),
-        )?;
-        if self.announce(format_args!(
-            "add `{}` to the end of {}",
-            lines.lines().last().unwrap_or_default(),
-            path.display()
-        )) {
-            let earlier = self.journal.appended.get(path);
-            let created_file = earlier.map_or(before.is_none(), |earlier| earlier.created_file);
-            let mut contents =
-                without(before.unwrap_or_default(), earlier.map_or(lines, |earlier| &earlier.text));
-            let text = if contents.last().is_none_or(|last| *last == b'\n') {
-                lines.to_owned()
-            } else {
-                format!("\n{lines}")
-            };
-            contents.extend(text.as_bytes());
-            self.make_parents(path)?;
-            self.journal.note(|journal| {
-                drop(journal.appended.insert(path.to_owned(), Appendix { text, created_file }))
-            })?;
-            rewrite(path, &contents)?;
+        let remedy = format!("add these lines to its end, and run setup again:\n{lines}");
+        store::ensure_outside(path, remedy.trim_end())?;
+        let last = lines.lines().last().unwrap_or_default();
+        if !self.announce(format_args!("add `{last}` to the end of {}", path.display())) {
+            return Ok(true);
         }
-        Ok(true)
+        let earlier = self.journal.appended.get(path);
+        let created_file = earlier.map_or(before.is_none(), |earlier| earlier.created_file);
+        let theirs = without(before.unwrap_or_default(), earlier.map_or(lines, |it| &it.text));
+        let line_break = if theirs.last().is_none_or(|last| *last == b'\n') { "" } else { "\n" };
+        let text = format!("{line_break}{lines}");
+        let contents = [&theirs, text.as_bytes()].concat();
+        self.make_parents(path)?;
+        self.journal.appended.insert(path.to_owned(), Appendix { text, created_file });
+        self.journal.save()?;
+        rewrite(path, &contents).map(|()| true)
     }
 
     /// Keeps whatever the user has changed since. True if we had added anything.
     pub fn unappend(&mut self, path: &Path) -> Result<bool> {
-        let Some(appendix) = self.journal.appended.get(path).cloned() else { return Ok(false) };
-        if self.leave_in_store(path) {
-            self.journal.note(|journal| drop(journal.appended.remove(path)))?;
-            return Ok(true);
-        }
-        self.announce(format_args!("restore {}", path.display()));
-        match read_if_there(path)?.map(|contents| without(contents, &appendix.text)) {
-            Some(rest) if rest.is_empty() && appendix.created_file => {
-                durable::remove_file(&real_path(path)).at(path)?
+        let Some(appendix) = self.journal.appended.remove(path) else { return Ok(false) };
+        if !self.leave_in_store(path) {
+            self.announce(format_args!("restore {}", path.display()));
+            match read_if_there(path)?.map(|contents| without(contents, &appendix.text)) {
+                Some(rest) if rest.is_empty() && appendix.created_file => {
+                    durable::remove_file(&real_path(path)).at(path)?
+                }
+                Some(rest) => rewrite(path, &rest)?,
+                None => {}
             }
-            Some(rest) => rewrite(path, &rest)?,
-            None => {}
         }
-        self.journal.note(|journal| drop(journal.appended.remove(path)))?;
-        Ok(true)
+        self.journal.save().map(|()| true)
     }
 
     /// True if we had written the file.
     pub fn restore(&mut self, path: &Path) -> Result<bool> {
         let Some(backup) = self.journal.files.get(path).cloned() else { return Ok(false) };
-        let is_left = self.leave_in_store(path);
-        if !is_left {
-            if self.edited(path)?.is_some() {
-                self.move_aside(path)?;
-            }
-            match &backup {
-                Some(backup) => {
-                    self.announce(format_args!("restore {}", path.display()));
-                    self.make_parents(path)?;
-                    copy_file(backup, path)?;
-                }
-                None if path.exists() => {
-                    self.announce(format_args!("remove {}", path.display()));
-                    durable::remove_file(path).at(path)?;
-                }
-                None => {}
-            }
+        if self.leave_in_store(path) {
+            backup.inspect(|it| self.say(format_args!("keep its original in {}", it.display())));
+            return self.journal.forget(path).map(|()| true);
         }
-        self.journal.note(|journal| journal.forget(path))?;
-        match backup {
-            Some(backup) if is_left => {
-                self.say(format_args!("keep its original in {}", backup.display()))
-            }
-            Some(backup) => durable::remove_file(&backup).at(&backup)?,
-            None => {}
+        if self.edited(path)?.is_some() {
+            self.move_aside(path)?;
         }
+        if let Some(backup) = &backup {
+            self.announce(format_args!("restore {}", path.display()));
+            self.make_parents(path)?;
+            copy_file(backup, path)?;
+        } else if path.exists() {
+            self.announce(format_args!("remove {}", path.display()));
+            durable::remove_file(path).at(path)?;
+        }
+        self.journal.forget(path)?;
+        backup.map(|backup| durable::remove_file(&backup).at(&backup)).transpose()?;
         Ok(true)
     }
 
     /// True if something else has taken the file over since we changed it.
     fn leave_in_store(&self, path: &Path) -> bool {
-        let say = |store: &&str| {
-            self.say(format_args!("leave {}, which leads into {store}", path.display()))
-        };
-        store_of(path).inspect(say).is_some()
+        let Some(store) = store_of(path) else { return false };
+        self.say(format_args!("leave {}, which leads into {store}", path.display()));
+        true
     }
 
     pub fn restore_everything(&mut self) -> Result<()> {
@@ -243,9 +225,7 @@ impl Installer {
         // One that has gained other files stays.
         let directories = self.journal.directories.iter().rev().filter(|it| store_of(it).is_none());
         directories.for_each(|directory| drop(fs::remove_dir(directory)));
-        for user in
-            self.journal.users.iter().filter(|user| matches!(User::from_name(user), Ok(Some(_))))
-        {
+        for user in self.journal.users.iter().filter(|user| user_exists(user)) {
             self.run("userdel", &[user])?;
         }
         for group in self.journal.groups.iter().filter_map(|name| Group::from_name(name).ok()?) {
@@ -263,45 +243,34 @@ impl Installer {
             return Ok(());
         }
         if !self.dry_run {
-            self.journal.note(|journal| journal.groups.push(name.to_owned()))?;
+            self.journal.groups.push(name.to_owned());
+            self.journal.save()?;
         }
         self.run("groupadd", &["--system", "--", name])
     }
 
     /// Accounts with no login, until the group has `total`.
     pub fn add_build_users(&mut self, group: &Group, prefix: &str, total: usize) -> Result<()> {
-        let unused = (1..)
-            .map(|number: usize| format!("{prefix}-extra{number}"))
-            .filter(|name| !matches!(User::from_name(name), Ok(Some(_))));
-        let names: &[String] =
-            &unused.take(total.saturating_sub(group.mem.len())).collect::<Vec<String>>();
-        if names.is_empty()
-            || !self.announce(format_args!(
-                "add {} build users to the group {}",
-                names.len(),
-                group.name
-            ))
+        let (count, group) = (total.saturating_sub(group.mem.len()), &group.name);
+        if count == 0
+            || !self.announce(format_args!("add {count} build users to the group {group}"))
         {
             return Ok(());
         }
-        self.journal.note(|journal| journal.users.extend_from_slice(names))?;
         let mut command = Command::new("systemd-sysusers");
         command.arg("--inline");
-        for name in names {
-            command.args([
-                format!("u {name} -:{} \"Build user\" /var/empty", group.name),
-                format!("m {name} {}", group.name),
-            ]);
+        let names = (1u32..).map(|number| format!("{prefix}-extra{number}"));
+        for name in names.filter(|name| !user_exists(name)).take(count) {
+            command.arg(format!("u {name} -:{group} \"Build user\" /var/empty"));
+            command.arg(format!("m {name} {group}"));
+            self.journal.users.push(name);
         }
-        succeed(&mut command)
+        self.journal.save()?;
+        output_of(&mut command).map(drop)
     }
 
     pub fn restart_if_active(&self, unit: &str) -> Result<()> {
-        if unit_property(unit, "ActiveState") == "active" {
-            self.systemctl(&["restart", unit])
-        } else {
-            Ok(())
-        }
+        if is_active(unit) { self.systemctl(&["restart", unit]) } else { Ok(()) }
     }
 
     pub fn systemctl(&self, arguments: &[&str]) -> Result<()> {
@@ -310,7 +279,7 @@ impl Installer {
 
     fn run(&self, program: &str, arguments: &[&str]) -> Result<()> {
         if self.announce(format_args!("run {program} {}", arguments.join(" "))) {
-            succeed(Command::new(program).args(arguments))?;
+            output_of(Command::new(program).args(arguments))?;
         }
         Ok(())
     }
@@ -328,32 +297,16 @@ impl Installer {
     }
 
     fn make_parents(&mut self, path: &Path) -> Result<()> {
-        let missing: Vec<&Path> =
-            path.ancestors().skip(1).take_while(|directory| !directory.exists()).collect();
-        if missing.is_empty() {
-            return Ok(());
-        }
-        self.journal.note(|journal| {
-            journal
-                .directories
-                .extend(missing.iter().rev().map(|directory| directory.to_path_buf()))
-        })?;
-        Ok(missing
-            .iter()
-            .rev()
-            .try_for_each(|directory| durable::make_directory(directory, 0o755).at(directory))?)
+        let Some(parent) = path.parent().filter(|parent| !parent.exists()) else { return Ok(()) };
+        let missing: Vec<&Path> = parent.ancestors().take_while(|it| !it.exists()).collect();
+        self.journal.directories.extend(missing.into_iter().rev().map(Path::to_owned));
+        self.journal.save()?;
+        Ok(durable::make_directory(parent, 0o755).at(parent)?)
     }
 }
 
-fn succeed(command: &mut Command) -> Result<()> {
-    let program = command.get_program().to_string_lossy().into_owned();
-    let output = command.output().with_context(|| format!("cannot run {program}"))?;
-    ensure!(
-        output.status.success(),
-        "{program} failed: {}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
-    Ok(())
+fn user_exists(name: &str) -> bool {
+    matches!(User::from_name(name), Ok(Some(_)))
 }
 
 /// Keeps the file's mode and owner, and a link that leads to it.
@@ -391,9 +344,7 @@ fn has_lines_of(edited: &[u8], ours: &[u8]) -> bool {
 fn without(mut contents: Vec<u8>, text: &str) -> Vec<u8> {
     let text =
         if contents.ends_with(text.as_bytes()) { text } else { text.trim_start_matches('\n') };
-    if let Some(start) =
-        contents.windows(text.len().max(1)).rposition(|window| window == text.as_bytes())
-    {
+    if let Some(start) = memchr::memmem::rfind(&contents, text.as_bytes()) {
         contents.drain(start..start + text.len());
     }
     contents

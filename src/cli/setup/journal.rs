@@ -1,4 +1,4 @@
-//! What `setup` has changed, so that `--undo` can restore it. Each change is noted before it is made.
+//! What `setup` has changed, so that `--undo` can restore it. Each change is saved before it is made.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,7 +13,7 @@ use crate::host::{AtPath, durable};
 
 const VERSION: u32 = 2;
 const FILE: &str = "journal.json";
-/// How long after its note a file of format 1 may have been written.
+/// How long after the journal was saved a file of format 1 may have been written.
 const WRITE_DELAY_NS: i128 = 100_000_000;
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -91,13 +91,11 @@ impl Journal {
             == Self { directory: self.directory.clone(), version: self.version, ..Self::default() }
     }
 
-    pub fn note(&mut self, change: impl FnOnce(&mut Self)) -> Result<()> {
-        change(self);
+    pub fn save(&mut self) -> Result<()> {
         self.version = VERSION;
         durable::make_directory(&self.directory, 0o755).at(&self.directory)?;
-        let path = self.directory.join(FILE);
-        Ok(durable::replace_file(&path, &serde_json::to_vec_pretty(self)?, 0o644, None)
-            .at(&path)?)
+        let (path, json) = (self.directory.join(FILE), serde_json::to_vec_pretty(self)?);
+        Ok(durable::replace_file(&path, &json, 0o644, None).at(&path)?)
     }
 
     /// The file may still have what it had `before`, if the write is cut short.
@@ -108,9 +106,10 @@ impl Journal {
         digests.push(digest(contents));
     }
 
-    pub fn forget(&mut self, path: &Path) {
+    pub fn forget(&mut self, path: &Path) -> Result<()> {
         self.files.remove(path);
         self.written.remove(path);
+        self.save()
     }
 
     /// Whether we wrote these contents, or have a copy of them.
@@ -173,7 +172,7 @@ mod tests {
             let mut journal = Journal::load(directory.path()).unwrap();
             assert_eq!((journal.version, journal.files.len()), (version, 2));
             assert!(journal.knows(&ours, b"text") && !journal.knows(&edited, b"text"));
-            journal.note(|_| ()).unwrap();
+            journal.save().unwrap();
         }
     }
 }

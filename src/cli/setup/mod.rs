@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use governor::feature::CPU;
+use governor::text::join;
 
 use super::arguments::Setup;
 use super::build_daemons::NixSettings;
@@ -20,7 +21,7 @@ use super::complain;
 use crate::agent::{self, Paths};
 use crate::dbus::{self, Client};
 use crate::host::{self, AtPath};
-use installer::{Installer, unit_property};
+use installer::{Installer, is_active, is_loaded, unit_property};
 
 const SERVICE: &str = "buildgovernor.service";
 const UNIT_PATH: &str = "/etc/systemd/system/buildgovernor.service";
@@ -45,12 +46,8 @@ pub async fn setup(arguments: &Setup) -> Result<()> {
         host::is_root() || arguments.dry_run,
         "setup needs root; run it with sudo, or see what it would do with --dry-run"
     );
-    let mut installer = Installer::open(Path::new(JOURNAL), arguments.dry_run)?;
-    if arguments.undo {
-        undo(installer).await
-    } else {
-        install(&mut installer, arguments.distcc).await
-    }
+    let installer = &mut Installer::open(Path::new(JOURNAL), arguments.dry_run)?;
+    if arguments.undo { undo(installer).await } else { install(installer, arguments.distcc).await }
 }
 
 async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
@@ -85,7 +82,7 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     if !is_enabled {
         installer.systemctl(&["enable", SERVICE])?;
     }
-    if changed.units || changed.program || unit_property(SERVICE, "ActiveState") != "active" {
+    if changed.units || changed.program || !is_active(SERVICE) {
         installer
             .systemctl(&["restart", SERVICE])
             .context("the agent did not start; see `journalctl -u buildgovernor`")?;
@@ -96,16 +93,15 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     if guix.is_some() {
         guix::connect(installer, changed.guix)?;
     }
-    distcc.iter().filter(|_| changed.distcc).try_for_each(|daemon| daemon.restart(installer))?;
+    if let (Some(daemon), true) = (&distcc, changed.distcc) {
+        installer.restart_if_active(daemon.service)?;
+    }
     if installer.dry_run {
         return Ok(());
     }
 
-    let status = Client::connect(&Paths::system().socket())
-        .await
-        .context("the agent does not answer")?
-        .status()
-        .await?;
+    let agent = Client::connect(&Paths::system().socket()).await;
+    let status = agent.context("the agent does not answer")?.status().await?;
     status.unenforced.iter().for_each(|sentence| complain(format_args!("warning: {sentence}")));
     let governs_sandboxes = Paths::system().gate().join(crate::gate::DOORBELL).exists();
     ensure!(
@@ -118,11 +114,8 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
         distcc.map(|_| "distcc compiles"),
         Some("commands under `buildgovernor run`"),
     ];
-    print_line!(
-        "governing {}, with {}",
-        governor::text::join(governed.into_iter().flatten(), ", "),
-        governor::text::join(status.host.capacity.words(), ",")
-    );
+    let governed = join(governed.into_iter().flatten(), ", ");
+    print_line!("governing {governed}, with {}", join(status.host.capacity.words(), ","));
     Ok(())
 }
 
@@ -141,12 +134,9 @@ fn write_files(
     slots: u64,
 ) -> Result<Changed> {
     let (program, program_changed) = install_program(installer)?;
-    let mut trust: Vec<String> = guix
-        .iter()
-        .filter_map(|daemon| Some(format!("--daemon-user={}", daemon.user.as_ref()?)))
-        .collect();
-    trust.extend(distcc.iter().map(|daemon| format!("--acquire-user={}", daemon.user)));
-    let unit = generate::unit(&program, &trust);
+    let guix_user = guix.and_then(|it| Some(format!("--daemon-user={}", it.user.as_ref()?)));
+    let distcc_user = distcc.map(|daemon| format!("--acquire-user={}", daemon.user));
+    let unit = generate::unit(&program, guix_user.into_iter().chain(distcc_user));
     Ok(Changed {
         program: program_changed,
         units: installer.write_defaults(Path::new(SLICE_PATH), generate::SLICE.as_bytes())?
@@ -158,15 +148,15 @@ fn write_files(
 }
 
 /// The daemons are disconnected first, so that none of their builds finds the gate half gone.
-async fn undo(mut installer: Installer) -> Result<()> {
+async fn undo(installer: &mut Installer) -> Result<()> {
     if installer.has_done_nothing() {
         print_line!("setup has changed nothing here, so there is nothing to undo");
         return Ok(());
     }
-    nix::disconnect(&mut installer)?;
-    guix::disconnect(&mut installer)?;
-    distcc::disconnect(&mut installer)?;
-    if unit_property(SERVICE, "LoadState") == "loaded" {
+    nix::disconnect(installer)?;
+    guix::disconnect(installer)?;
+    distcc::disconnect(installer)?;
+    if is_loaded(SERVICE) {
         // Disabling removes the links to the unit, which may be in a store or lead to one.
         let is_managed =
             [UNIT_PATH, ENABLED_PATH].iter().any(|it| store::store_of(Path::new(it)).is_some());
@@ -178,16 +168,14 @@ async fn undo(mut installer: Installer) -> Result<()> {
     }
     installer.restore_everything()?;
     installer.systemctl(&["daemon-reload"])?;
-    reload_bus(&installer);
+    reload_bus(installer);
     Ok(())
 }
 
-/// A root service must not start from a place that its owner can change or remove.
+/// A root service must not start from a file that another user can change or remove.
 fn install_program(installer: &mut Installer) -> Result<(PathBuf, bool)> {
     let running = std::env::current_exe()?;
-    if running.parent().is_some_and(|directory| {
-        SYSTEM_DIRECTORIES.iter().any(|system| directory == Path::new(system))
-    }) {
+    if SYSTEM_DIRECTORIES.iter().any(|system| running.parent() == Some(Path::new(system))) {
         return Ok((running, false));
     }
     let changed = installer
@@ -201,7 +189,7 @@ fn policy_path() -> PathBuf {
 
 /// A host with no bus is no error: the agent has its socket.
 fn reload_bus(installer: &Installer) {
-    if unit_property("dbus.service", "ActiveState") == "active" {
+    if is_active("dbus.service") {
         installer
             .systemctl(&["reload", "dbus.service"])
             .unwrap_or_else(|error| complain(format_args!("warning: {error:#}")));

@@ -19,11 +19,8 @@ const MOST_USERS: u64 = 256;
 /// True if nix.conf has changed.
 pub fn prepare(installer: &mut Installer, settings: &NixSettings, slots: u64) -> Result<bool> {
     if let Some(group) = settings.build_users_group() {
-        installer.add_build_users(
-            &group,
-            "nixbld",
-            (slots * USERS_PER_SLOT).min(MOST_USERS) as usize,
-        )?;
+        let total = (slots * USERS_PER_SLOT).min(MOST_USERS);
+        installer.add_build_users(&group, "nixbld", total as usize)?;
     }
     let (paths, own) = (Paths::system(), std::fs::read_to_string(NIX_CONF).unwrap_or_default());
     let mut lines =

@@ -29,10 +29,10 @@ fn follow(path: &Path, links_left: &mut usize) -> PathBuf {
 
 /// The store that has the file, or the directory in which the file would be replaced.
 pub fn store_of(path: &Path) -> Option<&'static str> {
-    let places = [real_path(path), real_path(path.parent()?)];
+    let paths = [real_path(path), real_path(path.parent()?)];
     STORES.into_iter().find(|store| {
         let store = real_path(Path::new(store));
-        places.iter().any(|place| place.starts_with(&store))
+        paths.iter().any(|path| path.starts_with(&store))
     })
 }
 

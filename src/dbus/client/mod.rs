@@ -206,3 +206,28 @@ fn take<T: TryFrom<OwnedValue>>(all: &mut HashMap<String, OwnedValue>, name: &st
     let value = all.remove(name).and_then(|value| T::try_from(value).ok());
     value.with_context(|| format!("its agent has no usable `{name}`; upgrade it"))
 }
+
+#[cfg(test)]
+mod tests {
+    use zbus::zvariant::Value;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_call_that_is_too_fast_is_repeated_and_nothing_else_is_sent() {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let client = Client::through_relay(ours).await.unwrap();
+        let peer = Client::through_relay(theirs).await.unwrap();
+        let (peer, mut calls) = (peer.connection(), MessageStream::from(peer.connection()));
+        let agent = async {
+            let first = calls.next().await.unwrap().unwrap();
+            assert_eq!(first.header().member().unwrap(), "Get");
+            peer.reply_error(&first.header(), TOO_FAST, &"slow down").await.unwrap();
+            let second = calls.next().await.unwrap().unwrap();
+            assert_eq!(second.header().member().unwrap(), "Get");
+            peer.reply(&second.header(), &Value::from(3u32)).await.unwrap();
+        };
+        let grant = grant_path(7);
+        assert_eq!(tokio::join!(client.place(&grant), agent).0.unwrap(), 3);
+    }
+}

@@ -15,7 +15,7 @@ use crate::fleet::patience::Patience;
 use crate::host;
 
 /// Nix reads no build's log while it waits for us.
-const AGENT_PATIENCE: Duration = Duration::from_secs(5);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For a sandbox to reach the agent. A build that is let through may yet find no job slot, so its
 /// reservation is never renewed: it could keep the room from builds that are waiting already.
 const ARRIVAL: Duration = Duration::from_secs(3);
@@ -63,7 +63,7 @@ impl Local {
         if self.on_their_way.contains_key(&attempt.derivation) {
             return None;
         }
-        let asked = tokio::time::timeout(AGENT_PATIENCE, self.ask_agent(attempt)).await;
+        let asked = tokio::time::timeout(AGENT_TIMEOUT, self.ask_agent(attempt)).await;
         // One that hangs is not waited for again.
         self.agent.take_if(|_| asked.is_err());
         self.decide(&attempt.derivation, asked.ok()??, remote, now)

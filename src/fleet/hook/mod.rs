@@ -10,6 +10,7 @@ mod wire;
 
 use std::collections::HashSet;
 use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -20,7 +21,7 @@ use super::Machine;
 use super::control::{self, Answer, Question};
 use super::machines::Reader;
 use local::Local;
-use stock::{Next, Reply};
+use stock::{Reply, StockHook};
 use wire::{Attempt, Settings};
 
 /// Nix's hook must find a slot free, and looks at every one. The agent has done the counting.
@@ -38,10 +39,10 @@ pub struct Options {
     pub verbosity: String,
 }
 
-/// What the remote machines make of a build.
+/// Whether a remote machine takes a build.
 enum Remote {
-    /// With whatever must be kept while it is away.
-    Accepted(Next, Option<Box<dyn Send>>),
+    /// With the connection that keeps its reservation.
+    Accepted(StockHook, Option<UnixStream>),
     Later(String),
     Never,
 }
@@ -49,10 +50,10 @@ enum Remote {
 struct Hook {
     options: Options,
     settings: Settings,
-    /// Absent if we cannot read them, and Nix's hook is left to.
+    /// Absent if we cannot read them, and then Nix's hook chooses.
     machines: Option<Vec<Machine>>,
-    /// Nix's hook for the machines that nobody follows, which are named with it.
-    stock: Option<(String, Next)>,
+    /// The machines that `fleet serve` does not follow, and the hook of Nix's that knows them.
+    stock: Option<(String, StockHook)>,
     local: Local,
     explained: HashSet<String>,
 }
@@ -74,9 +75,9 @@ pub async fn serve(options: Options) -> Result<ExitCode> {
     };
     while let Some(attempt) = Attempt::read(&mut io::stdin())? {
         let mut wait: Option<String> = match hook.try_remote(&attempt) {
-            Remote::Accepted(next, _reservation) => {
+            Remote::Accepted(stock, _reservation) => {
                 drop(hook);
-                return Ok(next.see_through()?);
+                return Ok(stock.hand_over()?);
             }
             Remote::Later(reason) => Some(reason),
             Remote::Never => None,
@@ -131,9 +132,9 @@ impl Hook {
                     };
                     let max_jobs = Some(sent.min(MAX_SLOTS) + SPARE_SLOTS);
                     let line = Machine { max_jobs, speed: None, ..(*chosen).clone() }.to_string();
-                    match self.start_next(&line).and_then(|next| offer(next, attempt)) {
-                        Some((next, Reply::Accept)) => {
-                            return Remote::Accepted(next, Some(Box::new(reservation)));
+                    match self.offer(None, &line, attempt) {
+                        Some((stock, Reply::Accept)) => {
+                            return Remote::Accepted(stock, Some(reservation));
                         }
                         _ => reasons.push(format!("{}: Nix cannot use it", label(&uri))),
                     }
@@ -151,28 +152,37 @@ impl Hook {
     }
 
     fn leave_to_nix(&mut self, attempt: &Attempt, builders: String) -> Remote {
-        let kept = self.stock.take().filter(|(known, _)| *known == builders).map(|(_, next)| next);
-        match kept.or_else(|| self.start_next(&builders)).and_then(|next| offer(next, attempt)) {
-            Some((next, Reply::Accept)) => Remote::Accepted(next, None),
-            Some((next, Reply::Postpone)) => {
-                self.stock = Some((builders, next));
+        let kept = self.stock.take().filter(|(known, _)| *known == builders).map(|it| it.1);
+        match self.offer(kept, &builders, attempt) {
+            Some((stock, Reply::Accept)) => Remote::Accepted(stock, None),
+            Some((stock, Reply::Postpone)) => {
+                self.stock = Some((builders, stock));
                 Remote::Later("every remote machine has its max jobs".to_owned())
             }
-            Some((next, Reply::Decline)) => {
-                self.stock = self.machines.is_some().then_some((builders, next));
+            Some((stock, Reply::Decline)) => {
+                self.stock = self.machines.is_some().then_some((builders, stock));
                 Remote::Never
             }
             None => Remote::Never,
         }
     }
 
-    fn start_next(&self, builders: &str) -> Option<Next> {
+    /// Asks the `running` hook, or else a new one that knows only `builders`.
+    fn offer(
+        &self,
+        running: Option<StockHook>,
+        builders: &str,
+        attempt: &Attempt,
+    ) -> Option<(StockHook, Reply)> {
         let Options { next, verbosity, .. } = &self.options;
-        Next::start(next.as_deref(), verbosity, &self.settings, builders)
-            .inspect_err(|error| {
-                say(&format!("cannot run Nix's own hook; name it with --next: {error}"))
-            })
-            .ok()
+        let start = || StockHook::start(next.as_deref(), verbosity, &self.settings, builders);
+        let unusable =
+            |why: &_| say(&format!("cannot run Nix's own hook; name it with --next: {why}"));
+        let mut stock = running.map_or_else(start, Ok).inspect_err(unusable).ok()?;
+        // We decide whether to build here, so Nix's hook is told that there is no slot.
+        let reply = stock.offer(&Attempt { has_local_slot: false, ..attempt.clone() });
+        let reply = reply.inspect_err(|why| say(&format!("Nix's own hook failed: {why}"))).ok()?;
+        Some((stock, reply))
     }
 
     fn can_build_here(&self, attempt: &Attempt) -> bool {
@@ -185,13 +195,6 @@ impl Hook {
                 || lists("extra-platforms", &attempt.system))
             && attempt.features.iter().all(|feature| lists("system-features", feature))
     }
-}
-
-/// Whether to build here is ours to say, so Nix's hook is told that there is no slot.
-fn offer(mut next: Next, attempt: &Attempt) -> Option<(Next, Reply)> {
-    let reply = next.offer(&Attempt { has_local_slot: false, ..attempt.clone() });
-    let reply = reply.inspect_err(|error| say(&format!("Nix's own hook failed: {error}"))).ok()?;
-    Some((next, reply))
 }
 
 /// A plain line would go to the daemon's log, and this goes to the client's.

@@ -16,7 +16,7 @@ pub enum Reply {
     Decline,
 }
 
-pub struct Next {
+pub struct StockHook {
     process: Reaped,
     input: ChildStdin,
     output: BufReader<ChildStderr>,
@@ -31,7 +31,7 @@ impl Drop for Reaped {
     }
 }
 
-impl Next {
+impl StockHook {
     /// It is to know only these `builders`.
     pub fn start(
         program: Option<&Path>,
@@ -67,7 +67,7 @@ impl Next {
     }
 
     /// After it has accepted: joins it to Nix, and ends as it does.
-    pub fn see_through(self) -> io::Result<ExitCode> {
+    pub fn hand_over(self) -> io::Result<ExitCode> {
         let Self { mut process, mut input, mut output } = self;
         io::stderr().write_all(b"# accept\n")?;
         std::thread::spawn(move || pass_on(&mut io::stdin(), &mut input));

@@ -1,4 +1,4 @@
-//! Holding a sandbox at the doorbell until the agent has caught it, and what to do with no agent.
+//! Keeps a sandbox waiting at the doorbell until the agent has caught it, or is given up on.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::host::Process;
 
 #[derive(Default)]
 pub(super) struct Doorbell {
-    held: BTreeMap<u64, (u32, oneshot::Sender<bool>)>,
+    waiting: BTreeMap<u64, (u32, oneshot::Sender<bool>)>,
     rings: u64,
     agents: u64,
     given_up: bool,
@@ -25,35 +25,35 @@ pub(super) struct Doorbell {
 
 impl Doorbell {
     pub fn answer(&mut self, ring: u64, proceed: bool) {
-        if let Some((pid, answer)) = self.held.remove(&ring) {
+        if let Some((pid, answer)) = self.waiting.remove(&ring) {
             self.last_caught = Process::open(pid).ok().filter(|_| proceed);
             let _ = answer.send(proceed);
         }
     }
 
     pub fn holds_rings(&self) -> bool {
-        !self.held.is_empty()
+        !self.waiting.is_empty()
     }
 
     pub fn has_caught(&self, pid: u32) -> bool {
         self.last_caught.as_ref().is_some_and(|caught| caught.pid() == pid && caught.is_alive())
     }
 
-    pub fn agent_spoke(&mut self) {
+    pub fn heard_from_agent(&mut self) {
         self.given_up = false;
     }
 
     pub fn agent_joined(&mut self, agent: &Agent) {
         self.agents += 1;
         self.given_up = false;
-        self.held
+        self.waiting
             .iter()
             .for_each(|(ring, (pid, _))| agent.report(Report::Rang { ring: *ring, pid: *pid }));
     }
 
     pub fn give_up_on_agent(&mut self) {
         self.given_up = true;
-        self.held.clear();
+        self.waiting.clear();
     }
 }
 
@@ -67,7 +67,7 @@ pub(super) async fn ring(shared: &Shared, pid: u32) -> bool {
         }
         state.doorbell.rings += 1;
         let ring = state.doorbell.rings;
-        state.doorbell.held.insert(ring, (pid, answer));
+        state.doorbell.waiting.insert(ring, (pid, answer));
         state.agent.report(Report::Rang { ring, pid });
     }
     if let Ok(Ok(proceed)) = tokio::time::timeout(LONGEST_RING, answered).await {

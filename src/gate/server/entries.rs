@@ -34,7 +34,7 @@ pub(super) struct Listing {
     pub jobs: u64,
     /// Shared by all who have it open.
     grant_file: Arc<str>,
-    /// Every entry that was ever shown. Its place is its number, which the kernel remembers.
+    /// Every entry that was ever shown. Its index is its number, which the kernel remembers.
     numbered: Vec<Entry>,
     shown: Vec<bool>,
 }
@@ -63,11 +63,11 @@ impl Listing {
         self.shown.get(number) == Some(&true)
     }
 
-    pub fn numbered_children(&self, parent: &Entry) -> BTreeMap<String, usize> {
+    pub fn numbered_children(&self, parent: &Entry) -> impl Iterator<Item = (String, usize)> {
         let number = |(name, entry): (String, Entry)| {
             Some((name, self.numbered.iter().position(|known| *known == entry)?))
         };
-        self.children(parent).into_iter().filter_map(number).collect()
+        self.children(parent).into_iter().filter_map(number)
     }
 
     /// Of a file that is only read.
@@ -144,7 +144,7 @@ mod tests {
         let mut listing = Listing::default();
         let mut number_of_card = |minor| {
             listing.show(with_card(minor));
-            listing.numbered_children(&Entry::Feature("gpu".into()))["card"]
+            BTreeMap::from_iter(listing.numbered_children(&Entry::Feature("gpu".into())))["card"]
         };
         let [first, second, first_again] = [128, 129, 128].map(&mut number_of_card);
         assert_eq!(first, first_again);

@@ -43,7 +43,7 @@ impl FileSystem {
     }
 
     /// Answers now, or later if the caller asks too fast.
-    fn in_turn(&self, request: &Request, answer: impl FnOnce(&Self, Caller) + Send + 'static) {
+    fn throttled(&self, request: &Request, answer: impl FnOnce(&Self, Caller) + Send + 'static) {
         let thread = request.pid();
         let build = self.shared.lock().tree.build_of(thread);
         let caller = Caller { thread, uid: request.uid(), build };
@@ -58,7 +58,7 @@ impl FileSystem {
         });
     }
 
-    /// Looking at a doorbell is what rings it.
+    /// A sandbox rings the doorbell by asking for its attributes.
     fn describe(
         &self,
         caller: Caller,
@@ -88,13 +88,9 @@ impl FileSystem {
             Err(errno) => return reply.error(errno),
         };
         let entries = [".", ".."].map(|name| (name.to_owned(), inode)).into_iter().chain(children);
-        for (next_offset, (name, child)) in
-            (1..).zip(entries).filter(|(next_offset, _)| *next_offset > offset)
-        {
-            if state
-                .attributes(child)
-                .is_ok_and(|attributes| reply.add(child, next_offset, attributes.kind, name))
-            {
+        for (next_offset, (name, child)) in (1..).zip(entries).skip(offset as usize) {
+            let attributes = state.attributes(child);
+            if attributes.is_ok_and(|it| reply.add(child, next_offset, it.kind, name)) {
                 break;
             }
         }
@@ -115,9 +111,7 @@ impl FileSystem {
             Ok((id, file @ (Entry::GrantFile | Entry::Jobs)))
                 if flags.0 & libc::O_ACCMODE == libc::O_RDONLY =>
             {
-                let text =
-                    state.grants.get(&id).map(|grant| OpenFile::Text(grant.listing.text(file)));
-                files.finish_open(text.ok_or(Errno::ENOENT), reply);
+                files.finish_open(state.listing(id).map(|it| OpenFile::Text(it.text(file))), reply);
             }
             Ok((id, Entry::Group(group))) => {
                 let is_inside = state.grants.get(&id).is_some_and(|grant| grant.is_visiting(group));
@@ -147,7 +141,7 @@ impl FileSystem {
 impl Filesystem for FileSystem {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
         config.set_max_write(MAX_WRITE_BYTES).map_err(|_| ErrorKind::Unsupported)?;
-        // Otherwise a sandbox that is held in its look-up of the doorbell holds up the agent's own.
+        // Otherwise a sandbox that waits in its look-up of the doorbell blocks the agent's own.
         let parallel = config.add_capabilities(InitFlags::FUSE_PARALLEL_DIROPS);
         parallel.map_err(|_| ErrorKind::Unsupported.into())
     }
@@ -159,7 +153,7 @@ impl Filesystem for FileSystem {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_string_lossy().into_owned();
-        self.in_turn(request, move |gate, caller| {
+        self.throttled(request, move |gate, caller| {
             let inode = gate.shared.lock().lookup(caller, parent, &name);
             gate.describe(caller, inode, |attributes| match attributes {
                 Ok(attributes) => reply.entry(&NO_CACHING, &attributes, Generation(0)),
@@ -169,7 +163,7 @@ impl Filesystem for FileSystem {
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.in_turn(request, move |gate, caller| {
+        self.throttled(request, move |gate, caller| {
             gate.describe(caller, Ok(inode), |attributes| match attributes {
                 Ok(attributes) => reply.attr(&NO_CACHING, &attributes),
                 Err(errno) => reply.error(errno),
@@ -198,21 +192,21 @@ impl Filesystem for FileSystem {
         reply: ReplyAttr,
     ) {
         match mode.or(uid).or(gid) {
-            Some(_) => self.in_turn(request, |_, _| reply.error(Errno::EPERM)),
+            Some(_) => self.throttled(request, |_, _| reply.error(Errno::EPERM)),
             None => self.getattr(request, inode, None, reply),
         }
     }
 
     fn access(&self, request: &Request, _: INodeNo, _: AccessFlags, reply: ReplyEmpty) {
-        self.in_turn(request, |_, _| reply.ok());
+        self.throttled(request, |_, _| reply.ok());
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.in_turn(request, |_, _| reply.statfs(0, 0, 0, 0, 0, 512, 255, 0));
+        self.throttled(request, |_, _| reply.statfs(0, 0, 0, 0, 0, 512, 255, 0));
     }
 
     fn opendir(&self, request: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        self.in_turn(request, |_, _| reply.opened(FileHandle(0), FopenFlags::empty()));
+        self.throttled(request, |_, _| reply.opened(FileHandle(0), FopenFlags::empty()));
     }
 
     fn readdir(
@@ -223,12 +217,12 @@ impl Filesystem for FileSystem {
         offset: u64,
         reply: ReplyDirectory,
     ) {
-        self.in_turn(request, move |gate, caller| gate.list(caller, inode, offset, reply));
+        self.throttled(request, move |gate, caller| gate.list(caller, inode, offset, reply));
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let interruption = self.files.interruption(request);
-        self.in_turn(request, move |gate, caller| {
+        self.throttled(request, move |gate, caller| {
             gate.open_entry(caller, inode, flags, interruption, reply)
         });
     }
@@ -248,15 +242,13 @@ impl Filesystem for FileSystem {
         let device = match self.files.get(handle) {
             Some(OpenFile::Proxy(device)) => device,
             Some(OpenFile::Text(text)) => {
-                return self.in_turn(request, move |_, _| {
-                    let rest = usize::try_from(offset)
-                        .ok()
-                        .and_then(|offset| text.as_bytes().get(offset..))
-                        .unwrap_or_default();
+                return self.throttled(request, move |_, _| {
+                    let offset = usize::try_from(offset).unwrap_or(usize::MAX);
+                    let rest = text.as_bytes().get(offset..).unwrap_or_default();
                     reply.data(rest.get(..size).unwrap_or(rest));
                 });
             }
-            _ => return self.in_turn(request, |_, _| reply.data(&[])),
+            _ => return self.throttled(request, |_, _| reply.data(&[])),
         };
         let finish = |bytes: Result<Vec<u8>, Errno>| match bytes {
             Ok(bytes) => reply.data(&bytes),
@@ -284,7 +276,7 @@ impl Filesystem for FileSystem {
         reply: ReplyWrite,
     ) {
         let Some(OpenFile::Proxy(device)) = self.files.get(handle) else {
-            return self.in_turn(request, |_, _| reply.error(Errno::EINVAL));
+            return self.throttled(request, |_, _| reply.error(Errno::EINVAL));
         };
         let mut written = match device.try_write(bytes) {
             Ok(written) if written == bytes.len() || !may_wait(flags) => {
@@ -317,7 +309,7 @@ impl Filesystem for FileSystem {
         let Some(OpenFile::Proxy(proxied)) =
             self.files.get(handle).filter(|_| !flags.contains(IoctlFlags::FUSE_IOCTL_DIR))
         else {
-            return self.in_turn(request, |_, _| reply.error(Errno::ENOTTY));
+            return self.throttled(request, |_, _| reply.error(Errno::ENOTTY));
         };
         let call = terminal::Call {
             thread: request.pid(),
@@ -347,7 +339,7 @@ impl Filesystem for FileSystem {
     ) {
         let Some(OpenFile::Proxy(device)) = self.files.get(handle) else {
             let ready = events & (PollEvents::POLLIN | PollEvents::POLLOUT);
-            return self.in_turn(request, move |_, _| reply.poll(ready));
+            return self.throttled(request, move |_, _| reply.poll(ready));
         };
         if flags.contains(PollFlags::FUSE_POLL_SCHEDULE_NOTIFY) {
             device.relay_changes(notifier, &self.runtime);

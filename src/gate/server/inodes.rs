@@ -8,7 +8,7 @@ use std::time::UNIX_EPOCH;
 
 use fuser::{Errno, FileAttr, FileType, INodeNo};
 
-use super::entries::Entry;
+use super::entries::{Entry, Listing};
 use super::state::State;
 use crate::cgroup::DeviceNumber;
 use crate::gate;
@@ -26,7 +26,7 @@ pub(super) const FULL_NUMBER: DeviceNumber = DeviceNumber { block: false, major:
 pub(super) struct Caller {
     pub thread: u32,
     pub uid: Option<u32>,
-    /// The one that it is a part of.
+    /// The build that it belongs to.
     pub build: Option<u64>,
 }
 
@@ -50,19 +50,17 @@ fn in_grant(id: u64, entry: usize) -> INodeNo {
 }
 
 impl State {
+    pub fn listing(&self, id: u64) -> Result<&Listing, Errno> {
+        self.grants.get(&id).map(|grant| &grant.listing).ok_or(Errno::ENOENT)
+    }
+
     /// The grant and entry of an inode in a grant's directory.
     pub fn reach(&self, caller: Caller, inode: INodeNo) -> Result<(u64, &Entry), Errno> {
         let (id, number) = split(inode);
-        let listing = &self
-            .grants
-            .get(&id)
-            .filter(|grant| grant.listing.is_shown(number))
-            .ok_or(Errno::ENOENT)?
-            .listing;
-        if !caller.may_reach(id) {
-            return Err(Errno::EACCES);
-        }
-        Ok((id, listing.entry(number).ok_or(Errno::ENOENT)?))
+        let listing = self.listing(id)?;
+        let entry = listing.entry(number).filter(|_| listing.is_shown(number));
+        let entry = entry.ok_or(Errno::ENOENT)?;
+        if caller.may_reach(id) { Ok((id, entry)) } else { Err(Errno::EACCES) }
     }
 
     pub fn children(
@@ -75,20 +73,14 @@ impl State {
                 .map(|(name, inode)| (name.to_owned(), INodeNo(inode)))
                 .into(),
             DOORBELL => BTreeMap::new(),
-            GRANTS => self
-                .grants
-                .keys()
-                .filter(|id| caller.may_reach(**id))
-                .map(|id| (id.to_string(), in_grant(*id, 0)))
-                .collect(),
+            GRANTS => {
+                let reachable = self.grants.keys().filter(|id| caller.may_reach(**id));
+                reachable.map(|id| (id.to_string(), in_grant(*id, 0))).collect()
+            }
             _ => {
                 let (id, entry) = self.reach(caller, parent)?;
-                let listing = &self.grants.get(&id).ok_or(Errno::ENOENT)?.listing;
-                listing
-                    .numbered_children(entry)
-                    .into_iter()
-                    .map(|(name, number)| (name, in_grant(id, number)))
-                    .collect()
+                let children = self.listing(id)?.numbered_children(entry);
+                children.map(|(name, number)| (name, in_grant(id, number))).collect()
             }
         })
     }
@@ -100,11 +92,8 @@ impl State {
         name: &str,
     ) -> Result<INodeNo, Errno> {
         if parent.0 == GRANTS {
-            let id: u64 = name
-                .parse()
-                .ok()
-                .filter(|id: &u64| self.grants.contains_key(id) && id.to_string() == name)
-                .ok_or(Errno::ENOENT)?;
+            let is_known = |id: &u64| self.grants.contains_key(id) && id.to_string() == name;
+            let id = name.parse().ok().filter(is_known).ok_or(Errno::ENOENT)?;
             return self.reach(caller, in_grant(id, 0)).map(|_| in_grant(id, 0));
         }
         let found = self.children(caller, parent)?.remove(name);
@@ -126,7 +115,7 @@ impl State {
             FULL => node(FULL_NUMBER),
             _ => {
                 let (id, number) = split(inode);
-                let listing = &self.grants.get(&id).ok_or(Errno::ENOENT)?.listing;
+                let listing = self.listing(id)?;
                 match listing.entry(number).ok_or(Errno::ENOENT)? {
                     Entry::Top | Entry::Devices | Entry::Feature(_) | Entry::Groups => directory,
                     file @ (Entry::GrantFile | Entry::Jobs) => {

@@ -70,7 +70,7 @@ pub async fn serve(mount_point: &Path, private: bool) -> io::Result<()> {
     }
     detach(mount_point);
     if let Some(stand_in) = &mut stand_in {
-        stand_in.dismiss().await;
+        stand_in.kill().await;
     }
     shared.lock().doorbell.give_up_on_agent();
     doorbell::start_caretaker(&shared);
@@ -122,7 +122,7 @@ async fn accept(
         };
         let (shared, hung_up) = (shared.clone(), hung_up.clone());
         tokio::spawn(async move {
-            if let Err(error) = converse(stream, &greeting, &shared).await {
+            if let Err(error) = serve_connection(stream, &greeting, &shared).await {
                 warn!("the gate lost the agent: {error}");
             }
             hung_up.inspect(|hung_up| hung_up.notify_one());
@@ -130,7 +130,7 @@ async fn accept(
     }
 }
 
-async fn converse(
+async fn serve_connection(
     mut stream: UnixStream,
     greeting: &Greeting,
     shared: &Arc<Shared>,
@@ -162,7 +162,7 @@ async fn converse(
                 }
                 return outcome;
             }
-            command => shared.obey(command),
+            command => shared.apply(command),
         }
     }
     Ok(())

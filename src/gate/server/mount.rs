@@ -1,4 +1,4 @@
-//! Mounting the gate. The mount is made apart, and takes the last one's place only once it works.
+//! Mounting the gate. The mount is made detached, and replaces the last one only once it works.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -16,7 +16,7 @@ use crate::gate::FILE_SYSTEM_TYPE;
 use crate::host::{self, AtPath, Process};
 
 const FUSE_SUPER_MAGIC: rustix::fs::FsWord = 0x6573_5546;
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) fn open_device() -> io::Result<File> {
     let fuse = Path::new("/dev/fuse");
@@ -62,6 +62,6 @@ pub fn is_served(mount_point: &Path) -> bool {
     let ((answer, answered), path) = (channel::<bool>(), mount_point.to_owned());
     let ask =
         move || answer.send(rustix::fs::statfs(path).is_ok_and(|it| it.f_type == FUSE_SUPER_MAGIC));
-    // A server that hangs would hold the asker for ever.
-    std::thread::Builder::new().spawn(ask).is_ok() && answered.recv_timeout(PATIENCE) == Ok(true)
+    // A server that hangs would block the calling thread for ever.
+    std::thread::Builder::new().spawn(ask).is_ok() && answered.recv_timeout(TIMEOUT) == Ok(true)
 }

@@ -70,17 +70,11 @@ impl OpenFiles {
             Ok(file) => file,
             Err(errno) => return reply.error(errno),
         };
-        let position = if matches!(file, OpenFile::Proxy(_)) {
-            FopenFlags::FOPEN_STREAM
-        } else {
-            FopenFlags::empty()
-        };
+        let mut flags = FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_NOFLUSH;
+        flags.set(FopenFlags::FOPEN_STREAM, matches!(file, OpenFile::Proxy(_)));
         let handle = self.opened.fetch_add(1, Ordering::Relaxed);
         lock(&self.files).insert(handle, file);
-        reply.opened(
-            FileHandle(handle),
-            FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_NOFLUSH | position,
-        );
+        reply.opened(FileHandle(handle), flags);
     }
 
     pub fn get(&self, handle: FileHandle) -> Option<OpenFile> {

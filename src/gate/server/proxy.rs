@@ -52,19 +52,14 @@ pub(super) async fn open(
     flags: i32,
 ) -> Result<Handle, Errno> {
     let take_slot = shared.wait_for(|state| {
-        let Some((node, grant)) = state
-            .grants
-            .get_mut(&id)
-            .and_then(|grant| Some((grant.listing.proxy(&feature)?.clone(), grant)))
-        else {
-            return Some(Err(Errno::EPERM));
-        };
+        let Some(grant) = state.grants.get_mut(&id) else { return Some(Err(Errno::EPERM)) };
+        let Some(node) = grant.listing.proxy(&feature) else { return Some(Err(Errno::EPERM)) };
         let limit = node.handles.unwrap_or(0);
         let open = grant.proxy_handles.entry(feature.clone()).or_default();
         if *open < limit {
             *open += 1;
-            state.agent.report(Report::ProxyHandles { id, feature: feature.clone(), open: *open });
-            return Some(Ok(node.path));
+            state.agent.report_handles(id, &feature, *open);
+            return Some(Ok(node.path.clone()));
         }
         state.complain(id, Report::ProxyFull { id, feature: feature.clone(), limit });
         (flags & libc::O_NONBLOCK != 0).then_some(Err(Errno::EBUSY))
@@ -72,14 +67,10 @@ pub(super) async fn open(
     let path = take_slot.await?;
     let slot = Slot { shared, id, feature };
     let mode = flags & libc::O_ACCMODE;
-    let open_device = move || {
-        let mut options = File::options();
-        options
-            .read(mode != libc::O_WRONLY)
-            .write(mode != libc::O_RDONLY)
-            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
-        options.open(path).map(|file| Arc::new(Device { file, _slot: slot }))
-    };
+    let mut options = File::options();
+    options.read(mode != libc::O_WRONLY).write(mode != libc::O_RDONLY);
+    options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
+    let open_device = move || options.open(path).map(|file| Arc::new(Device { file, _slot: slot }));
     let device = spawn_blocking(open_device).await.map_err(|_| Errno::EIO)??;
     Ok(Handle { readiness: device.register().ok(), poll_relay: OnceLock::new(), device })
 }
@@ -87,17 +78,10 @@ pub(super) async fn open(
 impl Drop for Slot {
     fn drop(&mut self) {
         let state = &mut *self.shared.lock();
-        if let Some(open) = state
-            .grants
-            .get_mut(&self.id)
-            .and_then(|grant| grant.proxy_handles.get_mut(&self.feature))
-        {
+        let grant = state.grants.get_mut(&self.id);
+        if let Some(open) = grant.and_then(|grant| grant.proxy_handles.get_mut(&self.feature)) {
             *open = open.saturating_sub(1);
-            state.agent.report(Report::ProxyHandles {
-                id: self.id,
-                feature: self.feature.clone(),
-                open: *open,
-            });
+            state.agent.report_handles(self.id, &self.feature, *open);
         }
         self.shared.announce_change();
     }

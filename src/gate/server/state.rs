@@ -57,6 +57,10 @@ impl Agent {
             let _ = agent.send(report);
         }
     }
+
+    pub fn report_handles(&self, id: u64, feature: &str, open: u64) {
+        self.report(Report::ProxyHandles { id, feature: feature.to_owned(), open });
+    }
 }
 
 impl Shared {
@@ -82,9 +86,9 @@ impl Shared {
         }
     }
 
-    pub fn obey(&self, command: Command) {
+    pub fn apply(&self, command: Command) {
         let mut state = self.lock();
-        state.doorbell.agent_spoke();
+        state.doorbell.heard_from_agent();
         match command {
             Command::Configure { tree, when_stopped } => {
                 (state.tree, state.when_stopped) = (tree, when_stopped)
@@ -117,11 +121,7 @@ impl State {
         self.doorbell.agent_joined(&self.agent);
         for (id, grant) in &self.grants {
             for (feature, open) in &grant.proxy_handles {
-                self.agent.report(Report::ProxyHandles {
-                    id: *id,
-                    feature: feature.clone(),
-                    open: *open,
-                });
+                self.agent.report_handles(*id, feature, *open);
             }
             for (group, visits) in &grant.visits {
                 self.agent.report(visits.report(*id, group));

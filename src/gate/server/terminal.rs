@@ -72,32 +72,17 @@ pub(super) async fn forward(device: Arc<Device>, call: Call) -> io::Result<Vec<u
     buffer.iter_mut().zip(&call.input).for_each(|(byte, given)| *byte = *given);
     let is_copied_by_fuse = !call.input.is_empty() || call.output_bytes > 0;
     let value = if is_copied_by_fuse { 0 } else { callers_argument(&call).await? };
-    let whole = |copied: nix::Result<usize>, len: usize| {
-        if copied == Ok(len) { Ok(()) } else { Err(Errno::FAULT) }
-    };
+    let whole = |copied, len| if copied == Ok(len) { Ok(()) } else { Err(Errno::FAULT) };
+    let theirs = |len: usize| [RemoteIoVec { base: value, len }];
     if let (Argument::In(len), false) = (argument, is_copied_by_fuse) {
-        whole(
-            process_vm_readv(
-                caller,
-                &mut [IoSliceMut::new(&mut buffer[..len])],
-                &[RemoteIoVec { base: value, len }],
-            ),
-            len,
-        )?;
+        let ours = &mut [IoSliceMut::new(&mut buffer[..len])];
+        whole(process_vm_readv(caller, ours, &theirs(len)), len)?;
     }
     // Some of these wait for the output to drain.
-    let buffer =
-        tokio::task::spawn_blocking(move || ioctl(&device, call.request, argument, value, buffer))
-            .await??;
+    let make_call = move || ioctl(&device, call.request, argument, value, buffer);
+    let buffer = tokio::task::spawn_blocking(make_call).await??;
     if let (Argument::Out(len), false) = (argument, is_copied_by_fuse) {
-        whole(
-            process_vm_writev(
-                caller,
-                &[IoSlice::new(&buffer[..len])],
-                &[RemoteIoVec { base: value, len }],
-            ),
-            len,
-        )?;
+        whole(process_vm_writev(caller, &[IoSlice::new(&buffer[..len])], &theirs(len)), len)?;
     }
     Ok(buffer.into_iter().take(call.output_bytes).collect())
 }

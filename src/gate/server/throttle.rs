@@ -15,7 +15,7 @@ pub(super) const REQUEST: Duration = Duration::from_millis(1);
 /// Entering a group is work for the agent too.
 pub(super) const GROUP_ENTRY: Duration = Duration::from_millis(50);
 const BURST: Duration = Duration::from_secs(2);
-/// A caller cannot be killed while it waits.
+/// Kept short, because a caller cannot be killed while it waits.
 const LONGEST_DELAY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +31,7 @@ impl Throttle {
         Self(Mutex::new(Rates::new(BURST)))
     }
 
-    /// How long to hold back the answer to a request that has just come.
+    /// How long to delay the answer to a request that has just come.
     pub fn delay(&self, caller: Caller, cost: Duration) -> Duration {
         let party = match caller {
             Caller { build: Some(id), .. } => Party::Build(id),

@@ -13,7 +13,7 @@ const TOP: f64 = 8.0;
 const AREA_HEIGHT: f64 = 90.0;
 const TICKS: u64 = 6;
 const LANE_HEIGHT: f64 = 20.0;
-/// Beyond this the lanes get thinner, and lose their labels.
+/// Beyond this the lanes get narrower, and lose their labels.
 const MOST_BARS_HEIGHT: f64 = 640.0;
 const LETTER_WIDTH: f64 = 6.6;
 const DAY_MS: u64 = 86_400_000;
@@ -25,23 +25,14 @@ pub fn areas(
     offered: &[f64],
     spell: impl Fn(f64) -> String,
 ) -> String {
-    let most = layers
-        .iter()
-        .flat_map(|(_, values)| *values)
-        .chain(offered)
-        .fold(1.0, |most, value| value.max(most));
+    let values = layers.iter().flat_map(|(_, values)| *values).chain(offered);
+    let most = values.fold(1.0, |most, value| value.max(most));
     let bottom = TOP + AREA_HEIGHT;
     let level = |value: f64| bottom - value / most * AREA_HEIGHT;
-    let steps = |values: &[f64]| {
-        let step = |(index, value): (usize, &f64)| {
-            format!(
-                "V{:.1}H{:.0}",
-                level(*value),
-                LEFT + (index + 1) as f64 * WIDTH / COLUMNS as f64
-            )
-        };
-        join(values.iter().enumerate().map(step), "")
+    let step = |(value, columns): (&f64, usize)| {
+        format!("V{:.1}H{:.0}", level(*value), LEFT + columns as f64 * WIDTH / COLUMNS as f64)
     };
+    let steps = |values: &[f64]| String::from_iter(values.iter().zip(1..).map(step));
     let area = |(class, values): &(&str, &[f64])| {
         format!("<path class=\"{class}\" d=\"M{LEFT} {bottom}{}V{bottom}Z\"/>", steps(values))
     };
@@ -49,18 +40,11 @@ pub fn areas(
         format!("<path class=\"offered\" d=\"M{LEFT} {:.1}{}\"/>", level(*first), steps(offered))
     };
     let label = |value: f64| {
-        format!(
-            "<text x=\"{}\" y=\"{:.0}\" text-anchor=\"end\">{}</text>",
-            LEFT - 6.0,
-            level(value) + 4.0,
-            spell(value)
-        )
+        let (x, y) = (LEFT - 6.0, level(value) + 4.0);
+        format!("<text x=\"{x}\" y=\"{y:.0}\" text-anchor=\"end\">{}</text>", spell(value))
     };
-    let shapes = layers
-        .iter()
-        .map(area)
-        .chain(offered.first().map(line))
-        .chain([0.0, offered.iter().copied().reduce(f64::max).unwrap_or(most)].map(label));
+    let labels = [0.0, offered.iter().copied().reduce(f64::max).unwrap_or(most)].map(label);
+    let shapes = layers.iter().map(area).chain(offered.first().map(line)).chain(labels);
     frame(span, AREA_HEIGHT, &join(shapes, "\n"))
 }
 
@@ -77,10 +61,8 @@ pub fn bars(span: Span, mut entries: Vec<&Entry>) -> String {
         lanes.push(lane);
     }
     let height = LANE_HEIGHT.min(MOST_BARS_HEIGHT / lane_ends.len().max(1) as f64);
-    let shapes = entries
-        .iter()
-        .zip(lanes)
-        .map(|(entry, lane)| bar(span, entry, TOP + lane as f64 * height, height));
+    let draw = |(entry, lane)| bar(span, entry, TOP + lane as f64 * height, height);
+    let shapes = entries.into_iter().zip(lanes).map(draw);
     frame(span, height * lane_ends.len() as f64, &join(shapes, "\n"))
 }
 

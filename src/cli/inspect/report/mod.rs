@@ -7,7 +7,7 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use governor::scheduler::Outcome;
+use governor::scheduler::{Outcome, Sample};
 use governor::text::{briefly, join, size};
 
 use super::history::{finished_within, timestamp};
@@ -29,7 +29,7 @@ pub async fn report(arguments: &arguments::Report) -> Result<()> {
             std::fs::write(&path, page).at(&path)?;
             complain(format_args!("wrote {}", path.display()));
         }
-        None => print_line!("{page}"),
+        None => print_line!("{}", page.trim_end()),
     }
     Ok(())
 }
@@ -40,103 +40,49 @@ fn escape(text: &str) -> String {
 }
 
 fn render(entries: &[Entry]) -> String {
-    let body = match Span::of(entries) {
-        Some(span) => sections(entries, span),
-        None => "<p>No build finished in this time. <code>--since</code> goes further back.</p>"
-            .to_owned(),
-    };
-    format!(
-        "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <meta name=\"viewport\" content=\"width=device-width\">\n<title>buildgovernor report</title>\n\
-         <style>\n{}</style>\n<h1>Builds against capacity</h1>\n{body}\n</html>",
-        include_str!("style.css")
-    )
+    let nothing = "<p>No build finished in this time. <code>--since</code> goes further back.</p>";
+    let body = Span::of(entries).map_or(nothing.to_owned(), |span| sections(entries, span));
+    format!(include_str!("page.html"), style = include_str!("style.css"), body = body.trim_end())
 }
 
 fn sections(entries: &[Entry], span: Span) -> String {
     let series = Series::of(entries, span);
-    let count =
-        |outcome: Outcome| entries.iter().filter(|entry| entry.sample.outcome == outcome).count();
-    let longest_wait = entries.iter().map(|entry| entry.wait_ms).max().unwrap_or(0);
+    let count = |outcome: Outcome| entries.iter().filter(|it| it.sample.outcome == outcome).count();
     let sum = |values: &[f64]| values.iter().sum::<f64>();
-    let figures = [
-        (entries.len().to_string(), "builds"),
-        (count(Outcome::Failed).to_string(), "failed"),
-        (count(Outcome::OutOfMemory).to_string(), "out of memory"),
-        (
-            format!("{:.0}%", 100.0 * sum(&series.cores) / sum(&series.offered_cores).max(1.0)),
-            "of the cores used",
-        ),
-        (briefly(longest_wait), "longest wait"),
-    ];
-    let mut longest: Vec<&Entry> = entries.iter().collect();
-    longest.sort_by_key(|entry| std::cmp::Reverse(entry.sample.duration_ms));
-    longest.truncate(MOST_BARS);
-    let omission = if entries.len() > MOST_BARS {
-        format!(", the {MOST_BARS} longest")
-    } else {
-        String::new()
-    };
-    let key = |marks: &[(&str, &str)]| {
-        join(
-            marks
-                .iter()
-                .map(|(class, words)| format!("<small><i class=\"{class}\"></i>{words}</small>")),
-            "",
-        )
-    };
-    [
-        format!("<p>{} to {}</p>", timestamp(span.start_ms), timestamp(span.end_ms)),
-        format!(
-            "<ul>{}</ul>",
-            join(figures.map(|(figure, words)| format!("<li><b>{figure}</b>{words}</li>")), "")
-        ),
-        format!(
-            "<h2>Memory{}</h2>",
-            key(&[("used", "in use"), ("granted", "granted"), ("offered", "offered")])
-        ),
-        charts::areas(
-            span,
-            &[("granted", &series.granted_bytes), ("used", &series.bytes)],
-            &series.offered_bytes,
-            |bytes| size(bytes as u64),
-        ),
-        "<h2>Cores</h2>".to_owned(),
-        charts::areas(span, &[("used", &series.cores)], &series.offered_cores, |cores| {
-            format!("{cores:.0}")
-        }),
-        "<h2>Waiting</h2>".to_owned(),
-        charts::areas(span, &[("waiting", &series.waiting)], &[], |builds| format!("{builds:.0}")),
-        format!(
-            "<h2>Builds{omission}{}</h2>",
-            key(&[
-                ("succeeded", "ran to its end"),
-                ("failed", "failed"),
-                ("out-of-memory", "out of memory"),
-                ("stopped", "stopped")
-            ])
-        ),
-        charts::bars(span, longest),
-        "<h2>Largest</h2>".to_owned(),
-        largest(entries),
-    ]
-    .join("\n")
+    let whole = |number: f64| format!("{number:.0}");
+    let memory = [("granted", &series.granted_bytes[..]), ("used", &series.bytes)];
+    let omission = (entries.len() > MOST_BARS).then(|| format!(", the {MOST_BARS} longest"));
+    let largest = highest(entries, LARGEST_LISTED, |sample| sample.peak_bytes);
+    format!(
+        include_str!("sections.html"),
+        start = timestamp(span.start_ms),
+        end = timestamp(span.end_ms),
+        builds = entries.len(),
+        failed = count(Outcome::Failed),
+        killed = count(Outcome::OutOfMemory),
+        used = 100.0 * sum(&series.cores) / sum(&series.offered_cores).max(1.0),
+        longest_wait = briefly(entries.iter().map(|entry| entry.wait_ms).max().unwrap_or(0)),
+        memory = charts::areas(span, &memory, &series.offered_bytes, |bytes| size(bytes as u64)),
+        cores = charts::areas(span, &[("used", &series.cores)], &series.offered_cores, whole),
+        waiting = charts::areas(span, &[("waiting", &series.waiting)], &[], whole),
+        omission = omission.unwrap_or_default(),
+        bars = charts::bars(span, highest(entries, MOST_BARS, |sample| sample.duration_ms)),
+        largest = join(largest.into_iter().map(row), "\n"),
+    )
 }
 
-fn largest(entries: &[Entry]) -> String {
+fn highest(entries: &[Entry], count: usize, measure: fn(&Sample) -> u64) -> Vec<&Entry> {
     let mut entries: Vec<&Entry> = entries.iter().collect();
-    entries.sort_by_key(|entry| std::cmp::Reverse(entry.sample.peak_bytes));
-    let row = |Entry { name, granted_bytes, wait_ms, sample, .. }: &Entry| {
-        let times = [sample.cpu_ms, sample.duration_ms, *wait_ms, sample.frozen_ms].map(briefly);
-        let cells =
-            [escape(name), size(sample.peak_bytes), size(*granted_bytes)].into_iter().chain(times);
-        format!("<tr><td>{}<td>{}", join(cells, "<td>"), sample.outcome.name())
-    };
-    format!(
-        "<table><tr><th>Build<th>Peak<th>Granted<th>CPU time<th>Took<th>Waited<th>Frozen<th>Outcome\n{}</table>",
-        join(entries.into_iter().take(LARGEST_LISTED).map(row), "\n")
-    )
+    entries.sort_by_key(|entry| std::cmp::Reverse(measure(&entry.sample)));
+    entries.truncate(count);
+    entries
+}
+
+fn row(Entry { name, granted_bytes, wait_ms, sample, .. }: &Entry) -> String {
+    let sizes = [sample.peak_bytes, *granted_bytes].map(size);
+    let times = [sample.cpu_ms, sample.duration_ms, *wait_ms, sample.frozen_ms].map(briefly);
+    let cells = join(sizes.iter().chain(&times), "<td>");
+    format!("<tr><td>{}<td>{cells}<td>{}", escape(name), sample.outcome.name())
 }
 
 #[cfg(test)]
@@ -145,7 +91,6 @@ mod tests {
 
     use super::*;
     use crate::history::Point;
-    use governor::scheduler::Sample;
 
     proptest! {
         #![proptest_config(governor::seeded(32))]

@@ -12,6 +12,8 @@ pub struct Span {
     pub end_ms: u64,
 }
 
+/// One that nothing was added to has no columns.
+#[derive(Default)]
 pub struct Series {
     pub bytes: Vec<f64>,
     pub granted_bytes: Vec<f64>,
@@ -33,12 +35,11 @@ impl Span {
             .min(1.0)
     }
 
-    fn add(self, columns: &mut [f64], from_ms: u64, to_ms: u64, value: f64) {
-        let (from, to) =
-            (self.fraction(from_ms) * COLUMNS as f64, self.fraction(to_ms) * COLUMNS as f64);
-        for (index, column) in
-            columns.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize)
-        {
+    fn add(self, columns: &mut Vec<f64>, during_ms: [u64; 2], value: f64) {
+        columns.resize(COLUMNS, 0.0);
+        let [from, to] = during_ms.map(|time_ms| self.fraction(time_ms) * COLUMNS as f64);
+        let touched = columns.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize);
+        for (index, column) in touched {
             *column += value * (to.min(index as f64 + 1.0) - from.max(index as f64)).max(0.0);
         }
     }
@@ -47,45 +48,26 @@ impl Span {
 impl Series {
     /// `entries` are in the order of their ends.
     pub fn of(entries: &[Entry], span: Span) -> Self {
-        let [
-            mut bytes,
-            mut granted_bytes,
-            mut offered_bytes,
-            mut cores,
-            mut offered_cores,
-            mut waiting,
-        ] = std::array::from_fn(|_| vec![0.0; COLUMNS]);
+        let mut series = Self::default();
         let mut offer_known_until = span.start_ms;
         for entry in entries {
-            let started = entry.started_ms();
-            span.add(&mut waiting, entry.arrived_ms(), started, 1.0);
-            span.add(&mut granted_bytes, started, entry.ended_ms, entry.granted_bytes as f64);
-            span.add(
-                &mut offered_bytes,
-                offer_known_until,
-                entry.ended_ms,
-                entry.offered_bytes as f64,
-            );
-            span.add(
-                &mut offered_cores,
-                offer_known_until,
-                entry.ended_ms,
-                entry.offered_cores as f64,
-            );
-            offer_known_until = offer_known_until.max(entry.ended_ms);
+            let (started, ended) = (entry.started_ms(), entry.ended_ms);
+            span.add(&mut series.waiting, [entry.arrived_ms(), started], 1.0);
+            span.add(&mut series.granted_bytes, [started, ended], entry.granted_bytes as f64);
+            let since_last = [offer_known_until, ended];
+            span.add(&mut series.offered_bytes, since_last, entry.offered_bytes as f64);
+            span.add(&mut series.offered_cores, since_last, entry.offered_cores as f64);
+            offer_known_until = offer_known_until.max(ended);
             let earlier = [&Point(0, 0, 0)].into_iter().chain(&entry.profile);
             for (from, to) in earlier.zip(&entry.profile).filter(|(from, to)| to.0 > from.0) {
-                let (start, end) = (started.saturating_add(from.0), started.saturating_add(to.0));
-                span.add(&mut bytes, start, end, (from.1 as f64 + to.1 as f64) / 2.0 * MIB as f64);
-                span.add(
-                    &mut cores,
-                    start,
-                    end,
-                    to.2.saturating_sub(from.2) as f64 / (to.0 - from.0) as f64,
-                );
+                let during = [from.0, to.0].map(|time_ms| started.saturating_add(time_ms));
+                let bytes = (from.1 as f64 + to.1 as f64) / 2.0 * MIB as f64;
+                let cores = to.2.saturating_sub(from.2) as f64 / (to.0 - from.0) as f64;
+                span.add(&mut series.bytes, during, bytes);
+                span.add(&mut series.cores, during, cores);
             }
         }
-        Self { bytes, granted_bytes, offered_bytes, cores, offered_cores, waiting }
+        series
     }
 }
 

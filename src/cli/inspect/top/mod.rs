@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, timeout};
 
@@ -37,8 +36,7 @@ async fn watch(terminal: &mut DefaultTerminal, mut screen: Screen) -> Result<()>
     let (sender, mut input) = mpsc::unbounded_channel::<Event>();
     std::thread::Builder::new()
         .spawn(move || while event::read().is_ok_and(|event| sender.send(event).is_ok()) {})?;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = std::pin::pin!(crate::host::stop_signal()?);
     let mut refresh = tokio::time::interval(REFRESH);
     refresh.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -46,8 +44,7 @@ async fn watch(terminal: &mut DefaultTerminal, mut screen: Screen) -> Result<()>
         let event = tokio::select! {
             biased;
             event = input.recv() => event,
-            _ = terminate.recv() => None,
-            _ = interrupt.recv() => None,
+            () = &mut stop => None,
             _ = refresh.tick() => {
                 screen.update(timeout(2 * REFRESH, status()).await.ok().and_then(Result::ok));
                 continue;

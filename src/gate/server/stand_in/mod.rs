@@ -26,7 +26,7 @@ use crate::gate::Helper;
 pub use process::stand_in;
 
 /// One that keeps failing is started no more often than this.
-const SHORTEST_TURN: Duration = Duration::from_secs(1);
+const RESTART_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct StandIn {
     device: File,
@@ -43,14 +43,14 @@ impl StandIn {
     /// Keeps one alive and informed.
     pub async fn keep(&mut self, shared: &Shared) -> Infallible {
         loop {
-            let turn = tokio::time::sleep(SHORTEST_TURN);
+            let turn = tokio::time::sleep(RESTART_INTERVAL);
             self.inform_until_it_ends(shared).await;
             turn.await;
             self.process = spawn(&self.device, &self.socket);
         }
     }
 
-    pub async fn dismiss(&mut self) {
+    pub async fn kill(&mut self) {
         if let Some(process) = &mut self.process {
             let _ = process.kill().await;
         }

@@ -23,7 +23,7 @@ const HANDOVER: Duration = Duration::from_secs(15);
 const RECHECK: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(10);
 /// A gate that still waits for its cgroup has a socket, but does not greet.
-const GREETING_PATIENCE: Duration = Duration::from_millis(500);
+const GREETING_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Sleeps until the gate dies. Returns once the next has taken over, or the old mount is gone.
 pub fn stand_in(socket: &Path) -> io::Result<()> {
@@ -83,7 +83,7 @@ fn pass_on_rings(device: &File, rung: &Receiver<Question>, socket: &Path, is_ope
                 reply(device, &question);
                 verdict.is_some()
             }
-            Err(RecvTimeoutError::Timeout) => is_listening(socket, GREETING_PATIENCE),
+            Err(RecvTimeoutError::Timeout) => is_listening(socket, GREETING_TIMEOUT),
             Err(RecvTimeoutError::Disconnected) => return,
         };
         if has_gate {
@@ -95,7 +95,7 @@ fn pass_on_rings(device: &File, rung: &Receiver<Question>, socket: &Path, is_ope
 
 fn ring_until(socket: &Path, pid: u32, deadline: Duration) -> Option<bool> {
     loop {
-        match ring(socket, pid, deadline.saturating_sub(host::now()).max(GREETING_PATIENCE)) {
+        match ring(socket, pid, deadline.saturating_sub(host::now()).max(GREETING_TIMEOUT)) {
             Err(_) if host::now() < deadline => std::thread::sleep(RETRY),
             outcome => return outcome.ok(),
         }
