@@ -4,18 +4,25 @@
 //! Other programs use the command line or the D-Bus interface.
 
 mod agent;
+mod caretaker;
 mod cgroup;
 mod cli;
 mod config_file;
 mod dbus;
 mod device;
+mod enforcer;
 mod fleet;
+mod format;
+mod freezer;
 mod gate;
 mod history;
 mod host;
 mod jobserver;
+mod message;
 mod metrics;
 mod rate;
+mod sampler;
 mod sandbox;
+mod state;
 
 pub use cli::main;

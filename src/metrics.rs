@@ -6,7 +6,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use governor::feature::{DISK, MEM};
+use governor::feature::counts_bytes;
+use governor::{Source, State, Status};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, header};
@@ -14,8 +15,6 @@ use hyper_util::rt::TokioIo;
 use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
-
-use crate::agent::{Source, State, Status};
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const MAX_CONNECTIONS: usize = 64;
@@ -58,11 +57,9 @@ async fn answer(stream: TcpStream, status: impl Fn() -> Status) {
         let response = Response::builder().status(code).header(header::CONTENT_TYPE, TEXT_FORMAT);
         std::future::ready(response.body(body))
     });
-    let connection = http1::Builder::new()
-        .keep_alive(false)
-        .half_close(true)
-        .max_buf_size(MAX_REQUEST_BYTES)
-        .serve_connection(TokioIo::new(stream), service);
+    let mut server = http1::Builder::new();
+    server.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
+    let connection = server.serve_connection(TokioIo::new(stream), service);
     let _ = tokio::time::timeout(SCRAPE_TIMEOUT, connection).await;
 }
 
@@ -96,7 +93,7 @@ fn render(status: &Status) -> prometheus::Result<String> {
     ] {
         let gauge = gauge(name, help, &["resource"])?;
         for (resource, amount) in amounts.iter() {
-            if [MEM, DISK].contains(&resource) == name.ends_with("_bytes") {
+            if counts_bytes(resource) == name.ends_with("_bytes") {
                 gauge.get_metric_with_label_values(&[resource])?.set(amount as f64);
             }
         }

@@ -1,9 +1,7 @@
 //! Tests that need a whole system, each run inside a QEMU guest. See docs/testing.md.
 
 mod cases;
-mod harness;
-mod kit;
 
 fn main() -> std::process::ExitCode {
-    harness::main(cases::all())
+    test_kit::harness::main(env!("CARGO_BIN_EXE_buildgovernor"), cases::all())
 }

@@ -1,9 +1,5 @@
 //! With no guest: how soon a subscriber hears of freed capacity, and what following 200 hosts costs.
 
-#[allow(dead_code)]
-#[path = "../guest/compare.rs"]
-mod compare;
-
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -13,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use futures_util::StreamExt;
+use test_kit::compare;
 use zbus::zvariant::OwnedValue;
 
 const GOVERNOR: &str = env!("CARGO_BIN_EXE_buildgovernor");

@@ -10,17 +10,17 @@ use std::time::{Duration, Instant};
 use procfs::process::Process;
 use rustix::process::{Signal, kill_process};
 
-use crate::compare::{compare, compare_in};
-use crate::harness::{Guest::Current, cases};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{Status, TOOLS, attempt, nix, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::compare::{compare, compare_in};
+use test_kit::{Status, TOOLS, attempt, cases, nix, sh, wait_until};
 
 cases![
-    run_against_systemd_run,
-    run_against_srun.only(Current).timeout_secs(600),
-    trivial_nix_builds.timeout_secs(1200),
-    at_rest,
-    without_a_gate,
+    run_against_systemd_run.also(Old),
+    run_against_srun.timeout_secs(600),
+    trivial_nix_builds.also(Old).timeout_secs(1200),
+    at_rest.also(Old),
+    without_a_gate.also(Old),
 ];
 
 const OURS: &str = "buildgovernor run --need mem:256M,cpu:1 -- true";

@@ -4,13 +4,12 @@ use std::io::{Read, Write};
 use std::thread;
 use std::time::Duration;
 
-use crate::compare::compare;
-use crate::harness::Guest::Current;
-use crate::harness::cases;
-use crate::kit::Via::Run;
-use crate::kit::{Build, MIB, Terminal, agent};
+use test_kit::Guest::Old;
+use test_kit::Via::Run;
+use test_kit::compare::compare;
+use test_kit::{Build, MIB, Terminal, agent, cases};
 
-cases![kvm_ioctl.only(Current), proxy];
+cases![kvm_ioctl, proxy.also(Old)];
 
 /// Small enough for the terminal to hold all of its echo, so that writing first cannot deadlock.
 const BLOCK_BYTES: usize = 4000;

@@ -4,15 +4,12 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::compare::compare;
-use crate::harness::{Guest::Current, cases};
-use crate::kit::TOOLS;
-use crate::kit::farm::{Builder, Dispatcher, PORT, ROOT};
+use test_kit::TOOLS;
+use test_kit::cases;
+use test_kit::compare::compare;
+use test_kit::farm::{Builder, Dispatcher, PORT, ROOT};
 
-cases![
-    freed_capacity.only(Current).timeout_secs(600),
-    mixed_batch.only(Current).timeout_secs(3000)
-];
+cases![freed_capacity.timeout_secs(600), mixed_batch.timeout_secs(3000)];
 
 /// Long beside the seconds that an emulated ssh and Nix take to start a build.
 const BUILD_SECONDS: u32 = 15;

@@ -2,15 +2,13 @@
 
 use std::fs;
 
-use crate::harness::Guest::Current;
-use crate::harness::cases;
-use crate::kit::mix::{self, Package, package};
-use crate::kit::{MIB, agent, cgroups, nix, sh};
+use test_kit::mix::{self, Package, package};
+use test_kit::{MIB, agent, cases, cgroups, nix, sh};
 
 cases![
-    four_large_and_twelve_small.only(Current).timeout_secs(900),
-    varied.only(Current).timeout_secs(900),
-    with_c_compiles.only(Current).timeout_secs(900),
+    four_large_and_twelve_small.timeout_secs(900),
+    varied.timeout_secs(900),
+    with_c_compiles.timeout_secs(900),
 ];
 
 const CAP: &str = "/run/systemd/system/nix-daemon.service.d";

@@ -14,7 +14,7 @@ pub const MEMORY: u64 = 128 * GIB;
 pub struct Running {
     pub cpu_done: f64,
     pub is_frozen: bool,
-    pub fence: Option<f64>,
+    pub kill_limit: Option<f64>,
     /// The CPU time that it had, or waited for.
     pub demand: f64,
     cores: f64,
@@ -57,7 +57,8 @@ impl<'a> Host<'a> {
     }
 
     pub fn run<P: Policy>(mut self, policy: &mut P) -> Totals {
-        (0..self.builds.len()).for_each(|index| policy.submit(index, None, &mut self));
+        policy.learn(self.builds);
+        (0..self.builds.len()).for_each(|index| policy.submit(index, &mut self));
         let (mut left, mut killed) = (self.builds.len(), 0);
         while left > 0 {
             let patience = policy.look(&mut self);
@@ -66,12 +67,8 @@ impl<'a> Host<'a> {
                 let peak = self.memory_of(victim);
                 self.running.remove(&victim);
                 killed += 1;
-                policy.ended(victim, &mut self);
-                if P::TRIES_AGAIN {
-                    policy.submit(victim, Some(peak), &mut self)
-                } else {
-                    left -= 1
-                }
+                policy.ended(victim, Some(peak), &mut self);
+                if P::TRIES_AGAIN { policy.submit(victim, &mut self) } else { left -= 1 }
             }
             let is_done = |(index, run): (&usize, &Running)| {
                 (run.cpu_done >= self.builds[*index].cpu_seconds - 1e-6).then_some(*index)
@@ -79,7 +76,7 @@ impl<'a> Host<'a> {
             for index in self.running.iter().filter_map(is_done).collect::<Vec<usize>>() {
                 self.running.remove(&index);
                 left -= 1;
-                policy.ended(index, &mut self);
+                policy.ended(index, None, &mut self);
             }
         }
         Totals { seconds: self.now, killed }
@@ -109,11 +106,12 @@ impl<'a> Host<'a> {
 
     fn victim(&self) -> Option<usize> {
         let sizes = || self.running.keys().map(|index| (*index, self.memory_of(*index)));
-        let fenced = sizes()
-            .find(|(index, size)| self.running[index].fence.is_some_and(|fence| *size > fence));
+        let at_its_limit = sizes().find(|(index, size)| {
+            self.running[index].kill_limit.is_some_and(|kill_limit| *size > kill_limit)
+        });
         let is_full = sizes().map(|(_, size)| size).sum::<f64>() > MEMORY as f64;
         let largest =
             || sizes().max_by(|left, right| left.1.total_cmp(&right.1)).filter(|_| is_full);
-        fenced.or_else(largest).map(|(index, _)| index)
+        at_its_limit.or_else(largest).map(|(index, _)| index)
     }
 }

@@ -1,13 +1,16 @@
-//! Seeded workloads on a simulated host, under the real scheduler. See docs/performance.md.
+//! Seeded workloads on a simulated host, under the real governor. See docs/performance.md.
 
 mod decisions;
+mod governed;
 mod host;
 mod policies;
 mod workload;
 
 use governor::text;
+
+use governed::Governed;
 use host::{CORES, Host, Totals};
-use policies::{FixedSlots, Governed, LoadThreshold, Policy};
+use policies::{FixedSlots, LoadThreshold, Policy};
 use workload::Build;
 
 const BUILDS: usize = 10_000;

@@ -1,95 +1,24 @@
-//! Who starts the builds: the real scheduler, and the two things that hosts do without it.
+//! Who starts the builds, and the two things that hosts do without the governor.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
-use governor::feature::{CPU, MEM, Needs, Offer};
-use governor::scheduler::{
-    Action, Applicant, Capacity, Event, Observation, Outcome, Sample, Scheduler, Usage,
-};
-
-use crate::host::{CORES, Host, MEMORY};
+use crate::host::{CORES, Host};
+use crate::workload::Build;
 
 /// The agent looks more often than this, so the simulator is the harder case.
-const STEP_SECONDS: f64 = 1.0;
+pub const STEP_SECONDS: f64 = 1.0;
 
 pub trait Policy {
     /// With fixed slots, large builds that are tried again can kill each other for ever. So those
     /// policies lose a killed build, and are spared the rest of its time.
     const TRIES_AGAIN: bool = false;
 
-    /// `killed_at` is the memory that the build had when an earlier try was killed.
-    fn submit(&mut self, index: usize, killed_at: Option<f64>, host: &mut Host<'_>);
-    fn ended(&mut self, _index: usize, _host: &mut Host<'_>) {}
+    fn learn(&mut self, _builds: &[Build]) {}
+    fn submit(&mut self, index: usize, host: &mut Host<'_>);
+    /// `killed_at` is the memory that it had, if it ran out.
+    fn ended(&mut self, _index: usize, _killed_at: Option<f64>, _host: &mut Host<'_>) {}
     /// Returns the seconds until it wants to look again.
     fn look(&mut self, host: &mut Host<'_>) -> f64;
-}
-
-pub struct Governed(pub Scheduler);
-
-impl Governed {
-    pub fn new() -> Self {
-        let mut offer = Offer::default();
-        offer.set(CPU, Some(CORES as u64));
-        offer.set(MEM, Some(MEMORY));
-        Self(Scheduler::new(Capacity {
-            offer,
-            cores: (0..CORES as u32).collect(),
-            ..Capacity::default()
-        }))
-    }
-
-    fn send(&mut self, event: Event, host: &mut Host<'_>) {
-        for action in self.0.handle(event, Duration::from_secs_f64(host.now)) {
-            match action {
-                Action::Admit(id) => host.start(id as usize),
-                other => panic!("unexpected {other:?}"),
-            }
-        }
-    }
-}
-
-impl Policy for Governed {
-    const TRIES_AGAIN: bool = true;
-
-    fn submit(&mut self, index: usize, killed_at: Option<f64>, host: &mut Host<'_>) {
-        let kill = |bytes: f64| Sample {
-            peak_bytes: bytes as u64,
-            outcome: Outcome::OutOfMemory,
-            ..Sample::default()
-        };
-        let history: Vec<Sample> =
-            killed_at.map(kill).into_iter().chain(host.builds[index].history).collect();
-        let applicant = Applicant {
-            arrived: Duration::from_secs_f64(host.now),
-            history: &history,
-            ..Applicant::default()
-        };
-        let request = self.0.size(Needs::default(), applicant);
-        self.send(Event::Submitted { id: index as u64, request }, host);
-    }
-
-    fn ended(&mut self, index: usize, host: &mut Host<'_>) {
-        self.send(Event::Ended(index as u64), host);
-    }
-
-    fn look(&mut self, host: &mut Host<'_>) -> f64 {
-        let builds = host.running.iter().map(|(index, run)| {
-            let (resident, cpu_demand) =
-                (host.memory_of(*index) as u64, Some(Duration::from_secs_f64(run.demand)));
-            (*index as u64, Usage { resident, cpu_demand, ..Usage::default() })
-        });
-        let seen =
-            Observation { builds: builds.collect(), pool_bytes: MEMORY, ..Observation::default() };
-        self.send(Event::Observed(seen), host);
-        let plan = self.0.plan();
-        for (index, run) in &mut host.running {
-            run.is_frozen = plan.held.contains_key(&(*index as u64));
-            run.fence =
-                plan.fence.filter(|(id, _)| *id == *index as u64).map(|(_, bytes)| bytes as f64);
-        }
-        plan.look_again.as_secs_f64().max(STEP_SECONDS)
-    }
 }
 
 /// Nix's `max-jobs`.
@@ -111,7 +40,7 @@ impl FixedSlots {
 }
 
 impl Policy for FixedSlots {
-    fn submit(&mut self, index: usize, _killed_at: Option<f64>, _host: &mut Host<'_>) {
+    fn submit(&mut self, index: usize, _host: &mut Host<'_>) {
         self.line.push_back(index);
     }
 
@@ -135,8 +64,8 @@ impl LoadThreshold {
 }
 
 impl Policy for LoadThreshold {
-    fn submit(&mut self, index: usize, killed_at: Option<f64>, host: &mut Host<'_>) {
-        self.slots.submit(index, killed_at, host);
+    fn submit(&mut self, index: usize, host: &mut Host<'_>) {
+        self.slots.submit(index, host);
     }
 
     fn look(&mut self, host: &mut Host<'_>) -> f64 {

@@ -1,7 +1,7 @@
 //! The builds: what each really needs, and what history says of it.
 
 use governor::feature::GIB;
-use governor::scheduler::{Outcome, Sample};
+use governor::history::{Outcome, Sample};
 
 const MOST_MEMORY: f64 = (64 * GIB) as f64;
 /// The spread of history's error, as the sigma of a log-normal factor on each figure.

@@ -16,6 +16,12 @@ pub fn label(untrusted: &str) -> String {
     characters.map(|c| if steers_display(c) { '?' } else { c }).collect()
 }
 
+/// Takes as long wherever the first difference is.
+pub fn is_same_secret(own: &str, offered: &str) -> bool {
+    let pairs = own.bytes().zip(offered.bytes());
+    own.len() == offered.len() && pairs.fold(0, |sum, (own, offered)| sum | (own ^ offered)) == 0
+}
+
 pub fn ordinal(number: usize) -> String {
     let suffix = match (number % 10, number % 100) {
         (_, 11..=13) => "th",

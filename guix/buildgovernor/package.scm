@@ -20,7 +20,7 @@
   (string-append %checkout "/" name))
 
 (define (crate-version)
-  "Return the version that Cargo.toml gives."
+  "Return the workspace's version, which is the first that Cargo.toml gives."
   (call-with-input-file (checkout-file "Cargo.toml")
     (lambda (port)
       (let loop ()
@@ -42,8 +42,8 @@
     (arguments
      (list
       #:install-source? #f
-      ;; The other tests need cgroups, FUSE or QEMU.
-      #:cargo-test-flags ''("--lib")
+      ;; Every crate's unit tests. The others need cgroups, FUSE or QEMU.
+      #:cargo-test-flags ''("--workspace" "--lib")
       #:phases
       #~(modify-phases %standard-phases
           (add-after 'install 'install-generated-files

@@ -1,35 +1,134 @@
-//! The way into the agent's loop from other tasks and threads.
+//! How the ways in reach the agent. They change things by a `Command`, and look without the loop.
 
-use tokio::sync::{mpsc, oneshot};
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
-use super::Agent;
+use governor::{Caller, Command, Denial, Governor, GrantView, Id, Issued, Reply, Request, Status};
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, timeout, timeout_at};
 
-pub(super) type Job = Box<dyn FnOnce(&mut Agent) + Send>;
+use super::subscribers::Subscribers;
+use crate::enforcer::Order;
+use crate::history::{AwaitedPage, History};
+use crate::host::{self, Credentials};
+use crate::message::{Message, Threads};
+use crate::sampler::Task;
+use crate::state::{Ids, Paths, lack_of_room};
 
-#[derive(Clone, Debug)]
-pub struct Handle(mpsc::UnboundedSender<Job>);
+/// For the details that only the system can give. An answer goes without them after that.
+const DETAIL_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Handle {
+    pub ids: Ids,
+    pub(super) shared: Arc<Mutex<Shared>>,
+    pub(super) paths: Arc<Paths>,
+    pub(super) threads: Threads,
+}
+
+/// The loop has it only during a step.
+pub(super) struct Shared {
+    pub governor: Governor,
+    pub subscribers: Subscribers,
+    pub history: History,
+}
 
 impl Handle {
-    pub(super) fn channel() -> (Self, mpsc::UnboundedReceiver<Job>) {
-        let (sender, jobs) = mpsc::unbounded_channel();
-        (Self(sender), jobs)
+    pub(super) fn lock(&self) -> MutexGuard<'_, Shared> {
+        host::lock(&self.shared)
     }
 
-    pub fn post(&self, job: impl FnOnce(&mut Agent) + Send + 'static) {
-        let _ = self.0.send(Box::new(job));
+    pub fn look<T>(&self, question: impl FnOnce(&Governor) -> T) -> T {
+        question(&self.lock().governor)
     }
 
-    /// Nothing, if the agent has stopped. What the job changed is announced before it returns.
-    pub async fn ask<T: Send + 'static>(
+    pub fn status(&self) -> Status {
+        let mut status = self.look(|governor| governor.status(host::clocks()));
+        status.unenforced.extend(lack_of_room(&self.paths));
+        status
+    }
+
+    /// Adds the handles that each grant has open. Only those with devices have any to count.
+    pub async fn count_handles(&self, grants: &mut [GrantView]) {
+        let deadline = Instant::now() + DETAIL_PATIENCE;
+        for grant in grants.iter_mut().filter(|grant| self.look(|it| it.has_devices(grant.id))) {
+            let id = grant.id;
+            let count = ask(|reply| self.threads.to_enforcer(Order::CountHandles(id, reply)));
+            if let Ok(Ok(handles)) = timeout_at(deadline, count).await {
+                grant.handles = handles;
+            }
+        }
+    }
+
+    /// The users besides root whose sandboxes are believed.
+    pub async fn daemon_uids(&self) -> Option<Vec<u32>> {
+        let names = self.look(|governor| governor.host().config.daemon_users.clone());
+        let look_up = (!names.is_empty()).then(|| spawn_blocking(move || host::uids_of(&names)))?;
+        timeout(DETAIL_PATIENCE, look_up).await.ok()?.ok()
+    }
+
+    pub fn history(&self, before: u64, count: u32) -> AwaitedPage {
+        self.lock().history.page(before, count)
+    }
+
+    pub async fn identify(&self, credentials: &Credentials) -> Caller {
+        let (uid, is_operator) = (credentials.uid, credentials.is_operator());
+        let (credentials, host) = (credentials.clone(), self.look(|it| it.host().clone()));
+        let look_up = move || credentials.is_acquirer(&host.config);
+        let is_acquirer = is_operator || spawn_blocking(look_up).await.unwrap_or(false);
+        Caller { uid, is_operator, is_acquirer }
+    }
+
+    /// Returns once the command has taken effect, and that has been announced.
+    pub async fn command(&self, credentials: &Credentials, command: Command) -> Reply {
+        let caller = self.identify(credentials).await;
+        let call = |reply| Task::AfterSample(Message::Call(caller, Box::new(command), reply));
+        let issued =
+            ask(|reply| self.threads.to_sampler(call(reply))).await.or(Err(Denial::Stopping))??;
+        self.settle().await.map(|()| issued)
+    }
+
+    /// Returns the grant and its lease, once the grant is recorded.
+    pub async fn acquire(
         &self,
-        job: impl FnOnce(&mut Agent) -> T + Send + 'static,
-    ) -> Option<T> {
-        let (reply, answer) = oneshot::channel();
-        self.post(move |agent| {
-            let outcome = job(agent);
-            agent.announce_changes();
-            let _ = reply.send(outcome);
+        credentials: &Credentials,
+        request: Request,
+        pidfd: Option<OwnedFd>,
+    ) -> Result<(Id, OwnedFd), Denial> {
+        let (caller, id) = (self.identify(credentials).await, self.ids.next());
+        let task = |reply| Task::Acquire(caller, id, Box::new(request), pidfd, reply);
+        let (issued, agent) = (ask(|reply| self.threads.to_sampler(task(reply))), self.clone());
+        // It goes on if the client goes, and then drops the lease, which ends the grant.
+        let lease = tokio::spawn(async move {
+            if let Some(Issued::Grant(outer)) =
+                issued.await.or(Err(Denial::Stopping))??.filter(|it| *it != Issued::Grant(id))
+            {
+                return Ok((outer, File::open("/dev/null")?.into()));
+            }
+            let lease = ask(|reply| agent.threads.to_enforcer(Order::IssueLease(id, reply)));
+            agent.settle().await?;
+            Ok((id, lease.await.or(Err(Denial::Stopping))??))
         });
-        answer.await.ok()
+        lease.await.or(Err(Denial::Stopping))?
     }
+
+    /// Returns once the governor knows whether the build has ended.
+    pub async fn check(&self, id: Id) -> Result<(), Denial> {
+        ask(|done| self.threads.to_sampler(Task::Check(id, done))).await.or(Err(Denial::Stopping))
+    }
+
+    /// Returns once the enforcer has caught up, and the governor has heard what came of that.
+    pub(super) async fn settle(&self) -> Result<(), Denial> {
+        ask(|done| self.threads.to_enforcer(Order::Marker(done))).await.or(Err(Denial::Stopping))
+    }
+}
+
+/// Sends at once, and returns the wait for the answer.
+fn ask<T>(send: impl FnOnce(oneshot::Sender<T>)) -> oneshot::Receiver<T> {
+    let (reply, answer) = oneshot::channel::<T>();
+    send(reply);
+    answer
 }

@@ -35,77 +35,56 @@ pub(super) struct Instruction {
 }
 
 pub(super) fn load_device_filter(code: &[Instruction]) -> io::Result<OwnedFd> {
-    let mut attributes = Attributes::default();
-    attributes.set(&[PROG_TYPE_CGROUP_DEVICE, code.len() as u32]);
-    attributes.point(2, code.as_ptr());
-    attributes.point(4, c"MIT".as_ptr());
-    attributes.open(PROG_LOAD)
+    let header = [PROG_TYPE_CGROUP_DEVICE, code.len() as u32];
+    let words = [header, address(code.as_ptr()), address(c"MIT".as_ptr())];
+    Attributes::of(words.as_flattened()).open(PROG_LOAD)
 }
 
 /// The ids of the cgroup's own programs, without those that it inherits.
 pub(super) fn attached(cgroup: &File, hook: Hook) -> io::Result<Vec<u32>> {
     const COUNT: usize = 6;
     let mut ids = [0u32; MAX_PROGRAMS_ON_A_HOOK];
-    let mut query = Attributes::default();
-    query.set(&[cgroup.as_raw_fd().unsigned_abs(), hook]);
-    query.point(4, ids.as_mut_ptr());
-    query.0[COUNT] = MAX_PROGRAMS_ON_A_HOOK as u32;
+    let [low, high] = address(ids.as_mut_ptr());
+    let mut query = Attributes::of(&[number(cgroup), hook, 0, 0, low, high, ids.len() as u32]);
     query.call(PROG_QUERY)?;
     Ok(ids.into_iter().take(query.0[COUNT] as usize).collect())
 }
 
 pub(super) fn open(id: u32) -> io::Result<OwnedFd> {
-    let mut attributes = Attributes::default();
-    attributes.set(&[id]);
-    attributes.open(PROG_GET_FD_BY_ID)
+    Attributes::of(&[id]).open(PROG_GET_FD_BY_ID)
 }
 
 /// Beside those that are there. Whatever they judge must then pass them all.
 pub(super) fn attach(cgroup: &File, hook: Hook, program: &OwnedFd) -> io::Result<()> {
-    change(PROG_ATTACH, cgroup, hook, program, ALLOW_MULTI)
+    let words = [number(cgroup), number(program), hook, ALLOW_MULTI];
+    Attributes::of(&words).call(PROG_ATTACH).map(drop)
 }
 
 pub(super) fn detach(cgroup: &File, hook: Hook, id: u32) -> io::Result<()> {
-    change(PROG_DETACH, cgroup, hook, &open(id)?, 0)
+    let program = open(id)?;
+    Attributes::of(&[number(cgroup), number(&program), hook]).call(PROG_DETACH).map(drop)
 }
 
-fn change(
-    command: u32,
-    cgroup: &File,
-    hook: Hook,
-    program: &OwnedFd,
-    flags: u32,
-) -> io::Result<()> {
-    let mut attributes = Attributes::default();
-    attributes.set(&[
-        cgroup.as_raw_fd().unsigned_abs(),
-        program.as_raw_fd().unsigned_abs(),
-        hook,
-        flags,
-    ]);
-    attributes.call(command).map(drop)
+fn number(descriptor: &impl AsRawFd) -> u32 {
+    descriptor.as_raw_fd().unsigned_abs()
+}
+
+/// A pointer as two words, in the order in which they lie in memory.
+fn address<T>(target: *const T) -> [u32; 2] {
+    let address = target.expose_provenance() as u64;
+    let (low, high) = (address as u32, (address >> 32) as u32);
+    if cfg!(target_endian = "little") { [low, high] } else { [high, low] }
 }
 
 /// `union bpf_attr` as words. It is longer than any command here uses, because a query also writes
 /// to fields that newer kernels have added.
-#[derive(Default)]
 #[repr(C, align(8))]
 struct Attributes([u32; 32]);
 
 #[allow(unsafe_code)]
 impl Attributes {
-    fn set(&mut self, first_words: &[u32]) {
-        self.0.iter_mut().zip(first_words).for_each(|(word, value)| *word = *value);
-    }
-
-    fn point<T>(&mut self, word: usize, target: *const T) {
-        let address = target.expose_provenance() as u64;
-        let halves = [address as u32, (address >> 32) as u32];
-        (self.0[word], self.0[word + 1]) = if cfg!(target_endian = "little") {
-            (halves[0], halves[1])
-        } else {
-            (halves[1], halves[0])
-        };
+    fn of(first_words: &[u32]) -> Self {
+        Self(std::array::from_fn(|index| first_words.get(index).copied().unwrap_or(0)))
     }
 
     fn call(&mut self, command: u32) -> io::Result<i32> {

@@ -3,19 +3,11 @@
 use std::fs::File;
 use std::io;
 
-use cgroups_rs::fs::devices::{DevicePermissions, DeviceType, DevicesController};
-use serde::{Deserialize, Serialize};
+use governor::device::DeviceNumber;
 
 use super::bpf::{self, DEVICE_HOOK, Instruction};
 use super::{Branch, Cgroup};
 use crate::host::AtPath;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct DeviceNumber {
-    pub block: bool,
-    pub major: u32,
-    pub minor: u32,
-}
 
 impl Cgroup {
     /// Replaces the earlier filter. `allowed` only matters for what that one denied.
@@ -24,13 +16,16 @@ impl Cgroup {
         denied: &[DeviceNumber],
         allowed: &[DeviceNumber],
     ) -> io::Result<()> {
-        match (self.branch("devices"), self.unified()) {
-            (Some(branch), _) => {
-                filter_with_controller(branch, denied, allowed).map_err(io::Error::other)
+        let Some(branch) = self.branch("devices") else {
+            return filter_with_program(self.unified().ok_or(io::ErrorKind::Unsupported)?, denied);
+        };
+        for (file, numbers) in [("devices.deny", denied), ("devices.allow", allowed)] {
+            for DeviceNumber { block, major, minor } in numbers {
+                let kind = if *block { 'b' } else { 'c' };
+                branch.write(file, &format!("{kind} {major}:{minor} rwm"))?;
             }
-            (None, Some(branch)) => filter_with_program(branch, denied),
-            (None, None) => Err(io::ErrorKind::Unsupported.into()),
         }
+        Ok(())
     }
 
     pub fn can_filter_devices(&self) -> io::Result<()> {
@@ -40,23 +35,6 @@ impl Cgroup {
             (None, None) => Err(io::Error::other("no cgroup hierarchy can filter them")),
         }
     }
-}
-
-fn filter_with_controller(
-    branch: &Branch,
-    denied: &[DeviceNumber],
-    allowed: &[DeviceNumber],
-) -> cgroups_rs::fs::error::Result<()> {
-    let devices = DevicesController::new(branch.directory.clone(), branch.directory.clone());
-    let kind =
-        |number: &DeviceNumber| if number.block { DeviceType::Block } else { DeviceType::Char };
-    let everything = DevicePermissions::all();
-    for number in denied {
-        devices.deny_device(kind(number), number.major.into(), number.minor.into(), &everything)?;
-    }
-    allowed.iter().try_for_each(|number| {
-        devices.allow_device(kind(number), number.major.into(), number.minor.into(), &everything)
-    })
 }
 
 /// The new program goes on before the old comes off, so there is no moment without a filter.
@@ -76,12 +54,9 @@ fn program(denied: &[DeviceNumber]) -> Vec<Instruction> {
     const SET: u8 = 0xb7;
     const EXIT: u8 = 0x95;
     let instruction = |opcode: u8, target: u8, source: u8, offset: i16, immediate: u32| {
-        let registers = if cfg!(target_endian = "little") {
-            (source << 4) | target
-        } else {
-            (target << 4) | source
-        };
-        Instruction { opcode, registers, offset, immediate }
+        let (high, low) =
+            if cfg!(target_endian = "little") { (source, target) } else { (target, source) };
+        Instruction { opcode, registers: (high << 4) | low, offset, immediate }
     };
     let verdict = |allow: u32| [instruction(SET, 0, 0, 0, allow), instruction(EXIT, 0, 0, 0, 0)];
     let mut code: Vec<Instruction> = vec![

@@ -15,7 +15,7 @@ use crate::host::{self, AtPath};
 /// v1 spells "no limit" as a number above this.
 const LARGEST_LIMIT: u64 = 1 << 62;
 const PROGRAMS: &str = "BPF filters";
-const IO_FILE: &str = "io.max";
+pub(super) const IO_FILE: &str = "io.max";
 const NO_IO_LIMIT: &str = "rbps=max wbps=max riops=max wiops=max";
 const TASKS_FILE: &str = "pids.max";
 
@@ -140,11 +140,13 @@ impl Cgroup {
     pub fn copy_limits_of(&self, name: &Path, remainder: Remainder) -> io::Result<()> {
         let source = self.at(name);
         let copy_all = || {
-            let pairs = source.branches.iter().zip(&self.branches);
-            let outcomes: Vec<io::Result<()>> = pairs
-                .flat_map(|(from, to)| COPIED.map(|(file, _)| copy_file(from, to, file, remainder)))
-                .collect();
-            outcomes.into_iter().collect::<io::Result<()>>()
+            let mut outcome = Ok(());
+            for (from, to) in source.branches.iter().zip(&self.branches) {
+                for (file, _) in COPIED {
+                    outcome = outcome.and(copy_file(from, to, file, remainder));
+                }
+            }
+            outcome
         };
         // v1 takes some limits only after others, in an order that depends on the values.
         copy_all().or_else(|_| copy_all())?;
@@ -154,10 +156,6 @@ impl Cgroup {
     pub fn tasks_running(&self) -> u64 {
         self.branch("pids").and_then(|branch| branch.number("pids.current")).unwrap_or(0)
     }
-}
-
-pub(super) fn limits_io(cgroup: &Cgroup) -> bool {
-    cgroup.unified().is_some_and(|branch| limit_in(branch, IO_FILE).is_some())
 }
 
 fn kind_of(file: &str) -> Option<Kind> {
@@ -177,7 +175,7 @@ fn limits_in(branch: &Branch) -> Vec<(String, String)> {
 }
 
 /// One that only repeats its parent's adds nothing, and that is how v1 fills in a new cgroup.
-fn limit_in(branch: &Branch, file: &str) -> Option<String> {
+pub(super) fn limit_in(branch: &Branch, file: &str) -> Option<String> {
     let text = branch.read(file).ok()?;
     let is_limit = match file {
         "devices.list" => true,
@@ -197,11 +195,9 @@ fn states_a_limit(text: &str) -> bool {
 fn copy_file(from: &Branch, to: &Branch, file: &str, remainder: Remainder) -> io::Result<()> {
     let (limit, present) = (limit_in(from, file), to.read(file).unwrap_or_default());
     if file == IO_FILE {
-        let is_lifted = |device: &&str| {
-            !limit.iter().flat_map(|it| it.split_whitespace()).any(|word| word == *device)
-        };
+        let limited: Vec<&str> = limit.iter().flat_map(|it| it.split_whitespace()).collect();
         let devices = present.lines().filter_map(|line| line.split(' ').next());
-        for device in devices.filter(is_lifted) {
+        for device in devices.filter(|device| !limited.contains(device)) {
             to.write(file, &format!("{device} {NO_IO_LIMIT}"))?;
         }
     }
@@ -213,9 +209,8 @@ fn copy_file(from: &Branch, to: &Branch, file: &str, remainder: Remainder) -> io
         return Ok(());
     };
     let wanted = limit.lines().map(|line| divide(line, kind_of(file), remainder));
-    wanted
-        .filter(|line| !present.lines().any(|known| known == line))
-        .try_for_each(|line| to.write(file, &line))
+    let mut changed = wanted.filter(|line| !present.lines().any(|known| known == line));
+    changed.try_for_each(|line| to.write(file, &line))
 }
 
 fn divide(line: &str, kind: Option<Kind>, remainder: Remainder) -> String {

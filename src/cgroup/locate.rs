@@ -1,10 +1,11 @@
 //! Finding a process's cgroups, and the limits around them.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use procfs::process::{MountInfo, MountInfos};
 use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
+use rustix::fs::{Access, access, getxattr};
 
 use super::{Branch, Cgroup};
 
@@ -21,17 +22,12 @@ fn memberships(pid: u32) -> io::Result<Vec<ProcessCGroup>> {
 
 fn locate(membership: &ProcessCGroup, mounts: &MountInfos) -> Option<Branch> {
     let unified = membership.hierarchy == 0;
+    let has_option = |mount: &MountInfo, option: &str| match option.split_once('=') {
+        Some((key, value)) => mount.super_options.get(key) == Some(&Some(value.to_owned())),
+        None => mount.super_options.contains_key(option),
+    };
     let serves = |mount: &&MountInfo| match membership.controllers.first() {
-        Some(controller) if !unified => {
-            mount.fs_type == "cgroup"
-                && match controller.split_once('=') {
-                    Some((key, value)) => mount
-                        .super_options
-                        .get(key)
-                        .is_some_and(|known| known.as_deref() == Some(value)),
-                    None => mount.super_options.contains_key(controller),
-                }
-        }
+        Some(controller) if !unified => mount.fs_type == "cgroup" && has_option(mount, controller),
         _ => mount.fs_type == "cgroup2",
     };
     let name = Path::new(&membership.pathname);
@@ -53,32 +49,25 @@ impl Cgroup {
         let mounts: MountInfos = read_proc("/proc/self/mountinfo")?;
         let mut branches: Vec<Branch> =
             memberships(pid)?.iter().filter_map(|membership| locate(membership, &mounts)).collect();
-        branches.retain(|branch| {
-            branch.unified || V1_CONTROLLERS.iter().any(|controller| branch.has(controller))
-        });
+        branches.retain(|it| it.unified || V1_CONTROLLERS.iter().any(|name| it.has(name)));
         branches.sort_by_key(|branch| branch.unified);
-        let mut cgroup = Cgroup { branches };
-        cgroup.learn_controllers();
-        Ok(cgroup)
+        branches.iter_mut().for_each(Branch::learn_controllers);
+        Ok(Cgroup { branches })
     }
 
     /// The cgroup with this name in each of the same hierarchies.
     pub fn at(&self, name: &Path) -> Cgroup {
         let relative = name.strip_prefix("/").unwrap_or(name);
-        let moved = |branch: &Branch| Branch {
-            directory: branch.mount_point.join(relative),
-            name: name.to_owned(),
-            ..branch.clone()
-        };
-        let mut cgroup = Cgroup { branches: self.branches.iter().map(moved).collect() };
-        cgroup.learn_controllers();
+        let mut cgroup = self.clone();
+        for branch in &mut cgroup.branches {
+            (branch.directory, branch.name) = (branch.mount_point.join(relative), name.to_owned());
+            branch.learn_controllers();
+        }
         cgroup
     }
 
     pub fn writable(mut self) -> Cgroup {
-        self.branches.retain(|branch| {
-            rustix::fs::access(&branch.directory, rustix::fs::Access::WRITE_OK).is_ok()
-        });
+        self.branches.retain(|branch| access(&branch.directory, Access::WRITE_OK).is_ok());
         self
     }
 
@@ -88,14 +77,10 @@ impl Cgroup {
     }
 
     /// The way down from this cgroup to that of the process.
-    pub(super) fn path_to(&self, pid: u32) -> Option<std::path::PathBuf> {
+    pub(super) fn path_to(&self, pid: u32) -> Option<PathBuf> {
         let tracker = self.tracker()?;
-        let same_hierarchy = |membership: &ProcessCGroup| {
-            if tracker.unified {
-                membership.hierarchy == 0
-            } else {
-                membership.controllers == tracker.controllers
-            }
+        let same_hierarchy = |it: &ProcessCGroup| {
+            tracker.either(it.hierarchy == 0, it.controllers == tracker.controllers)
         };
         let membership = memberships(pid).ok()?.into_iter().find(same_hierarchy)?;
         Path::new(&membership.pathname).strip_prefix(&tracker.name).ok().map(Path::to_owned)
@@ -104,12 +89,9 @@ impl Cgroup {
     /// Whether systemd has left it to its processes. In any other unit's cgroup, systemd would
     /// answer one build's kill by stopping the whole unit.
     pub fn is_delegated(&self) -> bool {
-        let is_marked = |branch: &Branch, mark: &str| {
-            rustix::fs::getxattr(&branch.directory, mark, &mut [0u8; 8][..]).is_ok()
-        };
-        self.unified().is_some_and(|branch| {
-            is_marked(branch, "user.delegate") || is_marked(branch, "trusted.delegate")
-        })
+        let Some(branch) = self.unified() else { return false };
+        let is_marked = |mark: &str| getxattr(&branch.directory, mark, &mut [0u8; 8][..]).is_ok();
+        is_marked("user.delegate") || is_marked("trusted.delegate")
     }
 
     /// Whether systemd counts it to a user who has logged in.
@@ -127,48 +109,25 @@ impl Cgroup {
     /// The least memory limit of this cgroup and those above it.
     pub fn memory_bound(&self) -> Option<u64> {
         let branch = self.branch("memory")?;
-        let file = if branch.unified { "memory.max" } else { "memory.limit_in_bytes" };
+        let file = branch.memory_limit_file();
         least_above(branch, |directory| number_in(&directory.join(file), 0))
     }
 
     /// The least CPU quota of this cgroup and those above it, in whole cores.
     pub fn cpu_bound(&self) -> Option<u64> {
         let branch = self.branch("cpu").or(self.unified())?;
+        let (quota_file, period_file, period_field) =
+            branch.either(("cpu.max", "cpu.max", 1), ("cpu.cfs_quota_us", "cpu.cfs_period_us", 0));
         least_above(branch, |directory| {
-            let (quota, period) = if branch.unified {
-                (
-                    number_in(&directory.join("cpu.max"), 0)?,
-                    number_in(&directory.join("cpu.max"), 1)?,
-                )
-            } else {
-                (
-                    number_in(&directory.join("cpu.cfs_quota_us"), 0)?,
-                    number_in(&directory.join("cpu.cfs_period_us"), 0)?,
-                )
-            };
-            Some(quota.checked_div(period)?.max(1))
+            let quota = number_in(&directory.join(quota_file), 0)?;
+            Some(quota.checked_div(number_in(&directory.join(period_file), period_field)?)?.max(1))
         })
-    }
-
-    pub(super) fn learn_controllers(&mut self) {
-        for branch in self.branches.iter_mut().filter(|branch| branch.unified) {
-            branch.controllers = branch
-                .read("cgroup.controllers")
-                .unwrap_or_default()
-                .split_whitespace()
-                .map(str::to_owned)
-                .collect();
-        }
     }
 }
 
 fn least_above(branch: &Branch, limit_of: impl Fn(&Path) -> Option<u64>) -> Option<u64> {
-    branch
-        .directory
-        .ancestors()
-        .take_while(|directory| directory.starts_with(&branch.mount_point))
-        .filter_map(limit_of)
-        .min()
+    let above = branch.directory.ancestors().take_while(|it| it.starts_with(&branch.mount_point));
+    above.filter_map(limit_of).min()
 }
 
 /// Nothing for `max` and -1, which mean no limit.

@@ -5,11 +5,10 @@
 
 use std::io;
 
-use cgroups_rs::fs::freezer::FreezerController;
 use rustix::process::Signal;
 
 use super::{Cgroup, descendants, keyed};
-use crate::host::Process;
+use crate::host::{self, Process};
 
 /// Processes that fork while they are moved or killed one by one are caught by the next round.
 const ROUNDS: usize = 64;
@@ -42,59 +41,39 @@ impl Cgroup {
                 return Ok(());
             }
             for pid in members {
+                // One that has ended or left meanwhile is no failure.
                 self.attach_pid(pid)
-                    .or_else(|error| if other.holds(pid) { Err(error) } else { Ok(()) })?;
+                    .or_else(|it| if other.holds(pid) { Err(it) } else { Ok(()) })?;
             }
         }
         Err(io::Error::other("its processes multiply faster than they can be moved"))
     }
 
-    /// Lets its processes, which are frozen, run in `home`.
-    pub fn release_into(&self, home: &Cgroup) -> io::Result<()> {
-        // A stop signal would go with them.
-        if !self.has_unified() {
-            self.thaw()?;
-        }
-        home.take_all_from(self)
-    }
-
     /// Whether it has been told to freeze.
     pub fn is_frozen(&self) -> bool {
-        match self.unified() {
-            Some(branch) => branch.number("cgroup.freeze") == Some(1),
-            None => {
-                let state = |pid: &u32| crate::host::stat_of(pid).map(|stat| stat.state);
-                self.members().first().and_then(state) == Some('T')
-            }
+        if let Some(branch) = self.unified() {
+            return branch.number("cgroup.freeze") == Some(1);
         }
+        self.members().first().and_then(host::stat_of).is_some_and(|stat| stat.state == 'T')
     }
 
     /// Those of the cgroups beneath it too.
     pub fn members(&self) -> Vec<u32> {
         let directories = self.directory().map(descendants).unwrap_or_default();
-        let lists = directories
-            .iter()
-            .filter_map(|directory| crate::host::read_text(directory.join("cgroup.procs")).ok());
-        lists
-            .flat_map(|list| list.lines().filter_map(|pid| pid.parse().ok()).collect::<Vec<u32>>())
-            .collect()
+        directories.iter().flat_map(|it| host::read_numbers(it.join("cgroup.procs"))).collect()
     }
 
     pub fn is_populated(&self) -> bool {
-        match self.unified() {
-            Some(branch) => branch
-                .read("cgroup.events")
-                .is_ok_and(|events| keyed(&events, "populated") == Some(1)),
-            None => !self.members().is_empty(),
-        }
+        let Some(branch) = self.unified() else { return !self.members().is_empty() };
+        branch.read("cgroup.events").is_ok_and(|events| keyed(&events, "populated") == Some(1))
     }
 
-    pub fn freeze(&self) -> io::Result<()> {
-        self.set_frozen(FreezerController::freeze, Signal::STOP)
-    }
-
-    pub fn thaw(&self) -> io::Result<()> {
-        self.set_frozen(FreezerController::thaw, Signal::CONT)
+    pub fn set_frozen(&self, is_frozen: bool) -> io::Result<()> {
+        let Some(branch) = self.unified() else {
+            self.signal(&self.members(), if is_frozen { Signal::STOP } else { Signal::CONT });
+            return Ok(());
+        };
+        branch.write("cgroup.freeze", if is_frozen { "1" } else { "0" })
     }
 
     pub fn kill(&self) {
@@ -103,8 +82,8 @@ impl Cgroup {
         }
         let mut signalled: Vec<u32> = Vec::new();
         for _ in 0..ROUNDS {
-            let fresh: Vec<u32> =
-                self.members().into_iter().filter(|pid| !signalled.contains(pid)).collect();
+            let mut fresh: Vec<u32> = self.members();
+            fresh.retain(|pid| !signalled.contains(pid));
             if fresh.is_empty() {
                 return;
             }
@@ -117,23 +96,9 @@ impl Cgroup {
         self.branches.iter().try_for_each(|branch| branch.write("cgroup.procs", &pid.to_string()))
     }
 
-    fn set_frozen(
-        &self,
-        change: fn(&FreezerController) -> cgroups_rs::fs::error::Result<()>,
-        stand_in: Signal,
-    ) -> io::Result<()> {
-        let Some(branch) = self.unified() else {
-            self.signal(&self.members(), stand_in);
-            return Ok(());
-        };
-        change(&branch.controller(FreezerController::new)).map_err(io::Error::other)
-    }
-
     fn signal(&self, pids: &[u32], signal: Signal) {
-        let still_members = pids
-            .iter()
-            .filter_map(|pid| Process::open(*pid).ok())
-            .filter(|process| self.holds(process.pid()));
+        let processes = pids.iter().filter_map(|pid| Process::open(*pid).ok());
+        let still_members = processes.filter(|process| self.holds(process.pid()));
         still_members.for_each(|process| process.signal(signal));
     }
 }

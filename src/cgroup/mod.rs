@@ -1,8 +1,7 @@
 //! Control groups, on v2, on v1 and on hybrid hosts.
 //!
-//! A `Cgroup` is one place in every hierarchy that we use, so callers never ask which version they
-//! have. cgroups-rs is only ever pointed at directories that we made: its own constructors also
-//! write to every ancestor, and those are not ours.
+//! A `Cgroup` has the same name in every hierarchy that we use, so callers never ask which version
+//! they have.
 
 mod bpf;
 mod device_filter;
@@ -10,45 +9,41 @@ mod imposed;
 mod limits;
 mod locate;
 mod members;
-mod relief;
 mod scope;
 mod tree;
+mod turns;
 mod usage;
 mod watch;
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use serde::{Deserialize, Serialize};
-
-pub use device_filter::DeviceNumber;
 pub use imposed::{Imposed, Remainder};
-pub use limits::{Limits, OutOfMemory, cpu_weight};
+pub use limits::OutOfMemory;
 pub use scope::{Scope, is_scope_active};
-pub use tree::{Place, Tree};
+pub use tree::{Tree, builds_in};
 pub use watch::{Alert, Watch, Watcher};
 
-use crate::host::AtPath;
+use crate::host::{AtPath, unless};
 
 const MAX_DEPTH: &str = "15";
 const MAX_DESCENDANTS: &str = "2048";
 
 /// It has no branches where this user may use no hierarchy, and then every operation does nothing.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cgroup {
     /// The unified branch comes last, because a frozen process runs again once it leaves that one.
-    branches: Vec<Branch>,
+    pub branches: Vec<Branch>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Branch {
-    unified: bool,
-    controllers: Vec<String>,
-    mount_point: PathBuf,
-    directory: PathBuf,
+#[derive(Clone, Debug, PartialEq)]
+pub struct Branch {
+    pub unified: bool,
+    pub controllers: Vec<String>,
+    pub mount_point: PathBuf,
+    pub directory: PathBuf,
     /// As /proc/PID/cgroup spells it.
-    name: PathBuf,
+    pub name: PathBuf,
 }
 
 impl Branch {
@@ -63,8 +58,24 @@ impl Branch {
         io::Write::write_all(&mut opened, value.as_bytes()).at(&path)
     }
 
+    fn number(&self, file: &str) -> Option<u64> {
+        self.read(file).ok()?.trim().parse().ok()
+    }
+
     fn has(&self, controller: &str) -> bool {
         self.controllers.iter().any(|known| known == controller)
+    }
+
+    fn either<T>(&self, on_v2: T, on_v1: T) -> T {
+        if self.unified { on_v2 } else { on_v1 }
+    }
+
+    /// Those of a v1 hierarchy never change.
+    fn learn_controllers(&mut self) {
+        if self.unified {
+            let names = self.read("cgroup.controllers").unwrap_or_default();
+            self.controllers = names.split_whitespace().map(str::to_owned).collect();
+        }
     }
 }
 
@@ -76,8 +87,8 @@ fn keyed(text: &str, key: &str) -> Option<u64> {
 fn subdirectories(directory: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .map(|entry| entry.path())
+        .filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|it| it.path())
         .collect()
 }
 
@@ -103,8 +114,7 @@ impl Cgroup {
     }
 
     pub fn children(&self) -> Vec<(String, Cgroup)> {
-        let directories =
-            self.tracker().map(|branch| subdirectories(&branch.directory)).unwrap_or_default();
+        let directories = self.directory().map(subdirectories).unwrap_or_default();
         let names = directories.iter().filter_map(|directory| directory.file_name()?.to_str());
         names.map(|name| (name.to_owned(), self.child(name))).collect()
     }
@@ -130,33 +140,19 @@ impl Cgroup {
     }
 
     pub fn create(&self) -> io::Result<()> {
-        for branch in &self.branches {
-            match fs::create_dir(&branch.directory) {
-                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                    return Err(error).at(&branch.directory);
-                }
-                _ => {}
-            }
-        }
-        Ok(())
+        let create = |path| unless(io::ErrorKind::AlreadyExists, fs::create_dir(path)).at(path);
+        self.branches.iter().try_for_each(|branch| create(&branch.directory))
     }
 
     /// Also removes what the build made beneath it.
     pub fn remove(&self) -> io::Result<()> {
-        let remove = |directory: &Path| match fs::remove_dir(directory) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error).at(directory),
-            _ => Ok(()),
-        };
-        let outcomes: Vec<io::Result<()>> = self
-            .branches
-            .iter()
-            .map(|branch| {
-                remove(&branch.directory).or_else(|_| {
-                    descendants(&branch.directory).iter().rev().try_for_each(|each| remove(each))
-                })
-            })
-            .collect();
-        outcomes.into_iter().collect()
+        let remove = |it: &PathBuf| unless(io::ErrorKind::NotFound, fs::remove_dir(it)).at(it);
+        let mut outcome = Ok(());
+        for Branch { directory, .. } in &self.branches {
+            let deepest_first = |_| descendants(directory).iter().rev().try_for_each(remove);
+            outcome = outcome.and(remove(directory).or_else(deepest_first));
+        }
+        outcome
     }
 
     /// Lets a user make cgroups beneath this one, and move processes between those.
@@ -176,13 +172,11 @@ impl Cgroup {
         branch.write("cgroup.max.descendants", MAX_DESCENDANTS)
     }
 
-    /// The same place in one hierarchy alone: enough to find, freeze and kill, and cheaper to make.
+    /// This cgroup in one hierarchy alone: enough to find, freeze and kill, and cheaper to make.
     fn tracker_only(&self) -> Cgroup {
-        let without_limits = |branch: &Branch| Branch {
-            controllers: if branch.unified { Vec::new() } else { branch.controllers.clone() },
-            ..branch.clone()
-        };
-        Cgroup { branches: self.tracker().map(without_limits).into_iter().collect() }
+        let mut tracker = self.tracker().cloned();
+        tracker.iter_mut().filter(|it| it.unified).for_each(|it| it.controllers.clear());
+        Cgroup { branches: Vec::from_iter(tracker) }
     }
 
     fn tracker(&self) -> Option<&Branch> {
@@ -195,6 +189,11 @@ impl Cgroup {
 
     fn branch(&self, controller: &str) -> Option<&Branch> {
         self.branches.iter().find(|branch| branch.has(controller))
+    }
+
+    /// From the controller's file for this version.
+    fn number(&self, controller: &str, on_v2: &str, on_v1: &str) -> Option<u64> {
+        self.branch(controller).and_then(|branch| branch.number(branch.either(on_v2, on_v1)))
     }
 }
 

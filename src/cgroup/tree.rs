@@ -5,9 +5,9 @@
 //! lobby/ID/             a sandbox that is being set up, or is frozen while it waits
 //! builds/
 //!   ID/                 a build that declares mem
-//!   elastic/            limited to what those leave of the offer
+//!   elastic/            the pool, limited to what those leave of the offer
 //!     ID/               a build that does not
-//!       benched/        those of its processes that are frozen for want of memory
+//!       benched/        those of its processes that are frozen until their turn
 //! ```
 //!
 //! If a build's daemon is in a cgroup that has limits, there is a copy of that cgroup between
@@ -20,34 +20,23 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use governor::{Location, Record};
 
-use super::imposed::limits_io;
+use super::imposed::{IO_FILE, limit_in};
 use super::{Branch, Cgroup};
 use crate::host::Process;
 
 const V2_CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 /// Against 100 for the cgroups beside ours, so that builds give way to other work.
 const BACKGROUND_WEIGHT: u64 = 20;
-const ELASTIC: &str = "elastic";
+const POOL: &str = "elastic";
 const COPY_PREFIX: char = '@';
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Place {
-    Lobby,
-    /// Directly under `builds`.
-    Own,
-    Pool,
-    /// Back in its daemon's cgroup, which is not ours.
-    Daemon,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tree {
     /// The highest cgroup that we write to.
-    given: Cgroup,
-    root: Cgroup,
+    pub given: Cgroup,
+    pub root: Cgroup,
 }
 
 impl Tree {
@@ -56,27 +45,19 @@ impl Tree {
     pub fn establish(given: Cgroup, name: &str, residents: &[&Process]) -> io::Result<Tree> {
         let mut tree = Tree { root: given.child(name), given };
         tree.root.create()?;
-        tree.root
-            .branches
-            .iter()
-            .filter(|branch| !branch.unified && branch.has("cpuset"))
-            .try_for_each(inherit_cpuset)?;
-        for process in residents {
-            tree.lodge(process)?;
+        if let Some(branch) = tree.root.branch("cpuset").filter(|branch| !branch.unified) {
+            inherit_cpuset(branch)?;
         }
-        for cgroup in [&mut tree.given, &mut tree.root] {
-            cgroup.enable_controllers();
-        }
+        residents.iter().try_for_each(|process| tree.lodge(process))?;
+        tree.given.enable_controllers();
+        tree.root.enable_controllers();
         for mut cgroup in [tree.builds(), tree.pool()] {
             cgroup.create()?;
             cgroup.enable_controllers();
         }
         tree.root.set_cpu_weight(BACKGROUND_WEIGHT)?;
         // The file is there only if the host weighs I/O at this level.
-        let _ = tree
-            .root
-            .unified()
-            .map(|branch| branch.write("io.weight", &BACKGROUND_WEIGHT.to_string()));
+        let _ = tree.root.unified().map(|it| it.write("io.weight", &BACKGROUND_WEIGHT.to_string()));
         tree.lobby().create()?;
         Ok(tree)
     }
@@ -87,13 +68,8 @@ impl Tree {
     }
 
     pub fn lodge(&self, process: &Process) -> io::Result<()> {
-        let supervisor = self.supervisor();
-        supervisor.create()?;
-        supervisor.attach(process)
-    }
-
-    pub fn root(&self) -> &Cgroup {
-        &self.root
+        self.supervisor().create()?;
+        self.supervisor().attach(process)
     }
 
     pub fn supervisor(&self) -> Cgroup {
@@ -105,38 +81,44 @@ impl Tree {
     }
 
     pub fn pool(&self) -> Cgroup {
-        self.builds().child(ELASTIC)
+        self.builds().child(POOL)
     }
 
     pub fn lobby(&self) -> Cgroup {
         self.root.child("lobby").tracker_only()
     }
 
-    pub fn cgroup(&self, place: Place, copied: &[PathBuf], id: u64) -> Cgroup {
-        self.copy(place, copied).child(id.to_string())
+    /// It is not usable if the build has none of ours.
+    pub fn cgroup_of(&self, record: &Record) -> Cgroup {
+        let copy = |location| self.copy(location, &record.origin.daemon_limits.cgroups);
+        record.location().map(copy).unwrap_or_default().child(record.origin.id.to_string())
+    }
+
+    pub fn lobby_of(&self, id: u64) -> Cgroup {
+        self.lobby().child(id.to_string())
     }
 
     /// The copy of the last of the cgroups `copied`, which lies within the copies of the others.
-    pub fn copy(&self, place: Place, copied: &[PathBuf]) -> Cgroup {
-        let top = match place {
-            Place::Lobby => return self.lobby(),
-            Place::Own => self.builds(),
-            Place::Pool => self.pool(),
-            Place::Daemon => Cgroup::default(),
+    pub fn copy(&self, location: Location, copied: &[PathBuf]) -> Cgroup {
+        let top = match location {
+            Location::Lobby => return self.lobby(),
+            Location::Own => self.builds(),
+            Location::Pool => self.pool(),
+            Location::Daemon => Cgroup::default(),
         };
         copied.iter().fold(top, |parent, name| parent.child(name_of_copy(name)))
     }
 
     /// They have no limits yet.
-    pub fn make_copies(&self, place: Place, copied: &[PathBuf]) -> io::Result<()> {
+    pub fn make_copies(&self, location: Location, copied: &[PathBuf]) -> io::Result<()> {
         let mut above: Vec<Cgroup> = vec![self.given.clone(), self.root.clone(), self.builds()];
         for (depth, name) in copied.iter().enumerate() {
-            above.push(self.copy(place, &copied[..depth]));
-            let mut copy = self.copy(place, &copied[..=depth]);
+            above.push(self.copy(location, &copied[..depth]));
+            let mut copy = self.copy(location, &copied[..=depth]);
             copy.create()?;
             copy.enable_controllers();
             // This controller has a cost, and we have no other use for it.
-            if limits_io(&self.root.at(name)) {
+            if self.root.at(name).unified().and_then(|it| limit_in(it, IO_FILE)).is_some() {
                 let mut branches = above.iter().filter_map(Cgroup::unified);
                 branches.try_for_each(|branch| branch.write("cgroup.subtree_control", "+io"))?;
             }
@@ -156,20 +138,12 @@ impl Tree {
         [self.lobby(), self.builds(), self.pool()].into_iter().flat_map(builds_in).collect()
     }
 
-    /// Takes down every fence, and lets every benched process go on.
-    pub fn lift_relief(&self) {
-        for (_, build) in builds_in(self.pool()) {
-            let _ = build.limit_memory(None);
-            build.unbench_all();
-        }
-    }
-
     /// The build that a process, or thread, belongs to.
     pub fn build_of(&self, pid: u32) -> Option<u64> {
         let path = self.root.path_to(pid)?;
         let mut parts = path.iter().filter_map(|part| part.to_str());
         parts.next().filter(|top| ["lobby", "builds"].contains(top))?;
-        parts.find(|part| *part != ELASTIC && !part.starts_with(COPY_PREFIX))?.parse().ok()
+        parts.find(|part| *part != POOL && !part.starts_with(COPY_PREFIX))?.parse().ok()
     }
 
     /// Removes the subtree once its builds are gone. Its residents move back.
@@ -192,11 +166,10 @@ fn name_of_copy(original: &Path) -> String {
 /// `top` and the copies beneath it, parents first.
 fn with_copies(top: Cgroup) -> Vec<Cgroup> {
     let copies = top.children().into_iter().map(|(_, child)| child).filter(Cgroup::is_copy);
-    let beneath: Vec<Cgroup> = copies.flat_map(with_copies).collect();
-    [vec![top], beneath].concat()
+    [top].into_iter().chain(copies.flat_map(with_copies)).collect()
 }
 
-fn builds_in(top: Cgroup) -> impl Iterator<Item = (u64, Cgroup)> {
+pub fn builds_in(top: Cgroup) -> impl Iterator<Item = (u64, Cgroup)> {
     let children = with_copies(top).into_iter().flat_map(|parent| parent.children());
     children.filter_map(|(name, cgroup)| Some((name.parse().ok()?, cgroup)))
 }
@@ -209,28 +182,22 @@ impl Cgroup {
 
     /// Hands controllers down to the children, and forgets those that it may not.
     fn enable_controllers(&mut self) {
-        self.learn_controllers();
-        let may_enable = !self.must_be_vacated()
-            || self.tracker().is_some_and(|branch| {
-                branch.read("cgroup.procs").is_ok_and(|pids| pids.is_empty())
-            });
-        for branch in self.branches.iter_mut().filter(|branch| branch.unified) {
-            let enabled = |controller: &&str| {
-                may_enable
-                    && branch.has(controller)
-                    && branch.write("cgroup.subtree_control", &format!("+{controller}")).is_ok()
-            };
-            branch.controllers =
-                V2_CONTROLLERS.into_iter().filter(enabled).map(str::to_owned).collect();
-        }
+        self.branches.iter_mut().for_each(Branch::learn_controllers);
+        let must_be_vacated = self.must_be_vacated();
+        let Some(branch) = self.branches.last_mut().filter(|it| it.unified) else { return };
+        let may_enable =
+            !must_be_vacated || branch.read("cgroup.procs").is_ok_and(|it| it.is_empty());
+        let enable =
+            |name: &&str| branch.write("cgroup.subtree_control", &format!("+{name}")).is_ok();
+        let wanted = V2_CONTROLLERS.into_iter().filter(|name| may_enable && branch.has(name));
+        branch.controllers = wanted.filter(enable).map(str::to_owned).collect();
     }
 
     /// Undoes `enable_controllers`, so that processes may live here again.
     fn disable_controllers(&self) -> io::Result<()> {
         let Some(branch) = self.unified() else { return Ok(()) };
-        branch.read("cgroup.subtree_control")?.split_whitespace().try_for_each(|controller| {
-            branch.write("cgroup.subtree_control", &format!("-{controller}"))
-        })
+        let disable = |name: &str| branch.write("cgroup.subtree_control", &format!("-{name}"));
+        branch.read("cgroup.subtree_control")?.split_whitespace().try_for_each(disable)
     }
 
     /// Whether v2's rule against processes beside limited children keeps us from setting limits

@@ -13,10 +13,6 @@ pub struct Memory {
 }
 
 impl Branch {
-    pub(super) fn number(&self, file: &str) -> Option<u64> {
-        self.read(file).ok()?.trim().parse().ok()
-    }
-
     /// One figure of the time in which every task was stalled.
     fn stall(&self, file: &str, figure: &str) -> Option<f64> {
         let text = self.read(file).ok()?;
@@ -36,11 +32,8 @@ impl Cgroup {
         } else {
             (of("total_rss"), of("total_shmem"), of("total_cache"), 0)
         };
-        Some(Memory {
-            resident: private + tmpfs,
-            tmpfs,
-            reclaimable: files.saturating_sub(tmpfs) + slabs,
-        })
+        let reclaimable = files.saturating_sub(tmpfs) + slabs;
+        Some(Memory { resident: private + tmpfs, tmpfs, reclaimable })
     }
 
     pub fn swapped(&self) -> Option<u64> {
@@ -52,13 +45,11 @@ impl Cgroup {
 
     /// With the page cache. It is much cheaper to read than `memory`.
     pub fn memory_charged(&self) -> Option<u64> {
-        let branch = self.branch("memory")?;
-        branch.number(if branch.unified { "memory.current" } else { "memory.usage_in_bytes" })
+        self.number("memory", "memory.current", "memory.usage_in_bytes")
     }
 
     pub fn most_memory_charged(&self) -> Option<u64> {
-        let branch = self.branch("memory")?;
-        branch.number(if branch.unified { "memory.peak" } else { "memory.max_usage_in_bytes" })
+        self.number("memory", "memory.peak", "memory.max_usage_in_bytes")
     }
 
     /// The part of the last ten seconds in which all of its processes waited for memory.
@@ -67,16 +58,10 @@ impl Cgroup {
     }
 
     pub fn cpu_time(&self) -> Option<Duration> {
-        match self.unified() {
-            Some(branch) => {
-                keyed(&branch.read("cpu.stat").ok()?, "usage_usec").map(Duration::from_micros)
-            }
-            None => self
-                .branches
-                .iter()
-                .find_map(|branch| branch.number("cpuacct.usage"))
-                .map(Duration::from_nanos),
+        if let Some(branch) = self.unified() {
+            return keyed(&branch.read("cpu.stat").ok()?, "usage_usec").map(Duration::from_micros);
         }
+        self.branches.iter().find_map(|it| it.number("cpuacct.usage")).map(Duration::from_nanos)
     }
 
     /// How long it has had work and no core.

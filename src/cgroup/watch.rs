@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask, Watches};
 use rustix::event::{EventfdFlags, eventfd};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::JoinSet;
 
@@ -32,19 +33,18 @@ pub enum Alert {
 }
 
 type Notify = Arc<dyn Fn(u64, Alert) + Send + Sync>;
-type Owners = Arc<Mutex<HashMap<WatchDescriptor, u64>>>;
 
+#[derive(Clone)]
 pub struct Watcher {
     watches: Watches,
-    owners: Owners,
+    owners: Arc<Mutex<HashMap<WatchDescriptor, u64>>>,
     notify: Notify,
 }
 
 /// Stops watching when dropped.
 pub struct Watch {
-    watches: Watches,
-    owners: Owners,
-    files: Vec<WatchDescriptor>,
+    watcher: Watcher,
+    file: Option<WatchDescriptor>,
     tasks: JoinSet<io::Result<()>>,
 }
 
@@ -52,7 +52,7 @@ impl Watcher {
     pub fn new(notify: impl Fn(u64, Alert) + Send + Sync + 'static) -> io::Result<Self> {
         let mut events = Inotify::init()?.into_event_stream([0u8; 4096])?;
         let watcher =
-            Self { watches: events.watches(), owners: Owners::default(), notify: Arc::new(notify) };
+            Self { watches: events.watches(), owners: Arc::default(), notify: Arc::new(notify) };
         let (owners, notify) = (watcher.owners.clone(), watcher.notify.clone());
         tokio::spawn(async move {
             while let Some(Ok(event)) = events.next().await {
@@ -68,51 +68,34 @@ impl Watcher {
     }
 
     pub fn watch(&mut self, id: u64, cgroup: &Cgroup) -> io::Result<Watch> {
-        let mut watch = Watch {
-            watches: self.watches.clone(),
-            owners: self.owners.clone(),
-            files: Vec::new(),
-            tasks: JoinSet::new(),
-        };
-        let notify = self.notify.clone();
-        match cgroup.unified() {
-            Some(branch) => watch.add_file(id, branch, "cgroup.events")?,
-            None if cgroup.is_usable() => drop(watch.tasks.spawn(async move {
+        let mut watch = Watch { watcher: self.clone(), file: None, tasks: JoinSet::new() };
+        if let Some(branch) = cgroup.unified() {
+            let path = branch.directory.join("cgroup.events");
+            let file = watch.file.insert(self.watches.add(&path, WatchMask::MODIFY).at(&path)?);
+            lock(&self.owners).insert(file.clone(), id);
+        } else if cgroup.is_usable() {
+            let notify = self.notify.clone();
+            watch.tasks.spawn(async move {
                 loop {
                     tokio::time::sleep(V1_POLL).await;
                     notify(id, Alert::MayHaveChanged);
                 }
-            })),
-            None => {}
+            });
         }
         // v2 kills the whole cgroup, so there the memory events need no watch of their own.
         if let Some(branch) = cgroup.branch("memory").filter(|branch| !branch.unified) {
-            watch.tasks.spawn(relay_v1_shortages(
-                subscribe_to_v1_shortages(branch)?,
-                id,
-                self.notify.clone(),
-            ));
+            let counter = subscribe_to_v1_shortages(branch)?;
+            watch.tasks.spawn(relay_v1_shortages(counter, id, self.notify.clone()));
         }
         Ok(watch)
     }
 }
 
-impl Watch {
-    fn add_file(&mut self, id: u64, branch: &Branch, file: &str) -> io::Result<()> {
-        let path = branch.directory.join(file);
-        let descriptor = self.watches.add(&path, WatchMask::MODIFY).at(&path)?;
-        lock(&self.owners).insert(descriptor.clone(), id);
-        self.files.push(descriptor);
-        Ok(())
-    }
-}
-
 impl Drop for Watch {
     fn drop(&mut self) {
-        for descriptor in self.files.drain(..) {
-            lock(&self.owners).remove(&descriptor);
-            let _ = self.watches.remove(descriptor);
-        }
+        let Some(file) = self.file.take() else { return };
+        lock(&self.watcher.owners).remove(&file);
+        let _ = self.watcher.watches.remove(file);
     }
 }
 
@@ -120,20 +103,14 @@ fn subscribe_to_v1_shortages(branch: &Branch) -> io::Result<AsyncFd<File>> {
     let counter = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
     let path = branch.directory.join("memory.oom_control");
     let control = File::open(&path).at(&path)?;
-    branch.write(
-        "cgroup.event_control",
-        &format!("{} {}", counter.as_raw_fd(), control.as_raw_fd()),
-    )?;
-    crate::host::register(counter, tokio::io::Interest::READABLE)
+    let descriptors = format!("{} {}", counter.as_raw_fd(), control.as_raw_fd());
+    branch.write("cgroup.event_control", &descriptors)?;
+    crate::host::register(counter, Interest::READABLE)
 }
 
 async fn relay_v1_shortages(counter: AsyncFd<File>, id: u64, notify: Notify) -> io::Result<()> {
     loop {
-        counter
-            .async_io(tokio::io::Interest::READABLE, |counter| {
-                Ok(rustix::io::read(counter, &mut [0u8; 8])?)
-            })
-            .await?;
+        counter.async_io(Interest::READABLE, |mut counter| counter.read(&mut [0u8; 8])).await?;
         notify(id, Alert::Shortage);
         for pause in V1_RECHECKS {
             tokio::time::sleep(pause).await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, FromArgMatches, Parser, Subcommand, ValueHint};
 
-use super::fleet::arguments::{BazelTest, BuildHook, Export, Fleet};
+use super::fleet::arguments::{BazelTest, Export, Fleet};
 
 /// Admit, confine and report builds by what they need
 ///
@@ -85,7 +85,7 @@ pub enum Command {
     /// Show the builders of a machines file in one table, choose among them, or keep following them
     Fleet(Fleet),
     /// Nix's `build-hook`: send each build where it fits now, or let it wait without a job slot
-    BuildHook(BuildHook),
+    BuildHook(crate::fleet::hook::Options),
     /// Bazel's `--run_under`: run a test under a grant for its needs
     ///
     /// The needs are those of --need, of the test's variable BUILDGOVERNOR_NEEDS, and of its tags
@@ -109,10 +109,7 @@ pub enum Command {
     /// Check the configuration, the agent and the build daemons against this host
     ///
     /// Exits with 1 if something is wrong or is not enforced.
-    Doctor {
-        #[command(flatten)]
-        config: ConfigFile,
-    },
+    Doctor(ConfigFile),
     /// Write the man pages, completions, unit and D-Bus files, for a package
     Generate {
         /// The package's prefix, whose bin holds this program
@@ -281,11 +278,9 @@ pub struct Setup {
 
 /// A plain number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let seconds =
-        text.parse::<f64>().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds
-        .map_or_else(|| humantime::parse_duration(text), Ok)
-        .map_err(|_| "write a time such as 30, 90s, 5m or 1h".to_owned())
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = seconds.or_else(|| humantime::parse_duration(text).ok());
+    time.ok_or_else(|| "write a time such as 30, 90s, 5m or 1h".to_owned())
 }
 
 #[cfg(test)]

@@ -9,11 +9,10 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::Group;
 use procfs::process::Stat;
 
-use crate::agent::Paths;
-use crate::cgroup::Cgroup;
 use crate::gate::{DOORBELL, FILE_SYSTEM_TYPE};
 use crate::host::{self, Process};
 use crate::sandbox::has_mount;
+use crate::state::Paths;
 
 pub const NIX_CONF: &str = "/etc/nix/nix.conf";
 const NIX_PROGRAMS: [&str; 3] =
@@ -84,36 +83,27 @@ pub fn output_of(command: &mut Command) -> Result<String> {
 
 /// Whether nix-daemon started before the agent last wrote its settings, which it reads only once.
 pub fn nix_daemon_is_stale() -> bool {
-    let written = Paths::system().nix_settings().metadata().and_then(|file| file.modified());
-    let ages = written.ok().and_then(|time| time.elapsed().ok()).zip(running("nix-daemon"));
-    ages.is_some_and(|(settings_age, (_, daemon_age))| daemon_age > settings_age)
+    let is_stale = || {
+        let written = Paths::system().nix_settings().metadata().ok()?.modified().ok()?;
+        // Rounded up, so that a daemon that started in the same tick as the write is not older.
+        let ticks = running("nix-daemon")?.stat().ok()?.starttime + 1;
+        let started = Duration::from_millis(ticks * 1000 / procfs::ticks_per_second().max(1));
+        Some(host::uptime().saturating_sub(started) > written.elapsed().ok()?)
+    };
+    is_stale().unwrap_or(false)
 }
 
 /// Nothing, if it is not running.
 pub fn guix_daemon_is_connected() -> Option<bool> {
-    running("guix-daemon")
-        .map(|(daemon, _)| has_mount(&daemon, FILE_SYSTEM_TYPE, Path::new("/dev/full")))
+    Some(has_mount(&running("guix-daemon")?, FILE_SYSTEM_TYPE, Path::new("/dev/full")))
 }
 
-pub fn guix_daemon_uid() -> Option<u32> {
-    Some(running("guix-daemon")?.0.status().ok()?.euid)
-}
-
-/// The cgroup of a daemon that is running.
-pub fn cgroup_of(name: &str) -> Option<Cgroup> {
-    Cgroup::of_process(running(name)?.0.pid()).ok()
-}
-
-/// The listening daemon and its age. It forks for each client, and forks may outlive a restart.
-fn running(name: &str) -> Option<(Process, Duration)> {
+/// The listening daemon. It forks for each client, and forks may outlive a restart.
+pub fn running(name: &str) -> Option<Process> {
     let stats = Process::all().filter_map(|process| Some((process.stat().ok()?, process)));
     let daemons: Vec<(Stat, Process)> = stats.filter(|(stat, _)| stat.comm == name).collect();
     let pids: Vec<i32> = daemons.iter().map(|(stat, _)| stat.pid).collect();
     let is_service = |stat: &Stat| !pids.contains(&stat.ppid) && stat.session == stat.pid;
     let services = daemons.into_iter().filter(|(stat, _)| is_service(stat));
-    let (stat, daemon) = services.max_by_key(|(stat, _)| stat.starttime)?;
-    // Rounded up, so that a daemon that started in the same tick as the write is not taken for older.
-    let started =
-        Duration::from_millis((stat.starttime + 1) * 1000 / procfs::ticks_per_second().max(1));
-    Some((daemon, host::uptime().saturating_sub(started)))
+    services.max_by_key(|(stat, _)| stat.starttime).map(|(_, daemon)| daemon)
 }

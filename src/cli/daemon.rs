@@ -8,17 +8,17 @@ use anyhow::{Context, Result};
 use governor::config::Config;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
 use super::arguments::Daemon;
 use super::build_daemons::NixSettings;
 use super::run::Child;
 use super::{block_on, logging};
-use crate::agent::{self, Agent, ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
+use crate::agent::Agent;
 use crate::config_file::ConfigWatch;
 use crate::dbus;
 use crate::host::{self, AtPath};
+use crate::state::{ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
 
 pub fn start(arguments: Daemon) -> Result<ExitCode> {
     let Daemon { config, pid_file, daemon_users, acquire_users, command } = arguments;
@@ -35,7 +35,8 @@ pub fn start(arguments: Daemon) -> Result<ExitCode> {
     )?;
     block_on(async {
         let mut watch = ConfigWatch::new(config_path.clone())?;
-        let settings = Settings::standing(config_path, users, paths, &mut watch).await?;
+        let mut settings = Settings::new(config_path, users, paths, Mode::Standing);
+        settings.load(&mut watch).await?;
         stand(settings, watch, pid_file.as_deref()).await.map(|()| ExitCode::SUCCESS)
     })
 }
@@ -46,7 +47,7 @@ pub fn take_care(directory: PathBuf) -> Result<()> {
     rustix::thread::set_name(c"buildgovernor")?;
     logging::start(Level::WARN);
     raise_descriptor_limit();
-    block_on(agent::take_care(&Paths { directory }, || NixSettings::read()?.job_slots()))
+    block_on(crate::caretaker::take_care(&Paths { directory }, || NixSettings::read()?.job_slots()))
 }
 
 /// Each build that waits costs a few descriptors.
@@ -56,11 +57,9 @@ pub fn raise_descriptor_limit() {
 }
 
 async fn stand(settings: Settings, watch: ConfigWatch, pid_file: Option<&Path>) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stopped = host::stop_signal()?;
     let socket = settings.paths.socket();
-    let mut agent = Agent::start(settings).await?;
-    agent.watch_configuration(watch);
+    let mut agent = Agent::start(settings, watch).await?;
     let handle = agent.handle();
     let serve = async {
         let quotas = dbus::Quotas::default();
@@ -68,23 +67,20 @@ async fn stand(settings: Settings, watch: ConfigWatch, pid_file: Option<&Path>) 
             dbus::serve_bus(handle.clone(), quotas.clone()).await;
         }
         dbus::serve_socket(&socket, handle.clone(), quotas)?;
-        pid_file
-            .map(|path| {
-                host::replace_file(path, format!("{}\n", std::process::id()).as_bytes(), 0o644)
-                    .at(path)
-            })
-            .transpose()?;
+        if let Some(path) = pid_file {
+            let line = format!("{}\n", std::process::id());
+            host::replace_file(path, line.as_bytes(), 0o644).at(path)?;
+        }
         sd_notify::notify(&[NotifyState::Ready]).context("cannot report readiness")?;
         std::future::pending::<Result<()>>().await
     };
-    let until_signalled = async {
+    let until_stopped = async {
         tokio::select! {
             outcome = serve => outcome,
-            _ = terminate.recv() => Ok(()),
-            _ = interrupt.recv() => Ok(()),
+            _ = stopped => Ok(()),
         }
     };
-    let outcome = agent.run_until(until_signalled).await;
+    let outcome = agent.run_until(until_stopped).await;
     agent.stop().await?;
     pid_file.inspect(|path| drop(std::fs::remove_file(path)));
     outcome?
@@ -121,9 +117,9 @@ pub fn serve_privately(
     raise_descriptor_limit();
     let ending = block_on(async {
         let watch = ConfigWatch::new(config_path.clone())?;
-        let mut agent =
-            Agent::start(Settings::new(config, config_path, users, paths, mode)).await?;
-        agent.watch_configuration(watch);
+        let mut settings = Settings::new(config_path, users, paths, mode);
+        settings.config = config;
+        let mut agent = Agent::start(settings, watch).await?;
         let handle = agent.handle();
         let serve = async {
             dbus::serve_socket(&socket, handle, dbus::Quotas::default())?;

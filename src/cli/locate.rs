@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::time::timeout;
 
-use crate::agent::{Paths, SOCKET_VARIABLE};
 use crate::dbus::Client;
+use crate::state::{Paths, SOCKET_VARIABLE};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 

@@ -24,6 +24,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use governor::config::ConfigError;
 
+use crate::fleet::hook;
 use arguments::Command;
 use inspect::{doctor, history, report, status, top};
 use setup::{distcc_wrappers, generate};
@@ -67,13 +68,13 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Daemon(arguments) => return daemon::start(arguments),
         Command::Run(arguments) => return run::run(arguments),
         Command::BazelTest(arguments) => return fleet::bazel_test(arguments),
-        Command::BuildHook(arguments) => return block_on(fleet::build_hook(arguments)),
+        Command::BuildHook(options) => return block_on(hook::serve(options, locate::socket())),
         Command::Status { json } => block_on(status::status(json)),
         Command::Why { name } => block_on(status::why(&name)),
         Command::Top => block_on(top::top()),
         Command::History(arguments) => block_on(history::history(&arguments)),
         Command::Report(arguments) => block_on(report::report(&arguments)),
-        Command::Doctor { config } => block_on(doctor::examine(config.path.as_deref())),
+        Command::Doctor(config) => block_on(doctor::examine(config.path.as_deref())),
         Command::CheckConfig { file } => doctor::check_config(file.as_deref()),
         Command::Set(arguments) => block_on(steer::set(arguments)),
         Command::Pause(builds) => block_on(steer::pause(builds.name.as_deref())),

@@ -2,12 +2,12 @@
 
 use anyhow::{Result, ensure};
 use governor::text::{join, label};
+use governor::{GrantView, State};
 use wildmatch::WildMatch;
 
 use super::arguments::Set;
 use super::locate;
-use crate::agent::{GrantView, State};
-use crate::dbus::{Client, GrantProxy};
+use crate::dbus::{Client, GrantProxy, grant_path};
 
 pub async fn set(Set { amounts, grant, lifetime, .. }: Set) -> Result<()> {
     let client = locate::connect().await?;
@@ -18,8 +18,9 @@ pub async fn set(Set { amounts, grant, lifetime, .. }: Set) -> Result<()> {
         print_line!("offering {}", join(client.status().await?.host.capacity.words(), ","));
         return Ok(());
     };
+    let resize = async |grant: &GrantProxy<'_>| grant.resize(&amounts, lifetime_ms).await;
     for grant in chosen(&client, Some(name), is_running).await? {
-        client.call_grant(grant.id, async |it| it.resize(&amounts, lifetime_ms).await).await?;
+        client.call_grant(&grant_path(grant.id), resize).await?;
         print_line!("set {} ({})", grant.name, grant.id);
     }
     Ok(())
@@ -59,7 +60,7 @@ async fn steer_each(
     let client = locate::connect().await?;
     let mut outcome: Result<()> = Ok(());
     for grant in chosen(&client, name, can_be).await? {
-        match client.call_grant(grant.id, &method).await {
+        match client.call_grant(&grant_path(grant.id), &method).await {
             Ok(()) => print_line!("{done} {} ({})", grant.name, grant.id),
             Err(refusal) => outcome = Err(refusal.into()),
         }
@@ -76,21 +77,14 @@ async fn chosen(
     let mut grants = client.status().await?.grants;
     let Some(name) = name else {
         let uid = rustix::process::geteuid().as_raw();
-        return Ok(grants
-            .into_iter()
-            .filter(|grant| can_be(grant) && [0, grant.uid].contains(&uid))
-            .collect());
+        grants.retain(|grant| can_be(grant) && [0, grant.uid].contains(&uid));
+        return Ok(grants);
     };
     let (is_id, pattern) = (name.parse::<u64>().is_ok(), WildMatch::new(name));
-    grants.retain(
-        |grant| if is_id { grant.id.to_string() == name } else { pattern.matches(&grant.name) },
-    );
-    ensure!(
-        !grants.is_empty(),
-        "no build is called `{}`; give its id, its whole name or a pattern with *",
-        label(name)
-    );
+    grants.retain(|it| if is_id { it.id.to_string() == name } else { pattern.matches(&it.name) });
+    let (name, advice) = (label(name), "give its id, its whole name or a pattern with *");
+    ensure!(!grants.is_empty(), "no build is called `{name}`; {advice}");
     grants.retain(can_be);
-    ensure!(!grants.is_empty(), "`{}` has no running processes to steer", label(name));
+    ensure!(!grants.is_empty(), "`{name}` has no running processes to steer");
     Ok(grants)
 }

@@ -15,8 +15,8 @@ use super::failure::Failure;
 use super::methods::Call;
 use super::objects::signal_for;
 use super::{BUS, Quotas, quota};
-use crate::agent::{Caller, Change, Handle, SubscriberId};
-use crate::host::{groups_of, lock};
+use crate::agent::{Handle, Signal, SubscriberId};
+use crate::host::{Credentials, groups_of, lock};
 
 /// Past this many calls in progress, a socket is not read, and calls from the bus are refused.
 const MAX_SOCKET_CALLS: usize = 16;
@@ -32,13 +32,13 @@ pub(super) struct Peer {
     connection: Connection,
     subscriber: SubscriberId,
     /// Absent on the bus, where each call has its own.
-    caller: Option<Caller>,
+    caller: Option<Credentials>,
     /// By unique name, which a bus never gives out twice.
-    senders: Mutex<HashMap<String, Caller>>,
+    senders: Mutex<HashMap<String, Credentials>>,
 }
 
 impl Peer {
-    async fn caller(&self, call: &Message) -> Result<Caller, Failure> {
+    async fn caller(&self, call: &Message) -> Result<Credentials, Failure> {
         if let Some(caller) = &self.caller {
             return Ok(caller.clone());
         }
@@ -64,7 +64,7 @@ impl Peer {
             // dbus 1.12 does not tell them. Its own policies go by the user database too.
             None => spawn_blocking(move || groups_of(uid)).await.map_err(|_| unknown())?,
         };
-        let caller = Caller { uid, groups };
+        let caller = Credentials { uid, groups };
         let mut senders = self.senders();
         if senders.len() >= SENDERS_REMEMBERED {
             senders.clear();
@@ -73,7 +73,7 @@ impl Peer {
         Ok(caller)
     }
 
-    fn senders(&self) -> MutexGuard<'_, HashMap<String, Caller>> {
+    fn senders(&self) -> MutexGuard<'_, HashMap<String, Credentials>> {
         lock(&self.senders)
     }
 
@@ -95,12 +95,8 @@ impl Peer {
 
     /// The bus's subscription is everybody's, so no caller may narrow it.
     pub fn own_subscription(&self) -> Result<SubscriberId, Failure> {
-        let on_bus = || {
-            Failure::standard(
-                "NotSupported",
-                "following is for the socket; on the bus, add a match rule",
-            )
-        };
+        let advice = "following is for the socket; on the bus, add a match rule";
+        let on_bus = || Failure::standard("NotSupported", advice);
         self.caller.as_ref().map(|_| self.subscriber).ok_or_else(on_bus)
     }
 }
@@ -108,11 +104,11 @@ impl Peer {
 /// Returns when the connection is lost, or falls too far behind.
 pub(super) async fn serve(
     calls: MessageStream,
-    caller: Option<Caller>,
+    caller: Option<Credentials>,
     agent: Handle,
     quotas: Quotas,
 ) {
-    let Some((subscriber, changes)) = agent.ask(|agent| agent.subscribe()).await else { return };
+    let (subscriber, changes) = agent.subscribe();
     let peer = Arc::new(Peer {
         agent,
         quotas,
@@ -126,7 +122,7 @@ pub(super) async fn serve(
         () = read(calls, &peer, replies) => {}
         _ = write(&peer, changes, queued) => {}
     }
-    peer.agent.post(move |agent| agent.unsubscribe(subscriber));
+    peer.agent.unsubscribe(subscriber);
 }
 
 /// On the bus it never waits for a call, since that may itself be waiting for a message.
@@ -166,7 +162,7 @@ async fn read(mut messages: MessageStream, peer: &Arc<Peer>, replies: mpsc::Send
 /// Signals go first, so that whoever has a reply has also heard what the call changed.
 async fn write(
     peer: &Peer,
-    mut changes: mpsc::Receiver<Arc<Change>>,
+    mut changes: mpsc::Receiver<Arc<Signal>>,
     mut replies: mpsc::Receiver<Message>,
 ) -> zbus::Result<()> {
     loop {

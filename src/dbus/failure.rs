@@ -1,9 +1,9 @@
 //! The errors that a call can end in.
 
+use governor::Denial;
 use zbus::Message;
 
 use super::{BUS, BUSY, NEVER_FITS, TOO_FAST};
-use crate::agent::Denial;
 
 #[derive(Debug)]
 pub(super) struct Failure {
@@ -14,6 +14,10 @@ pub(super) struct Failure {
 impl Failure {
     pub fn standard(name: &str, message: impl ToString) -> Self {
         Self { name: format!("{BUS}.Error.{name}"), message: message.to_string() }
+    }
+
+    pub fn invalid(message: impl ToString) -> Self {
+        Self::standard("InvalidArgs", message)
     }
 
     pub fn too_fast() -> Self {
@@ -35,9 +39,10 @@ impl From<Denial> for Failure {
         match denial {
             Denial::Never(_) => Self { name: NEVER_FITS.to_owned(), message: denial.to_string() },
             Denial::Busy(message) => Self { name: BUSY.to_owned(), message },
-            Denial::Invalid(_) => Self::standard("InvalidArgs", denial),
+            Denial::Invalid(_) => Self::invalid(denial),
             Denial::Forbidden(_) => Self::standard("AccessDenied", denial),
             Denial::NoSuchGrant(_) => Self::standard("UnknownObject", denial),
+            Denial::Stopping => Self::standard("Disconnected", denial),
             Denial::Failed(_) => Self::standard("Failed", denial),
         }
     }

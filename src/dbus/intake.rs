@@ -144,10 +144,6 @@ impl WriteHalf for Replies {
     async fn close(&mut self) -> io::Result<()> {
         Ok(rustix::net::shutdown(self.0.socket(), Shutdown::Write)?)
     }
-
-    fn can_pass_unix_fd(&self) -> bool {
-        true
-    }
 }
 
 #[cfg(test)]

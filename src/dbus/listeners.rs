@@ -14,8 +14,8 @@ use zbus::fdo::RequestNameFlags;
 use zbus::{Address, Guid, MessageStream};
 
 use super::{NAME, Quotas, connection, intake, quota};
-use crate::agent::{Caller, Handle};
-use crate::host::{self, ClientStream, Descriptors, PathWatch};
+use crate::agent::Handle;
+use crate::host::{self, ClientStream, Credentials, Descriptors, PathWatch};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
 /// Of one user, besides one for each request that it may make.
@@ -28,16 +28,13 @@ const LAST_BUS_RETRY: Duration = Duration::from_secs(300);
 /// The socket stays when the agent stops, which is how `run` knows to wait for the next.
 pub fn serve_socket(path: &Path, agent: Handle, quotas: Quotas) -> io::Result<()> {
     let listener = host::listen_for_anyone(path)?;
-    let guid = Guid::generate();
     tokio::spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(serve_peer(
-                    ClientStream::new(stream),
-                    guid.clone(),
-                    agent.clone(),
-                    quotas.clone(),
-                ))),
+                Ok((stream, _)) => {
+                    let stream = ClientStream::new(stream);
+                    tokio::spawn(serve_peer(stream, agent.clone(), quotas.clone()));
+                }
                 Err(error) => {
                     warn!("cannot accept a client: {error}");
                     sleep(Duration::from_secs(1)).await;
@@ -48,15 +45,10 @@ pub fn serve_socket(path: &Path, agent: Handle, quotas: Quotas) -> io::Result<()
     Ok(())
 }
 
-async fn serve_peer(
-    stream: ClientStream,
-    guid: Guid<'static>,
-    agent: Handle,
-    quotas: Quotas,
-) -> Option<()> {
+async fn serve_peer(stream: ClientStream, agent: Handle, quotas: Quotas) -> Option<()> {
     let credentials = stream.socket().peer_cred().ok()?;
     let mut caller =
-        Caller { uid: credentials.uid(), groups: supplementary_groups(stream.socket()).ok()? };
+        Credentials { uid: credentials.uid(), groups: supplementary_groups(stream.socket()).ok()? };
     caller.groups.push(credentials.gid());
     // Before the agent is asked, since its answer can cost a look-up in a directory service.
     let wait = quotas.wait(&caller);
@@ -67,8 +59,8 @@ async fn serve_peer(
     let requests = if caller.is_operator() {
         usize::MAX
     } else {
-        let caller = caller.clone();
-        agent.ask(move |agent| agent.requests_allowed(&caller)).await?
+        let identified = agent.identify(&caller).await;
+        agent.look(|governor| governor.requests_allowed(&identified))
     };
     let _seat = quotas.seat(&caller, requests.saturating_add(MAX_CONNECTIONS))?;
     if !wait.is_zero() {
@@ -76,7 +68,8 @@ async fn serve_peer(
     }
     let descriptors = if requests > 0 { Descriptors::Pidfds } else { Descriptors::None };
     let builder = Builder::socket(intake::of_client(stream, caller.uid, descriptors));
-    let handshake = builder.server(guid).ok()?.p2p().max_queued(QUEUED_MESSAGES).build();
+    let handshake =
+        builder.server(Guid::generate()).ok()?.p2p().max_queued(QUEUED_MESSAGES).build();
     match timeout(HANDSHAKE_PATIENCE, handshake).await {
         Ok(Ok(connection)) => {
             connection::serve(connection.into(), Some(caller), agent, quotas).await

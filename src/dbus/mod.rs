@@ -16,6 +16,7 @@ mod relay;
 
 pub use client::{Client, GrantEvent, GrantEvents, GrantProxy, Refusal};
 pub use listeners::{serve_bus, serve_socket};
+pub use objects::grant_path;
 pub use quota::Quotas;
 pub use relay::{pass_on, relay, screen};
 

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use governor::feature::Amounts;
-use governor::scheduler::Id;
+use governor::{Change, GrantView, HostView, Id};
 use zbus::Message;
 use zbus::zvariant::{ObjectPath, OwnedObjectPath, Value};
 
 use super::{GRANT_INTERFACE, GRANTS_PATH, INTERFACES, NAME, OBJECT_MANAGER, PATH, PROPERTIES};
-use crate::agent::{Change, GrantView, HostView};
+use crate::agent::Signal;
 
 pub(super) type Properties = BTreeMap<&'static str, Value<'static>>;
 
@@ -34,26 +34,22 @@ impl Object {
     }
 
     pub fn introspect(self, grants: impl Iterator<Item = Id>) -> String {
-        let own = |xml: &'static str| {
-            xml.split_once("<node>\n")
-                .and_then(|(_, rest)| rest.strip_suffix("</node>\n"))
-                .unwrap_or_default()
-        };
+        let own = |xml: &'static str| xml.split_once("<node>\n")?.1.strip_suffix("</node>\n");
+        let [governor, grant] = INTERFACES.map(|(_, xml)| own(xml).unwrap_or_default());
         let child = |name: &dyn std::fmt::Display| format!("  <node name=\"{name}\"/>\n");
         let rest: String = match self {
             Self::Above(next) => child(&next),
             Self::Governor => {
-                [include_str!("object-manager.xml"), own(INTERFACES[0].1), &child(&"grants")]
-                    .concat()
+                [include_str!("object-manager.xml"), governor, &child(&"grants")].concat()
             }
             Self::Grants => grants.map(|id| child(&id)).collect(),
-            Self::Grant(_) => own(INTERFACES[1].1).to_owned(),
+            Self::Grant(_) => grant.to_owned(),
         };
         format!("<node>\n{}{rest}</node>\n", include_str!("standard-interfaces.xml"))
     }
 }
 
-pub(super) fn grant_path(id: Id) -> OwnedObjectPath {
+pub fn grant_path(id: Id) -> OwnedObjectPath {
     ObjectPath::from_string_unchecked(format!("{GRANTS_PATH}/{id}")).into()
 }
 
@@ -68,36 +64,26 @@ fn amounts(amounts: &Amounts) -> Value<'static> {
     dictionary(amounts.iter().map(|(name, amount)| (name.to_owned(), amount)))
 }
 
-/// Those that are not as they were `before`.
-pub(super) fn host_properties(host: &HostView, before: Option<&HostView>) -> Properties {
-    macro_rules! changed {
-        ($($name:literal: $field:ident => $value:expr),+ $(,)?) => {
-            [$(before.is_none_or(|before| before.$field != host.$field).then(|| {
-                let $field = host.$field.clone();
-                ($name, $value)
-            })),+]
-        };
-    }
-    let properties = changed![
-        "Capacity": capacity => amounts(&capacity),
-        "Remaining": remaining => amounts(&remaining),
-        "Features": features => features.into(),
-        "Waiting": waiting => waiting.into(),
-        "Load": load => load.into(),
-        "Overloaded": overloaded => overloaded.into(),
-        "Accepting": accepting => accepting.into(),
-        "Drained": drained => drained.into(),
-        "Offer": offer => offer.into(),
-        "Groups": groups => groups.into(),
-        "Running": running => running.into(),
-        "OverloadThreshold": overload_threshold => overload_threshold.unwrap_or(0.0).into(),
-        "FreeDisk": free_disk => free_disk.into(),
-        "MinimumFreeDisk": minimum_free_disk => minimum_free_disk.into(),
-        "Pressure": pressure => dictionary(pressure),
-        "Speed": speed => speed.into(),
-        "Reason": reason => reason.into(),
-    ];
-    properties.into_iter().flatten().collect()
+pub(super) fn host_properties(host: HostView) -> Properties {
+    Properties::from([
+        ("Capacity", amounts(&host.capacity)),
+        ("Remaining", amounts(&host.remaining)),
+        ("Features", host.features.into()),
+        ("Waiting", host.waiting.into()),
+        ("Load", host.load.into()),
+        ("Overloaded", host.overloaded.into()),
+        ("Accepting", host.accepting.into()),
+        ("Drained", host.drained.into()),
+        ("Offer", host.offer.into()),
+        ("Groups", host.groups.into()),
+        ("Running", host.running.into()),
+        ("OverloadThreshold", host.overload_threshold.unwrap_or(0.0).into()),
+        ("FreeDisk", host.free_disk.into()),
+        ("MinimumFreeDisk", host.minimum_free_disk.into()),
+        ("Pressure", dictionary(host.pressure)),
+        ("Speed", host.speed.into()),
+        ("Reason", host.reason.into()),
+    ])
 }
 
 pub(super) fn grant_properties(grant: &GrantView) -> Properties {
@@ -124,18 +110,20 @@ pub(super) fn grant_interfaces(grant: &GrantView) -> BTreeMap<&'static str, Prop
     BTreeMap::from([(GRANT_INTERFACE, grant_properties(grant))])
 }
 
-pub(super) fn signal_for(change: &Change) -> zbus::Result<Message> {
+pub(super) fn signal_for(signal: &Signal) -> zbus::Result<Message> {
     let properties_changed = |path: &str, interface: &str, changed: Properties| {
-        Message::signal(path, PROPERTIES, "PropertiesChanged")?.build(&(
-            interface,
-            changed,
-            Vec::<&str>::new(),
-        ))
+        let body = (interface, changed, Vec::<&str>::new());
+        Message::signal(path, PROPERTIES, "PropertiesChanged")?.build(&body)
+    };
+    let change = match signal {
+        Signal::Host { before, after } => {
+            let [before, mut changed] = [before, after].map(|host| host_properties(host.clone()));
+            changed.retain(|name, value| before.get(name) != Some(value));
+            return properties_changed(PATH, NAME, changed);
+        }
+        Signal::Grant(change) => change,
     };
     match change {
-        Change::Host { before, after } => {
-            properties_changed(PATH, NAME, host_properties(after, Some(before)))
-        }
         Change::Added(grant) => Message::signal(PATH, OBJECT_MANAGER, "InterfacesAdded")?
             .build(&(grant_path(grant.id), grant_interfaces(grant))),
         Change::Updated(grant) => {
@@ -160,7 +148,7 @@ mod tests {
         let grant = r#"{"id":1,"name":"","source":"nix","uid":0,"state":"waiting","age_seconds":0,"needs":[],"held":{},
             "estimated":[],"groups":[],"units":{},"handles":{},"jobs":0,"paused":false,"overrides":[],"reason":"","environment":{}}"#;
         let served = [
-            (Object::Governor, host_properties(&HostView::default(), None)),
+            (Object::Governor, host_properties(HostView::default())),
             (Object::Grant(1), grant_properties(&serde_json::from_str(grant).unwrap())),
         ];
         for (object, properties) in served {

@@ -1,11 +1,10 @@
 //! How much of the agent one user may have, on the bus and the socket together.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::agent::Caller;
-use crate::host::{self, lock};
+use crate::host::{self, Credentials, lock};
 use crate::rate::Rates;
 
 /// 500 calls a second, and 1000 at once.
@@ -20,20 +19,13 @@ pub struct Quotas(Arc<Mutex<Books>>);
 #[derive(Debug)]
 struct Books {
     rates: Rates<u32>,
-    connections: BTreeMap<u32, Seats>,
-}
-
-#[derive(Debug, Default)]
-struct Seats {
-    taken: usize,
-    most: usize,
+    /// Each user's seat, of which every connection has a clone, and how many clones it may have.
+    connections: BTreeMap<u32, (Arc<Seat>, usize)>,
 }
 
 /// One connection to the socket, for as long as it is kept.
-pub(super) struct Seat {
-    quotas: Quotas,
-    uid: u32,
-}
+#[derive(Debug, Default)]
+pub(super) struct Seat;
 
 impl Default for Quotas {
     fn default() -> Self {
@@ -42,42 +34,30 @@ impl Default for Quotas {
 }
 
 impl Quotas {
-    pub(super) fn wait(&self, caller: &Caller) -> Duration {
-        self.books().rates.wait(&caller.uid, host::now())
+    pub(super) fn wait(&self, caller: &Credentials) -> Duration {
+        lock(&self.0).rates.wait(&caller.uid, host::now())
     }
 
-    pub(super) fn charge(&self, caller: &Caller, cost: Duration) {
+    pub(super) fn charge(&self, caller: &Credentials, cost: Duration) {
         if !caller.is_operator() {
-            self.books().rates.charge(caller.uid, cost, host::now());
+            lock(&self.0).rates.charge(caller.uid, cost, host::now());
         }
     }
 
-    pub(super) fn seat(&self, caller: &Caller, most: usize) -> Option<Seat> {
-        let mut books = self.books();
-        let seats = books.connections.entry(caller.uid).or_default();
-        seats.most = most;
-        (seats.taken < most).then(|| {
-            seats.taken += 1;
-            Seat { quotas: self.clone(), uid: caller.uid }
-        })
+    pub(super) fn seat(&self, caller: &Credentials, most: usize) -> Option<Arc<Seat>> {
+        let connections = &mut lock(&self.0).connections;
+        connections.retain(|_, (seat, _)| taken(seat) > 0);
+        let (seat, limit) = connections.entry(caller.uid).or_default();
+        *limit = most;
+        (taken(seat) < most).then(|| seat.clone())
     }
 
     /// By the limit that its last connection had.
-    pub(super) fn has_no_seat(&self, caller: &Caller) -> bool {
-        self.books().connections.get(&caller.uid).is_some_and(|seats| seats.taken >= seats.most)
-    }
-
-    fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.0)
+    pub(super) fn has_no_seat(&self, caller: &Credentials) -> bool {
+        lock(&self.0).connections.get(&caller.uid).is_some_and(|(seat, most)| taken(seat) >= *most)
     }
 }
 
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let connections = &mut self.quotas.books().connections;
-        if connections.entry(self.uid).and_modify(|seats| seats.taken -= 1).or_default().taken == 0
-        {
-            connections.remove(&self.uid);
-        }
-    }
+fn taken(seat: &Arc<Seat>) -> usize {
+    Arc::strong_count(seat) - 1
 }

@@ -10,7 +10,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::header::{HEADER_BYTES, bytes_after, has_valid_names};
@@ -38,17 +38,9 @@ pub fn relay(socket: &Path) -> io::Result<()> {
     pass_on(&mut agent, &mut File::from(io::stdout().as_fd().try_clone_to_owned()?))
 }
 
-/// As `io::copy`, whose `splice` keeps a pipe locked while it waits for a socket.
-pub fn pass_on(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
-    let mut buffer = [0u8; 8192];
-    loop {
-        match from.read(&mut buffer) {
-            Ok(0) => return Ok(()),
-            Ok(count) => to.write_all(&buffer[..count])?,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
-    }
+/// Hides the types from `io::copy`, whose `splice` keeps a pipe locked while it waits for a socket.
+pub fn pass_on(from: &mut dyn Read, to: &mut dyn Write) -> io::Result<()> {
+    io::copy(from, to).map(drop)
 }
 
 /// Copies what a relay sends until it ends, or stops looking like messages of a sane size.
@@ -58,12 +50,10 @@ pub async fn screen(
 ) -> Result<()> {
     let mut header = [0u8; HEADER_BYTES];
     while from.read_exact(&mut header).await.is_ok() {
-        let Some(rest) = bytes_after(header) else {
-            bail!(
-                "it answers `{}`, which is not D-Bus; make its login shell print nothing",
-                header.escape_ascii()
-            );
-        };
+        let rest = bytes_after(header).with_context(|| {
+            let text = header.escape_ascii();
+            format!("it answers `{text}`, which is not D-Bus; make its login shell print nothing")
+        })?;
         ensure!(rest <= MAX_MESSAGE_BYTES, "it sends a message beyond the limit of 1 MiB");
         let mut message = header.to_vec();
         if (&mut from).take(rest).read_to_end(&mut message).await? as u64 != rest {

@@ -55,24 +55,17 @@ impl Edits {
 }
 
 pub(super) fn merge(file: &Path, found: &mut Discovery) -> Result<()> {
-    let parse: fn(&str) -> Result<Specification> =
-        match file.extension().and_then(|extension| extension.to_str()) {
-            Some("json") => |text| Ok(serde_json::from_str(text)?),
-            Some("yaml" | "yml") => |text| Ok(serde_norway::from_str(text)?),
-            _ => return Ok(()),
-        };
-    let specification = parse(std::fs::read_to_string(file)?.trim_start_matches('\u{feff}'))?;
-    let Some(vendor) = Vendor::ALL
-        .into_iter()
-        .find(|vendor| specification.kind == format!("{}.com/gpu", vendor.name()))
-    else {
-        return Ok(());
+    let text =
+        || std::fs::read_to_string(file).map(|it| it.trim_start_matches('\u{feff}').to_owned());
+    let specification: Specification = match file.extension().and_then(|it| it.to_str()) {
+        Some("json") => serde_json::from_str(&text()?)?,
+        Some("yaml" | "yml") => serde_norway::from_str(&text()?)?,
+        _ => return Ok(()),
     };
-    let common: Vec<PathBuf> = specification
-        .container_edits
-        .nodes()
-        .chain(common_nodes(vendor).iter().map(PathBuf::from))
-        .collect();
+    let is_meant = |vendor: &Vendor| specification.kind == format!("{}.com/gpu", vendor.name());
+    let Some(vendor) = Vendor::ALL.into_iter().find(is_meant) else { return Ok(()) };
+    let mut common: Vec<PathBuf> = specification.container_edits.nodes().collect();
+    common.extend(common_nodes(vendor).iter().map(PathBuf::from));
     for device in specification.devices.iter().filter(|device| device.name != "all") {
         let nodes: Vec<PathBuf> =
             device.container_edits.nodes().filter(|node| !common.contains(node)).collect();
@@ -85,10 +78,10 @@ pub(super) fn merge(file: &Path, found: &mut Discovery) -> Result<()> {
         }
     }
     found.shared.extend(common.into_iter().map(|node| (vendor, node)));
-    let mounts = specification.container_edits.mounts.into_iter();
-    found.paths.extend(mounts.map(|mount| {
-        (vendor, ExtraPath { source: mount.host_path, target: mount.container_path })
-    }));
+    let path = |mount: Mount| ExtraPath { source: mount.host_path, target: mount.container_path };
+    found
+        .paths
+        .extend(specification.container_edits.mounts.into_iter().map(|it| (vendor, path(it))));
     Ok(())
 }
 

@@ -5,16 +5,9 @@ use std::path::{Path, PathBuf};
 
 use governor::config::Vendor;
 
-use super::{ExtraPath, cdi};
+use super::{ExtraPath, Gpu, cdi};
 
 const CDI_DIRECTORIES: [&str; 2] = ["etc/cdi", "var/run/cdi"];
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Gpu {
-    pub vendor: Vendor,
-    pub nodes: Vec<PathBuf>,
-    pub uuid: Option<String>,
-}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Discovery {
@@ -23,12 +16,6 @@ pub struct Discovery {
     pub paths: Vec<(Vendor, ExtraPath)>,
     /// CDI files that could not be read.
     pub problems: Vec<String>,
-}
-
-impl Gpu {
-    pub fn overlaps(&self, nodes: &[PathBuf]) -> bool {
-        self.nodes.iter().any(|node| nodes.contains(node))
-    }
 }
 
 /// The nodes that a vendor's driver has once, however many cards there are.
@@ -45,33 +32,21 @@ pub(super) fn common_nodes(vendor: Vendor) -> &'static [&'static str] {
 impl Discovery {
     /// `root` is / except in tests.
     pub fn scan(root: &Path) -> Self {
-        let gpus = sorted_entries(&root.join("sys/bus/pci/devices"))
-            .iter()
-            .filter_map(|card| pci_gpu(root, card))
-            .collect();
-        let mut found = Self { gpus, ..Self::default() };
-        for file in
-            CDI_DIRECTORIES.iter().flat_map(|directory| sorted_entries(&root.join(directory)))
-        {
+        let mut found = Self::default();
+        let cards = sorted_entries(&root.join("sys/bus/pci/devices"));
+        found.gpus.extend(cards.iter().filter_map(|card| pci_gpu(root, card)));
+        for file in CDI_DIRECTORIES.iter().flat_map(|it| sorted_entries(&root.join(it))) {
             if let Err(error) = cdi::merge(&file, &mut found) {
-                found.problems.push(format!(
-                    "{} is ignored, because it is not a CDI file: {error}",
-                    file.display()
-                ));
+                let why = format!("it is not a CDI file: {error}");
+                found.problems.push(format!("{} is ignored, because {why}", file.display()));
             }
         }
-        for vendor in Vendor::ALL
-            .into_iter()
-            .filter(|vendor| found.gpus.iter().any(|gpu| gpu.vendor == *vendor))
-        {
-            found
-                .shared
-                .extend(common_nodes(vendor).iter().map(|node| (vendor, PathBuf::from(node))));
+        for &Gpu { vendor, .. } in &found.gpus {
+            found.shared.extend(common_nodes(vendor).iter().map(|node| (vendor, node.into())));
         }
         // Some of these nodes only appear once something has loaded their part of the driver.
-        found
-            .shared
-            .retain(|(_, node)| node.strip_prefix("/").is_ok_and(|node| root.join(node).exists()));
+        let exists = |node: &Path| node.strip_prefix("/").is_ok_and(|it| root.join(it).exists());
+        found.shared.retain(|(_, node)| exists(node));
         found.shared.sort();
         found.shared.dedup();
         found
@@ -79,17 +54,13 @@ impl Discovery {
 
     /// Where a change means that a new scan may find something else.
     pub fn watched_paths() -> Vec<PathBuf> {
-        ["dev", "dev/dri"]
-            .iter()
-            .chain(&CDI_DIRECTORIES)
-            .map(|path| Path::new("/").join(path))
-            .collect()
+        let paths = ["dev", "dev/dri"].iter().chain(&CDI_DIRECTORIES);
+        paths.map(|path| Path::new("/").join(path)).collect()
     }
 }
 
 fn sorted_entries(directory: &Path) -> Vec<PathBuf> {
-    let mut entries: Vec<PathBuf> =
-        fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut entries: Vec<PathBuf> = crate::host::entries(directory).collect();
     entries.sort();
     entries
 }
@@ -109,20 +80,13 @@ fn pci_gpu(root: &Path, card: &Path) -> Option<Gpu> {
     let field =
         |name: &str| information.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
     let minor: Option<u32> = field("Device Minor:").and_then(|minor| minor.parse().ok());
-    let drm: Vec<String> = sorted_entries(&card.join("drm"))
-        .iter()
-        .filter_map(|entry| Some(entry.file_name()?.to_str()?.to_owned()))
-        .collect();
+    let drm = sorted_entries(&card.join("drm"));
     let drm_nodes = |prefix: &'static str| {
-        drm.iter()
-            .filter(move |name| name.starts_with(prefix))
-            .map(|name| Path::new("/dev/dri").join(name))
+        let names = drm.iter().filter_map(|entry| entry.file_name()?.to_str());
+        names.filter(move |name| name.starts_with(prefix)).map(|it| Path::new("/dev/dri").join(it))
     };
-    let mut nodes: Vec<PathBuf> = minor
-        .map(|minor| format!("/dev/nvidia{minor}").into())
-        .into_iter()
-        .chain(drm_nodes("renderD"))
-        .collect();
+    let mut nodes = Vec::from_iter(minor.map(|minor| PathBuf::from(format!("/dev/nvidia{minor}"))));
+    nodes.extend(drm_nodes("renderD"));
     // With neither, it is another kind of device, or one that only drives a display.
     if nodes.is_empty() {
         return None;

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use governor::device::DeviceNumber;
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
-
-use crate::cgroup::DeviceNumber;
 
 /// A virtual machine lives on after the handle that made it is closed.
 const KVM: DeviceNumber = DeviceNumber { block: false, major: 10, minor: 232 };
@@ -29,8 +28,7 @@ pub fn open_handles(pids: &[u32]) -> Option<BTreeMap<DeviceNumber, u32>> {
 }
 
 fn entries(directory: impl AsRef<Path>, looks_left: &mut usize) -> Option<Vec<PathBuf>> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let paths: Vec<PathBuf> = entries.take(*looks_left).map(|entry| entry.path()).collect();
+    let paths: Vec<PathBuf> = crate::host::entries(directory).take(*looks_left).collect();
     *looks_left = looks_left.checked_sub(paths.len() + 1)?;
     Some(paths)
 }
@@ -38,6 +36,7 @@ fn entries(directory: impl AsRef<Path>, looks_left: &mut usize) -> Option<Vec<Pa
 /// Each thread is asked, since the first may have exited and others may have tables of their own.
 fn handles_of_process(pid: u32, looks_left: &mut usize) -> Option<BTreeMap<DeviceNumber, u32>> {
     let mut most: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
+    let is_virtual_machine = |it: PathBuf| it.to_string_lossy().starts_with("anon_inode:kvm-");
     let mut mappings: Vec<PathBuf> = Vec::new();
     for thread in entries(format!("/proc/{pid}/task"), looks_left)? {
         if mappings.is_empty() {
@@ -48,9 +47,7 @@ fn handles_of_process(pid: u32, looks_left: &mut usize) -> Option<BTreeMap<Devic
         for link in entries(thread.join("fd"), looks_left)? {
             if let Some(number) = device_behind(&link) {
                 *counts.entry(number).or_default() += 1;
-            } else if fs::read_link(&link)
-                .is_ok_and(|target| target.to_string_lossy().starts_with("anon_inode:kvm-"))
-            {
+            } else if fs::read_link(&link).is_ok_and(is_virtual_machine) {
                 most.entry(KVM).or_insert(1);
             }
         }

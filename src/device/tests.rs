@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use governor::config::Config;
+use governor::feature::Needs;
 
 use super::*;
 
@@ -23,7 +24,7 @@ fn gpu(vendor: Vendor, nodes: &[&str], uuid: Option<&str>) -> Gpu {
 
 fn inventory(config: &str, gpus: Vec<Gpu>, earlier: &Inventory) -> Inventory {
     let config = Config::parse(Path::new("c.toml"), config.as_bytes()).unwrap();
-    Inventory::probe(&config.devices, &Discovery { gpus, ..Discovery::default() }, earlier)
+    probe(&config.devices, &Discovery { gpus, ..Discovery::default() }, earlier)
 }
 
 fn memory_device(minor: u32) -> DeviceNumber {

@@ -54,11 +54,6 @@ impl Address {
             host_key: host_key.map(decode_host_key).transpose()?,
         }))
     }
-
-    /// Nix takes this to mean the dispatcher itself, and uses no ssh.
-    pub fn is_local(&self) -> bool {
-        self.host == "localhost" && self.user.is_none() && self.port.is_none()
-    }
 }
 
 /// Neither an option of ssh's, nor syntax in a distcc host list.

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use governor::feature::{Amounts, CPU, DISK, MEM, MIB, Offer, split_list};
 use governor::text::{join, label};
 use serde::Deserialize;
+use serde_json::from_str;
 
 const MEMORY: &str = "memory";
 
@@ -78,10 +79,8 @@ pub fn hints_of_target(query: impl BufRead, target: &str) -> Result<Option<Vec<S
         if !line.contains(&wanted) {
             continue;
         }
-        let found: Target = serde_json::from_str(line.trim_start_matches('\u{feff}'))
-            .with_context(|| {
-                format!("line {} is not from --output=streamed_jsonproto", index + 1)
-            })?;
+        let wrong = || format!("line {} is not from --output=streamed_jsonproto", index + 1);
+        let found: Target = from_str(line.trim_start_matches('\u{feff}')).with_context(wrong)?;
         if let Some(rule) = found.rule.filter(|rule| plain(&rule.name) == wanted) {
             return hints_of_rule(rule).map(Some);
         }
@@ -90,25 +89,16 @@ pub fn hints_of_target(query: impl BufRead, target: &str) -> Result<Option<Vec<S
 }
 
 fn hints_of_rule(rule: Rule) -> Result<Vec<String>> {
-    let mut hints: Vec<String> = Vec::new();
-    for Attribute { name, string_list_value: tags, string_dict_value: properties } in rule.attribute
-    {
-        let words: Vec<String> = match name.as_str() {
-            // `cpu:4` is Bazel's older tag.
-            "tags" => tags
-                .into_iter()
-                .map(|tag| if tag.starts_with("cpu:") { format!("resources:{tag}") } else { tag })
-                .collect(),
-            "exec_properties" => {
-                properties.iter().map(|it| format!("{}:{}", it.key, it.value)).collect()
-            }
-            _ => continue,
-        };
-        for word in words {
-            hints.extend(translate(&word)?);
-        }
-    }
-    Ok(hints)
+    // `cpu:4` is Bazel's older tag.
+    let of_tag =
+        |tag: String| if tag.starts_with("cpu:") { format!("resources:{tag}") } else { tag };
+    let of_property = |Property { key, value }| format!("{key}:{value}");
+    let words = rule.attribute.into_iter().flat_map(|it| match it.name.as_str() {
+        "tags" => it.string_list_value.into_iter().map(of_tag).collect(),
+        "exec_properties" => it.string_dict_value.into_iter().map(of_property).collect(),
+        _ => Vec::new(),
+    });
+    words.filter_map(|word| translate(&word).transpose()).collect()
 }
 
 /// `wrapper` is split by Bazel, and then by a shell.

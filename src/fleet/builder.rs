@@ -1,16 +1,16 @@
 //! One builder as a dispatcher knows it, and what follows from that. No I/O.
 
-use std::cmp::Ordering;
+use std::cmp::Reverse;
 
 use anyhow::{Result, ensure};
 use governor::config::{Config, MAX_SPEED};
 use governor::feature::{CPU, MAX_WORDS, MEM, is_valid_name, spell_rounded};
 use governor::text::label;
+use governor::{HostView, Verdict};
 
 use super::address::Address;
 use super::menu::Totals;
 use super::{Machine, Menu};
-use crate::agent::HostView;
 
 /// Nix and Guix open a lock file for each.
 const MAX_JOBS: u32 = 1024;
@@ -27,13 +27,6 @@ pub struct Builder {
     pub view: Result<HostView, String>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Fit {
-    Now,
-    Later(String),
-    Never,
-}
-
 impl Builder {
     pub fn new(machine: Machine) -> Result<Self> {
         let address = Address::of(&machine)?;
@@ -46,11 +39,6 @@ impl Builder {
             totals: None,
             view: Err(state.to_owned()),
         })
-    }
-
-    /// For `machines::Reader`.
-    pub fn check(machine: &Machine) -> Result<()> {
-        Self::new(machine.clone()).map(drop)
     }
 
     pub(super) fn learn_totals(&mut self, totals: Totals) -> Result<()> {
@@ -101,22 +89,22 @@ impl Builder {
     }
 
     /// `sent` counts our own jobs there, of which the agent may not have told us yet.
-    pub fn fit(&self, features: &[String], sent: u32) -> Fit {
+    pub fn fit(&self, features: &[String], sent: u32) -> Verdict {
         let needs = self.menu.needs_of(features);
         let view = match (&self.view, &needs) {
-            (_, None) if self.totals.is_some() => return Fit::Never,
-            _ if self.most_jobs() == 0 => return Fit::Later("its max jobs is 0".to_owned()),
-            (Err(problem), _) => return Fit::Later(problem.clone()),
+            (_, None) if self.totals.is_some() => return Verdict::Never(String::new()),
+            _ if self.most_jobs() == 0 => return Verdict::Later("its max jobs is 0".to_owned()),
+            (Err(problem), _) => return Verdict::Later(problem.clone()),
             (Ok(view), _) => view,
         };
         let wanted = needs.unwrap_or_default().base.counted();
         let jobs = view.running.max(sent);
         let left = |name: &str| spell_rounded(name, view.remaining.get(name));
         match wanted.exceeding(&view.remaining).next() {
-            _ if !view.accepting => Fit::Later(view.reason.clone()),
-            Some(name) => Fit::Later(format!("only {name}:{} is free", left(name))),
-            None if jobs >= self.most_jobs() => Fit::Later(format!("it has its {jobs} jobs")),
-            None => Fit::Now,
+            _ if !view.accepting => Verdict::Later(view.reason.clone()),
+            Some(name) => Verdict::Later(format!("only {name}:{} is free", left(name))),
+            None if jobs >= self.most_jobs() => Verdict::Later(format!("it has its {jobs} jobs")),
+            None => Verdict::Now,
         }
     }
 
@@ -135,30 +123,24 @@ impl Builder {
 
     /// The better first. Of two equals the plainer and smaller wins, which keeps the other free
     /// for what only it can build.
-    pub fn rank(&self, other: &Builder) -> Ordering {
-        let size = |builder: &Builder| {
-            let left = builder.view.as_ref().ok().map(|view| &view.remaining);
-            left.map(|left| (left.iter().count(), left.get(MEM), left.get(CPU)))
-        };
-        other.score().total_cmp(&self.score()).then_with(|| size(self).cmp(&size(other)))
+    pub fn rank(&self) -> impl Ord + use<> {
+        let left = self.view.as_ref().ok().map(|view| &view.remaining);
+        let size = left.map(|left| (left.iter().count(), left.get(MEM), left.get(CPU)));
+        // A score is never negative, so its bits are in its own order.
+        (Reverse(self.score().to_bits()), size)
     }
 }
 
 fn check_view(view: &HostView) -> Result<()> {
     let is_share = |number: &f64| (0.0..=1.0).contains(number);
     let mut shares = view.pressure.values().chain(&view.overload_threshold).chain([&view.load]);
-    let names: Vec<&str> = (view.capacity.iter().chain(view.remaining.iter()))
-        .map(|(name, _)| name)
-        .chain(view.pressure.keys().chain(&view.features).map(String::as_str))
-        .collect();
-    ensure!(
-        shares.all(is_share) && view.speed > 0.0 && view.speed <= MAX_SPEED,
-        "its agent reports an impossible load, pressure or speed"
-    );
-    ensure!(
-        names.len() <= 4 * MAX_WORDS && names.into_iter().all(is_valid_name),
-        "its agent reports features that cannot be read"
-    );
+    let counted = view.capacity.iter().chain(view.remaining.iter()).map(|(name, _)| name);
+    let others = view.pressure.keys().chain(&view.features).map(String::as_str);
+    let names: Vec<&str> = counted.chain(others).collect();
+    let is_possible = shares.all(is_share) && view.speed > 0.0 && view.speed <= MAX_SPEED;
+    ensure!(is_possible, "its agent reports an impossible load, pressure or speed");
+    let are_valid = names.len() <= 4 * MAX_WORDS && names.into_iter().all(is_valid_name);
+    ensure!(are_valid, "its agent reports features that cannot be read");
     Ok(())
 }
 
@@ -206,17 +188,18 @@ mod tests {
 
     use super::*;
 
-    fn fit(builder: &Builder, features: &str) -> Fit {
+    fn fit(builder: &Builder, features: &str) -> Verdict {
         builder.fit(&[features.to_owned()], 0)
     }
 
     #[test]
     fn a_group_must_be_offered_but_need_not_be_free() {
         let builder = Builder::of("a", "cpu:4 mem:8 gpu:1", "mem:6 gpu:1");
-        assert_eq!(fit(&builder, "mem:2 test.gpu:1 big-parallel"), Fit::Now);
-        assert_eq!(fit(&builder, "mem:3"), Fit::Later("only mem:2 is free".to_owned()));
-        assert_eq!([fit(&builder, "mem:9"), fit(&builder, "test.gpu:2")], [Fit::Never, Fit::Never]);
-        assert_eq!(builder.fit(&[], 4), Fit::Later("it has its 4 jobs".to_owned()));
+        assert_eq!(fit(&builder, "mem:2 test.gpu:1 big-parallel"), Verdict::Now);
+        assert_eq!(fit(&builder, "mem:3"), Verdict::Later("only mem:2 is free".to_owned()));
+        assert_eq!(fit(&builder, "mem:9"), Verdict::Never(String::new()));
+        assert_eq!(fit(&builder, "test.gpu:2"), Verdict::Never(String::new()));
+        assert_eq!(builder.fit(&[], 4), Verdict::Later("it has its 4 jobs".to_owned()));
     }
 
     #[test]
@@ -228,7 +211,7 @@ mod tests {
             Builder::of("small", "cpu:4 mem:4", "").with(|view| view.load = 0.04),
             Builder::of("fast - - - 3", "cpu:4 mem:4", "mem:2"),
         ];
-        builders.sort_by(Builder::rank);
+        builders.sort_by_key(Builder::rank);
         assert_eq!(builders.map(|it| it.machine.uri), ["fast", "small", "large", "gpu", "busy"]);
     }
 

@@ -3,22 +3,22 @@
 //! Nix starts a hook for each remote build and waits for it, so the hook cannot afford connections
 //! of its own. It keeps this one open while its build is away, and that keeps the reservation.
 
-use std::io::{self, BufRead, Read, Write};
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use governor::{Request, Verdict};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream as HookStream;
+use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use super::directory::SOCKET;
+use super::hook::Attempt;
 use super::link::ANSWER_TIMEOUT;
 use super::patience::Patience;
-use super::roster::{NoRoom, SharedMember, find_room};
-use crate::agent::{Booking, Verdict};
+use super::roster::{Member, NoRoom, SharedMember, find_room, uri_of};
 use crate::host::{self, lock};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -31,121 +31,96 @@ const MAX_RENEWALS: u32 = 180;
 /// How long a build that was sent to wait in a line may take to show there.
 const QUEUEING_INTERVAL: Duration = Duration::from_secs(30);
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Question {
-    /// The machines that Nix would consider.
-    pub uris: Vec<String>,
-    pub name: String,
-    pub hash: String,
-    pub features: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(super) enum Answer {
     /// `sent` counts the builds that are there already.
     Go { uri: String, sent: u32 },
-    /// `reason` is absent if no followed builder can ever take it, and `refusal` may then say why.
-    Wait { reason: Option<String>, refusal: Option<String>, unfollowed: Vec<String> },
+    /// With the URIs of those that were asked.
+    Wait { why: NoRoom, followed: Vec<String> },
 }
 
-/// With the connection, which is to be kept while the build is away.
-pub(super) fn ask(directory: &Path, question: &Question) -> io::Result<(Answer, UnixStream)> {
-    let mut stream = UnixStream::connect(directory.join(SOCKET))?;
-    stream.set_read_timeout(Some(HOOK_TIMEOUT))?;
-    stream.set_write_timeout(Some(HOOK_TIMEOUT))?;
-    stream.write_all(format!("{}\n", serde_json::to_string(question)?).as_bytes())?;
-    let mut line = String::new();
-    io::BufReader::new((&stream).take(MAX_LINE_BYTES)).read_line(&mut line)?;
-    Ok((serde_json::from_str(&line)?, stream))
+/// `uris` are the machines that Nix would consider. Keep the connection while the build is away.
+pub(super) async fn ask(at: &Path, uris: &[&str], build: &Attempt) -> Option<(Answer, UnixStream)> {
+    let exchange = async {
+        let mut stream = UnixStream::connect(at.join(SOCKET)).await.ok()?;
+        send(&mut stream, (uris, build)).await?;
+        Some((receive(&mut stream).await?, stream))
+    };
+    timeout(HOOK_TIMEOUT, exchange).await.ok()?
 }
 
 /// Answers one hook, and keeps its reservation until it disconnects.
 pub(super) async fn answer(
-    mut hook: HookStream,
+    mut hook: UnixStream,
     mut members: Vec<SharedMember>,
     patience: Arc<Mutex<Patience>>,
 ) -> Option<()> {
-    let mut line = String::new();
-    BufReader::new((&mut hook).take(MAX_LINE_BYTES)).read_line(&mut line).await.ok()?;
-    let Question { uris, name, hash, features } = serde_json::from_str(&line).ok()?;
-    members.retain(|member| {
-        let builder = &member.lock().builder;
-        builder.address.is_some() && uris.contains(&builder.machine.uri)
-    });
-    let booking = Booking {
-        needs: features,
-        lifetime: RESERVATION,
-        name: Some(name),
-        key: Some(hash.clone()),
-        is_derivation: true,
-    };
-    let tolerance = lock(&patience).tolerance(&hash, host::now());
-    let found = timeout(SEARCH_TIMEOUT, find_room(&members, &booking)).await;
-    let found = match found.unwrap_or(Err(NoRoom::Now("no builder answers".to_owned()))) {
-        Err(why) => {
-            shortest_line(&members, &booking, tolerance).await.map(|it| (it, None)).ok_or(why)
-        }
-        room => room,
-    };
-    let (member, token) = match found {
+    let (uris, attempt): (Vec<String>, Attempt) = receive(&mut hook).await?;
+    members.retain(|it| uris.contains(&uri_of(it)) && lock(it).builder.address.is_some());
+    let (request, (hash, _)) = (attempt.request(RESERVATION), attempt.hash_and_name());
+    let tolerance = lock(&patience).tolerance(hash, host::now());
+    let found = timeout(SEARCH_TIMEOUT, find_room(&members, &request)).await;
+    let (member, token) = match found.unwrap_or(Err(NoRoom::Now("no builder answers".to_owned()))) {
         Ok(room) => room,
-        Err(no_room) => {
-            let followed: Vec<String> = members.iter().map(SharedMember::uri).collect();
-            let unfollowed = uris.into_iter().filter(|it| !followed.contains(it)).collect();
-            let (reason, refusal) = match no_room {
-                NoRoom::Now(reason) => (Some(reason), None),
-                NoRoom::Ever(refusal) => (None, refusal),
-            };
-            return reply(&mut hook, &Answer::Wait { reason, refusal, unfollowed }).await;
-        }
+        Err(why) => match shortest_line(&members, &request, tolerance).await {
+            Some(member) => (member, None),
+            None => {
+                let followed = members.iter().map(uri_of).collect();
+                return send(&mut hook, Answer::Wait { why, followed }).await;
+            }
+        },
     };
-    lock(&patience).forget(&hash);
-    let answer = Answer::Go { uri: member.uri(), sent: count_sent(&member) };
-    if reply(&mut hook, &answer).await.is_some() {
+    lock(&patience).forget(hash);
+    let answer = Answer::Go { uri: uri_of(&member), sent: count_sent(&member) };
+    if send(&mut hook, answer).await.is_some() {
         tokio::select! {
             _ = hook.read_u8() => {}
             never = keep_reserved(&member, token.as_deref()) => match never {},
         }
     }
-    member.lock().sent -= 1;
+    lock(&member).sent -= 1;
     renew(&member, token.as_deref()?, Duration::ZERO).await.map(drop)
 }
 
-async fn reply(hook: &mut HookStream, answer: &Answer) -> Option<()> {
-    hook.write_all(format!("{}\n", serde_json::to_string(answer).ok()?).as_bytes()).await.ok()
+async fn send(stream: &mut UnixStream, message: impl Serialize) -> Option<()> {
+    let line = serde_json::to_string(&message).ok()? + "\n";
+    stream.write_all(line.as_bytes()).await.ok()
+}
+
+async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> Option<T> {
+    let line = BufReader::new(stream.take(MAX_LINE_BYTES)).lines().next_line().await.ok()??;
+    serde_json::from_str(&line).ok()
 }
 
 /// Adds one, and returns how many there were. After our restart only the agent knows of some.
 fn count_sent(member: &SharedMember) -> u32 {
-    let mut member = member.lock();
-    let known =
-        member.builder.view.as_ref().map_or(0, |view| view.running.saturating_add(view.waiting));
-    member.sent += 1;
-    known.max(member.sent - 1)
+    let Member { builder, sent, .. } = &mut *lock(member);
+    let known = builder.view.as_ref().map_or(0, |view| view.running.saturating_add(view.waiting));
+    *sent += 1;
+    known.max(*sent - 1)
 }
 
 /// The builder with the shortest line that an overdue build may join.
 async fn shortest_line(
     members: &[SharedMember],
-    booking: &Booking,
+    request: &Request,
     tolerance: u32,
 ) -> Option<SharedMember> {
     let now = host::now();
     let line_length = |member: &SharedMember| {
-        let member = member.lock();
+        let member = lock(member);
         let is_open = member.last_queued.is_none_or(|then| now >= then + QUEUEING_INTERVAL)
-            && member.builder.may_queue(&booking.needs, tolerance);
+            && member.builder.may_queue(&request.needs, tolerance);
         member.builder.view.as_ref().ok().filter(|_| is_open).map(|view| view.waiting)
     };
-    let open = members.iter().filter_map(|member| Some((line_length(member)?, member)));
-    let mut open: Vec<(u32, &SharedMember)> = open.collect();
+    let mut open = Vec::from_iter(members.iter().filter_map(|it| Some((line_length(it)?, it))));
     open.sort_by_key(|(length, _)| *length);
     for (_, member) in open {
-        let Some(client) = member.lock().client.clone() else { continue };
+        let Some(client) = lock(member).client.clone() else { continue };
         // Only its agent knows its rules.
-        let verdict = timeout(ANSWER_TIMEOUT, client.fits(booking)).await;
+        let verdict = timeout(ANSWER_TIMEOUT, client.fits(request)).await;
         if matches!(verdict, Ok(Ok(Verdict::Now | Verdict::Later(_)))) {
-            member.lock().last_queued = Some(now);
+            lock(member).last_queued = Some(now);
             return Some(member.clone());
         }
     }
@@ -165,7 +140,7 @@ async fn keep_reserved(member: &SharedMember, token: Option<&str>) -> std::conve
 
 /// Nothing, if the builder does not answer.
 async fn renew(member: &SharedMember, token: &str, lifetime: Duration) -> Option<bool> {
-    let client = member.lock().client.clone()?;
+    let client = lock(member).client.clone()?;
     let renewal = client.call(|agent| agent.renew(token, lifetime.as_millis() as u32));
     timeout(ANSWER_TIMEOUT, renewal).await.ok()?.ok()
 }

@@ -84,24 +84,21 @@ pub fn guix_records(builder: &Builder, room: Room) -> String {
         (_, Err(_), _) | (_, _, 0) => record(0, builder.speed(), all),
         (_, Ok(view), jobs) => {
             let mut free = builder.menu.clone();
-            free.groups.clear();
+            let groups = std::mem::take(&mut free.groups);
             for (name, total) in builder.menu.offer.counted().iter() {
                 free.offer.set(name, Some(total.min(view.remaining.stated(name).unwrap_or(total))));
             }
             // What a group needs is taken later, so it need not be free now.
-            let is_grouped = |word: &&String| {
-                word.split_once('.')
-                    .is_some_and(|(it, _)| builder.menu.groups.iter().any(|g| g == it))
-            };
-            let mut features = free.spellings();
-            features.extend(all.iter().filter(is_grouped).cloned());
+            let is_group = |(prefix, _): (&str, &str)| groups.iter().any(|group| group == prefix);
+            let grouped = all.iter().filter(|word| word.split_once('.').is_some_and(is_group));
+            let features = free.spellings().into_iter().chain(grouped.cloned()).collect();
             record(0, builder.speed(), all) + &record(jobs, builder.score(), features)
         }
     }
 }
 
-pub fn guix_machines<'a>(records: impl IntoIterator<Item = &'a str>) -> String {
-    format!("(list\n{})\n", String::from_iter(records))
+pub fn guix_machines(records: &str) -> String {
+    format!("(list\n{records})\n")
 }
 
 fn quote(text: &str) -> String {
@@ -116,10 +113,9 @@ pub fn distcc_host(builder: &Builder, room: Room) -> Option<String> {
 }
 
 /// distcc prefers the earlier hosts, and complains of an empty list.
-pub fn distcc_hosts<'a>(hosts: impl IntoIterator<Item = (&'a str, f64)>) -> String {
-    let mut hosts = Vec::from_iter(hosts);
+pub fn distcc_hosts(mut hosts: Vec<(String, f64)>) -> String {
     hosts.sort_by(|(_, left), (_, right)| right.total_cmp(left));
-    if hosts.is_empty() { "localhost\n".to_owned() } else { hosts.iter().map(|it| it.0).collect() }
+    if hosts.is_empty() { "localhost\n".to_owned() } else { join(hosts.iter().map(|it| &it.0), "") }
 }
 
 #[cfg(test)]
@@ -167,7 +163,7 @@ mod tests {
             distcc_host(&Builder::of("[::1]", OFFER, ""), Room::Present).unwrap(),
             "[::1]/4\n"
         );
-        assert_eq!(distcc_hosts([("a/1\n", 1.0), ("b/1\n", 2.0)]), "b/1\na/1\n");
-        assert_eq!(distcc_hosts([]), "localhost\n");
+        assert_eq!(distcc_hosts(vec![("a/1\n".into(), 1.0), ("b/1\n".into(), 2.0)]), "b/1\na/1\n");
+        assert_eq!(distcc_hosts(Vec::new()), "localhost\n");
     }
 }

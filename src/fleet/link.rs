@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::StreamExt;
+use governor::HostView;
 use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::UnixStream;
@@ -14,7 +15,6 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::address::Address;
-use crate::agent::HostView;
 use crate::dbus::{self, Client};
 
 const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -54,7 +54,8 @@ pub async fn follow(
 
 /// With the same options as Nix's own connection. The file must last as long as ssh.
 fn relay_command(address: &Address, program: &str) -> Result<(Command, Option<NamedTempFile>)> {
-    if address.is_local() {
+    // Nix takes this to mean the dispatcher itself, and uses no ssh.
+    if address.host == "localhost" && address.user.is_none() && address.port.is_none() {
         let mut relay = Command::new(std::env::current_exe()?);
         relay.arg("relay");
         return Ok((relay, None));

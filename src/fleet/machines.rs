@@ -2,10 +2,10 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind::NotFound, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD_NO_PAD;
 use governor::config::MAX_SPEED;
@@ -32,10 +32,8 @@ pub struct Machine {
 
 impl Machine {
     pub fn parse(entry: &str) -> Result<Self> {
-        if let Some(odd) = entry
-            .chars()
-            .find(|c| (c.is_control() || c.is_whitespace()) && !c.is_ascii_whitespace())
-        {
+        let is_odd = |c: &char| (c.is_control() || c.is_whitespace()) && !c.is_ascii_whitespace();
+        if let Some(odd) = entry.chars().find(is_odd) {
             bail!("replace its U+{:04X} with a plain space", u32::from(odd));
         }
         ensure!(!entry.contains(['#', ';', '\n']), "a machine cannot have # or ; in it");
@@ -54,25 +52,13 @@ impl Machine {
             let items = column(index).into_iter().flat_map(|list| list.split(','));
             items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
         };
-        let max_jobs = |text: &str| {
-            let wrong =
-                || format!("max jobs (column 4) is `{}`; write a whole number", label(text));
-            text.parse::<u32>().ok().with_context(wrong)
-        };
-        let speed = |text: &str| {
-            let speed = text.parse::<f64>().ok().filter(|speed| (0.0..=MAX_SPEED).contains(speed));
-            speed.with_context(|| {
-                format!("the speed (column 5) is `{}`; write a number such as 2", label(text))
-            })
-        };
+        let uri = column(0).context("it has no URI; start it with one, such as ssh://host")?;
         let machine = Self {
-            uri: column(0)
-                .context("it has no URI; start it with one, such as ssh://host")?
-                .to_owned(),
+            uri: uri.to_owned(),
             systems: list(1),
             key: column(2).map(str::to_owned),
-            max_jobs: column(3).map(max_jobs).transpose()?,
-            speed: column(4).map(speed).transpose()?.filter(|speed| *speed > 0.0),
+            max_jobs: column(3).map(parse_max_jobs).transpose()?,
+            speed: column(4).map(parse_speed).transpose()?.filter(|speed| *speed > 0.0),
             supported: list(5),
             mandatory: list(6),
             host_key: column(7).map(str::to_owned),
@@ -97,6 +83,16 @@ impl Machine {
     }
 }
 
+fn parse_max_jobs(text: &str) -> Result<u32> {
+    let wrong = || format!("max jobs (column 4) is `{}`; write a whole number", label(text));
+    text.parse().ok().with_context(wrong)
+}
+
+fn parse_speed(text: &str) -> Result<f64> {
+    let wrong = || format!("the speed (column 5) is `{}`; write a number such as 2", label(text));
+    text.parse().ok().filter(|speed| (0.0..=MAX_SPEED).contains(speed)).with_context(wrong)
+}
+
 /// The line of a `.pub` file.
 pub fn decode_host_key(encoded: &str) -> Result<String> {
     let bytes = BASE64_STANDARD_NO_PAD.decode(encoded.trim_end_matches('=')).ok();
@@ -117,75 +113,57 @@ impl fmt::Display for Machine {
             self.mandatory.join(","),
             self.host_key.clone().unwrap_or_default(),
         ];
-        out.write_str(&self.uri)?;
-        columns
-            .iter()
-            .try_for_each(|text| write!(out, " {}", if text.is_empty() { "-" } else { text }))
+        let columns = columns.map(|text| if text.is_empty() { "-".to_owned() } else { text });
+        write!(out, "{} {}", self.uri, columns.join(" "))
     }
 }
 
 /// Reads one list, with all that it includes.
-pub struct Reader {
+pub struct Reader<T> {
     /// Every file that was looked for, even if the list was then refused.
     pub files: Vec<PathBuf>,
-    machines: Vec<Machine>,
+    list: Vec<T>,
     /// The chain of includes that is being read.
     open: Vec<PathBuf>,
-    bytes_left: u64,
-    /// A further demand on each machine.
-    check: fn(&Machine) -> Result<()>,
+    bytes: u64,
+    /// Makes an item of each machine, or refuses it.
+    make: fn(Machine) -> Result<T>,
 }
 
-impl Reader {
-    pub fn new(check: fn(&Machine) -> Result<()>) -> Self {
-        Self {
-            files: Vec::new(),
-            machines: Vec::new(),
-            open: Vec::new(),
-            bytes_left: MAX_BYTES,
-            check,
-        }
+impl<T> Reader<T> {
+    pub fn new(make: fn(Machine) -> Result<T>) -> Self {
+        Self { files: Vec::new(), list: Vec::new(), open: Vec::new(), bytes: 0, make }
     }
 
-    pub fn file(&mut self, path: &Path) -> Result<Vec<Machine>> {
+    pub fn file(&mut self, path: &Path) -> Result<Vec<T>> {
         let bytes = self.load(path).with_context(|| format!("cannot read {}", path.display()))?;
-        self.entries(path, &bytes)?;
-        Ok(std::mem::take(&mut self.machines))
+        self.entries(path, &bytes).map(|()| std::mem::take(&mut self.list))
     }
 
     /// The value of Nix's `builders`, which its hook reads in the root directory.
-    pub fn setting(&mut self, text: &str) -> Result<Vec<Machine>> {
-        self.entries(Path::new("/builders"), text.as_bytes())?;
-        Ok(std::mem::take(&mut self.machines))
+    pub fn setting(mut self, text: &str) -> Result<Vec<T>> {
+        self.entries(Path::new("/builders"), text.as_bytes()).map(|()| self.list)
     }
 
-    fn load(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+    fn load(&mut self, path: &Path) -> Result<Vec<u8>> {
         self.files.push(std::path::absolute(path)?);
-        if self.files.len() > MAX_FILES {
-            return Err(io::Error::other(format!("a list has at most {MAX_FILES} files")));
-        }
+        ensure!(self.files.len() <= MAX_FILES, "a list has at most {MAX_FILES} files");
         let found = path.metadata()?;
-        if !found.is_file() && path != Path::new("/dev/null") {
-            return Err(io::Error::other("it is not a plain file"));
-        }
-        self.bytes_left = (self.bytes_left.checked_sub(found.len()))
-            .ok_or_else(|| io::Error::other("a list has at most 32 MiB in all"))?;
+        ensure!(found.is_file() || path == Path::new("/dev/null"), "it is not a plain file");
+        self.bytes = self.bytes.saturating_add(found.len());
+        ensure!(self.bytes <= MAX_BYTES, "a list has at most 32 MiB in all");
         let mut bytes: Vec<u8> = Vec::new();
         File::open(path)?.take(found.len()).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
     fn entries(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
-        ensure!(
-            !bytes.contains(&0),
-            "{}:1: the file is UTF-16 or binary; save it as UTF-8",
-            path.display()
-        );
+        let name = path.display();
+        ensure!(!bytes.contains(&0), "{name}:1: the file is UTF-16 or binary; save it as UTF-8");
         self.open.push(path.canonicalize().unwrap_or(path.to_owned()));
         let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n");
         for (index, line) in text.trim_start_matches('\u{feff}').split(['\n', '\r']).enumerate() {
-            let at_line =
-                |error: anyhow::Error| anyhow!("{}:{}: {error:#}", path.display(), index + 1);
+            let at_line = |error: Error| anyhow!("{name}:{}: {error:#}", index + 1);
             let entries = line.split('#').take(1).flat_map(|line| line.split(';')).map(str::trim);
             for entry in entries.filter(|entry| !entry.is_empty()) {
                 let Some(name) = entry.strip_prefix('@') else {
@@ -203,23 +181,19 @@ impl Reader {
     }
 
     fn add(&mut self, entry: &str) -> Result<()> {
-        ensure!(self.machines.len() < MAX_MACHINES, "a list has at most {MAX_MACHINES} machines");
+        ensure!(self.list.len() < MAX_MACHINES, "a list has at most {MAX_MACHINES} machines");
         ensure!(!entry.contains('\u{fffd}'), "this line is not UTF-8; save the file as UTF-8");
-        let machine = Machine::parse(entry)?;
-        (self.check)(&machine)?;
-        self.machines.push(machine);
+        self.list.push((self.make)(Machine::parse(entry)?)?);
         Ok(())
     }
 
     /// Nix passes over a file that does not exist.
     fn include(&mut self, path: &Path) -> Result<Option<Vec<u8>>> {
         let name = label(&path.display().to_string());
-        ensure!(
-            !path.canonicalize().is_ok_and(|real| self.open.contains(&real)),
-            "including {name} makes a cycle; remove this `@`"
-        );
+        let is_open = path.canonicalize().is_ok_and(|real| self.open.contains(&real));
+        ensure!(!is_open, "including {name} makes a cycle; remove this `@`");
         match self.load(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) if error.downcast_ref().map(io::Error::kind) == Some(NotFound) => Ok(None),
             loaded => loaded.map(Some).with_context(|| format!("cannot read {name}")),
         }
     }
@@ -237,7 +211,7 @@ mod tests {
             .iter()
             .for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
         let prefix = format!("{}/", directory.path().display());
-        match Reader::new(|_| Ok(())).file(&directory.path().join(files[0].0)) {
+        match Reader::new(Ok).file(&directory.path().join(files[0].0)) {
             Ok(machines) => Ok(machines.iter().map(Machine::to_string).collect()),
             Err(error) => Err(format!("{error:#}").replace(&prefix, "")),
         }
@@ -307,9 +281,10 @@ mod tests {
             {
                 return false;
             }
-            let machines =
-                Reader::new(|machine| crate::fleet::address::Address::of(machine).map(drop))
-                    .setting(text);
+            let machines = Reader::new(|machine| {
+                crate::fleet::address::Address::of(&machine).map(|_| machine)
+            })
+            .setting(text);
             for machine in machines.iter().flatten() {
                 assert_eq!(&Machine::parse(&machine.to_string()).unwrap(), machine);
             }

@@ -1,8 +1,11 @@
 //! What may be asked of a machine, and every spelling of that, since Nix and Guix match literally.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use anyhow::{Result, ensure};
 use governor::feature::{
-    CPU, DISK, Feature, GIB, KVM, MAX_WORDS, MEM, Needs, Offer, is_valid_name, split_list,
+    CPU, DISK, Feature, GIB, KVM, MAX_WORDS, MEM, Needs, Offer, counts_bytes, is_valid_name,
+    split_list,
 };
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +18,9 @@ pub struct Totals {
     pub offer: Vec<String>,
     pub groups: Vec<String>,
 }
+
+/// By URI.
+pub type Offers = BTreeMap<String, Totals>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Menu {
@@ -43,10 +49,8 @@ impl Menu {
     /// The agent's offer, less what the line holds back, and with the line's other words.
     pub fn agreed(words: &[String], totals: &Totals) -> Result<Self> {
         let Totals { offer, groups } = totals;
-        ensure!(
-            offer.len() <= MAX_WORDS && groups.iter().all(|group| is_valid_name(group)),
-            "its offer cannot be read"
-        );
+        let has_valid_groups = groups.iter().all(|group| is_valid_name(group));
+        ensure!(offer.len() <= MAX_WORDS && has_valid_groups, "its offer cannot be read");
         let line = Self::written(words, groups)?;
         let mut menu = Self { groups: groups.clone(), ..Self::default() };
         for word in offer {
@@ -66,12 +70,10 @@ impl Menu {
     }
 
     pub fn spellings(&self) -> Vec<String> {
-        let mut words = self.offer.advertised(&self.groups);
-        let known: std::collections::BTreeSet<&String> = words.iter().collect();
-        let more: Vec<String> =
-            self.literal.iter().filter(|word| !known.contains(word)).cloned().collect();
-        words.extend(more);
-        words
+        let words = self.offer.advertised(&self.groups);
+        let known: BTreeSet<&String> = words.iter().collect();
+        let more = self.literal.iter().filter(|word| !known.contains(word)).cloned().collect();
+        [words, more].concat()
     }
 
     /// Whether the daemon or the agent knows each of the words.
@@ -91,7 +93,7 @@ impl Menu {
 
     fn bounded(self) -> Result<Self> {
         let amounts = |feature: Feature| {
-            let unit = if [MEM, DISK].contains(&feature.name.as_str()) { GIB } else { 1 };
+            let unit = if counts_bytes(&feature.name) { GIB } else { 1 };
             16 + (feature.amount.unwrap_or(0) / unit).min(4096)
         };
         let spellings = 2 * self.offer.features().map(amounts).sum::<u64>();

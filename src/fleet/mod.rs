@@ -16,6 +16,7 @@ mod roster;
 mod service;
 
 pub use builder::Builder;
+pub use directory::DIRECTORY;
 pub use machines::Machine;
 pub use menu::Menu;
 pub use roster::{NoRoom, Roster};

@@ -1,21 +1,19 @@
 //! The builders that are being followed, and asking them for room.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Result;
 use governor::text::{join, label};
+use governor::{Request, Verdict};
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::builder::Fit;
+use super::Builder;
 use super::link::{self, ANSWER_TIMEOUT};
-use super::menu::Totals;
-use super::{Builder, Machine};
-use crate::agent::{Booking, Verdict};
+use super::menu::Offers;
 use crate::dbus::{Client, Refusal};
 use crate::host::lock;
 
@@ -25,8 +23,10 @@ const REASONS_SHOWN: usize = 4;
 
 pub(super) struct Member {
     pub builder: Builder,
-    /// Rises whenever `builder` changes. It is 0 until the first attempt has had an outcome.
-    pub version: u64,
+    /// Its lines for Nix, Hydra and Guix, until `builder` changes. Spelling them out is costly.
+    pub lines: Option<[String; 3]>,
+    /// Whether the first attempt has had an outcome.
+    is_settled: bool,
     pub client: Option<Client>,
     /// Our builds there, on their way or running.
     pub sent: u32,
@@ -34,31 +34,16 @@ pub(super) struct Member {
     pub last_queued: Option<Duration>,
 }
 
-#[derive(Clone)]
-pub(super) struct SharedMember(Arc<Mutex<Member>>);
-
-impl SharedMember {
-    pub fn lock(&self) -> MutexGuard<'_, Member> {
-        lock(&self.0)
-    }
-
-    pub fn uri(&self) -> String {
-        self.lock().builder.machine.uri.clone()
-    }
-
-    pub fn is(&self, other: &SharedMember) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
+pub(super) type SharedMember = Arc<Mutex<Member>>;
 
 #[derive(Default)]
 pub struct Roster {
     /// Each with the task that follows it.
     members: Vec<(SharedMember, JoinSet<()>)>,
-    remote_program: String,
-    changes: watch::Sender<()>,
+    pub(super) changes: watch::Sender<()>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub enum NoRoom {
     Now(String),
     /// With what the agents said, if any had to be asked.
@@ -69,49 +54,40 @@ pub enum NoRoom {
 type Found<Builder> = Result<(Builder, Option<String>), NoRoom>;
 
 impl Roster {
-    pub fn new(remote_program: &str) -> Self {
-        Self { remote_program: remote_program.to_owned(), ..Self::default() }
-    }
-
-    /// Returns once each of `machines` has answered or failed.
-    pub async fn connect(remote_program: &str, machines: Vec<Machine>) -> Result<Self> {
-        let mut roster = Self::new(remote_program);
-        roster.set_machines(machines, &BTreeMap::new())?;
-        let _ = roster.changes().wait_for(|()| roster.is_settled()).await;
-        Ok(roster)
+    /// Returns once each of `builders` has answered or failed.
+    pub async fn connect(builders: Vec<Builder>, remote_program: &str) -> Self {
+        let mut roster = Self::default();
+        roster.follow(builders, remote_program, &Offers::new());
+        let _ = roster.changes.subscribe().wait_for(|()| roster.is_settled()).await;
+        roster
     }
 
     /// Connections to machines that have not changed are kept.
-    pub(super) fn set_machines(
-        &mut self,
-        machines: Vec<Machine>,
-        remembered: &BTreeMap<String, Totals>,
-    ) -> Result<()> {
-        let builders: Vec<Builder> =
-            machines.into_iter().map(Builder::new).collect::<Result<_>>()?;
+    pub(super) fn follow(&mut self, builders: Vec<Builder>, program: &str, remembered: &Offers) {
         let mut earlier = std::mem::take(&mut self.members);
         for mut builder in builders {
-            let same =
-                earlier.iter().position(|(old, _)| old.lock().builder.machine == builder.machine);
-            if let Some(index) = same {
+            let is_same = |old: &SharedMember| lock(old).builder.machine == builder.machine;
+            if let Some(index) = earlier.iter().position(|(old, _)| is_same(old)) {
                 self.members.push(earlier.remove(index));
                 continue;
             }
             if let Some(totals) = remembered.get(&builder.machine.uri) {
                 let _ = builder.learn_totals(totals.clone());
             }
-            let version = builder.address.is_none().into();
-            let member = Member { builder, version, client: None, sent: 0, last_queued: None };
-            let (member, mut task) = (SharedMember(Arc::new(Mutex::new(member))), JoinSet::new());
-            task.spawn(follow(member.clone(), self.remote_program.clone(), self.changes.clone()));
+            let is_settled = builder.address.is_none();
+            let member = Member {
+                builder,
+                is_settled,
+                lines: None,
+                client: None,
+                sent: 0,
+                last_queued: None,
+            };
+            let (member, mut task) = (Arc::new(Mutex::new(member)), JoinSet::new());
+            task.spawn(stay_connected(member.clone(), program.to_owned(), self.changes.clone()));
             self.members.push((member, task));
         }
         self.changes.send_replace(());
-        Ok(())
-    }
-
-    pub(super) fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
     }
 
     pub(super) fn members(&self) -> Vec<SharedMember> {
@@ -119,63 +95,50 @@ impl Roster {
     }
 
     pub fn builders(&self) -> Vec<Builder> {
-        self.members.iter().map(|(member, _)| member.lock().builder.clone()).collect()
+        self.members.iter().map(|(member, _)| lock(member).builder.clone()).collect()
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        self.members.iter().all(|(member, _)| member.lock().version > 0)
+        self.members.iter().all(|(member, _)| lock(member).is_settled)
     }
 
-    /// Reserves too, if the booking has a lifetime.
-    pub async fn pick(&self, system: &str, booking: &Booking) -> Found<String> {
+    /// Reserves too, if the request has a lifetime.
+    pub async fn pick(&self, system: &str, request: &Request) -> Found<String> {
         let mut members = self.members();
         members.retain(|member| {
-            let Builder { machine, menu, totals, address, .. } = &member.lock().builder;
+            let Builder { machine, menu, totals, address, .. } = &lock(member).builder;
             address.is_some()
                 && machine.has_system(system, &super::own_system())
-                && machine.mandatory.iter().all(|word| booking.needs.contains(word))
-                && (totals.is_none() || menu.knows(&booking.needs))
+                && machine.mandatory.iter().all(|word| request.needs.contains(word))
+                && (totals.is_none() || menu.knows(&request.needs))
         });
-        find_room(&members, booking).await.map(|(member, token)| (member.uri(), token))
+        find_room(&members, request).await.map(|(member, token)| (uri_of(&member), token))
     }
 }
 
+pub(super) fn uri_of(member: &SharedMember) -> String {
+    lock(member).builder.machine.uri.clone()
+}
+
 /// Asks those that seem to have room, the best first, until an agent agrees.
-pub(super) async fn find_room(members: &[SharedMember], booking: &Booking) -> Found<SharedMember> {
-    let (mut reasons, mut refusals) = (Vec::<String>::new(), Vec::<String>::new());
-    let remark =
-        |member: &SharedMember, why: &str| format!("{}: {}", label(&member.uri()), label(why));
-    let mut candidates: Vec<&SharedMember> = Vec::new();
+pub(super) async fn find_room(members: &[SharedMember], request: &Request) -> Found<SharedMember> {
+    let (mut reasons, mut refusals, mut candidates) = (Vec::new(), Vec::new(), Vec::new());
+    let remark = |uri: &str, why: &str| format!("{}: {}", label(uri), label(why));
     for member in members {
-        let fit = {
-            let member = member.lock();
-            member.builder.fit(&booking.needs, member.sent)
-        };
-        match fit {
-            Fit::Now => candidates.push(member),
-            Fit::Later(reason) => reasons.push(remark(member, &reason)),
-            Fit::Never => {}
+        let Member { builder, sent, .. } = &*lock(member);
+        match builder.fit(&request.needs, *sent) {
+            Verdict::Now => candidates.push(member),
+            Verdict::Later(why) => reasons.push(remark(&builder.machine.uri, &why)),
+            Verdict::Never(_) => {}
         }
     }
-    candidates.sort_by(|left, right| match left.is(right) {
-        true => std::cmp::Ordering::Equal,
-        false => left.lock().builder.rank(&right.lock().builder),
-    });
+    candidates.sort_by_cached_key(|member| lock(member).builder.rank());
     for member in candidates {
-        let Some(client) = member.lock().client.clone() else {
-            reasons.push(remark(member, "it does not answer"));
-            continue;
-        };
-        match timeout(ANSWER_TIMEOUT, ask(&client, booking)).await {
-            Ok(Ok((Verdict::Now, token))) => return Ok((member.clone(), token)),
-            Ok(Ok((Verdict::Later(reason), _))) => reasons.push(remark(member, &reason)),
-            Ok(Ok((Verdict::Never(reason), _))) => refusals.push(remark(member, &reason)),
-            Ok(Err(refusal)) => reasons.push(remark(member, &refusal.to_string())),
-            Err(_) => {
-                // `follow` sets the client again at the next answer.
-                member.lock().client = None;
-                reasons.push(remark(member, "it does not answer"));
-            }
+        let silent = (Verdict::Later("it does not answer".to_owned()), None);
+        match ask(member, request).await.unwrap_or(silent) {
+            (Verdict::Now, token) => return Ok((member.clone(), token)),
+            (Verdict::Later(why), _) => reasons.push(remark(&uri_of(member), &why)),
+            (Verdict::Never(why), _) => refusals.push(remark(&uri_of(member), &why)),
         }
     }
     Err(summary(&reasons).map_or_else(|| NoRoom::Ever(summary(&refusals)), NoRoom::Now))
@@ -190,23 +153,30 @@ fn summary(remarks: &[String]) -> Option<String> {
     }
 }
 
-/// With the token, if a reservation was wanted and made.
-async fn ask(client: &Client, booking: &Booking) -> Result<(Verdict, Option<String>), Refusal> {
-    let verdict = client.fits(booking).await?;
-    if verdict != Verdict::Now || booking.lifetime.is_zero() {
-        return Ok((verdict, None));
-    }
-    Ok((verdict, Some(label(&client.reserve(booking).await?))))
+/// With the token, if a reservation was wanted and made. Nothing, if it does not answer.
+async fn ask(member: &SharedMember, request: &Request) -> Option<(Verdict, Option<String>)> {
+    let client = lock(member).client.clone()?;
+    let answer = timeout(ANSWER_TIMEOUT, async {
+        let verdict = client.fits(request).await?;
+        let reserves = verdict == Verdict::Now && !request.lifetime.is_zero();
+        Ok((verdict, if reserves { Some(label(&client.reserve(request).await?)) } else { None }))
+    });
+    // `stay_connected` sets the client again at the next answer.
+    let answer = answer.await.inspect_err(|_| lock(member).client = None).ok()?;
+    Some(answer.unwrap_or_else(|refusal: Refusal| (Verdict::Later(refusal.to_string()), None)))
 }
 
-async fn follow(member: SharedMember, remote_program: String, changes: watch::Sender<()>) {
-    let Builder { address: Some(address), machine, .. } = member.lock().builder.clone() else {
-        return;
+async fn stay_connected(member: SharedMember, program: String, changes: watch::Sender<()>) {
+    let Builder { address, machine, .. } = lock(&member).builder.clone();
+    let Some(address) = address else { return };
+    let announce = |member: &mut Member| {
+        (member.lines, member.is_settled) = (None, true);
+        changes.send_replace(());
     };
     let mut pause = FIRST_RETRY;
     loop {
         let update = |client: &Client, view| {
-            let mut member = member.lock();
+            let member = &mut lock(&member);
             let before = member.builder.view.clone();
             member.builder.update(view)?;
             member.client = Some(client.clone());
@@ -214,23 +184,21 @@ async fn follow(member: SharedMember, remote_program: String, changes: watch::Se
                 info!("{} offers {}", machine.uri, member.builder.menu.offer);
             }
             if before != member.builder.view {
-                member.version += 1;
-                changes.send_replace(());
+                announce(member);
             }
             pause = FIRST_RETRY;
             Ok(())
         };
-        let Err(error) = link::follow(&address, &remote_program, update).await;
+        let Err(error) = link::follow(&address, &program, update).await;
         let problem = label(&format!("{error:#}"));
         {
-            let mut member = member.lock();
+            let member = &mut lock(&member);
             if member.builder.view.as_ref().err() != Some(&problem) {
                 warn!("{} counts as full: {problem}", machine.uri);
             }
             (member.builder.view, member.client) = (Err(problem), None);
-            member.version += 1;
+            announce(member);
         }
-        changes.send_replace(());
         sleep(pause).await;
         pause = LAST_RETRY.min(pause * 2);
     }

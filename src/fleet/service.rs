@@ -27,12 +27,11 @@ pub async fn serve(machines: &Path, directory: &Path, remote_program: &str) -> R
     let mut stop = std::pin::pin!(stop_signal()?);
     let mut hang_up = signal(SignalKind::hangup())?;
     let (socket, mut directory) = (directory.join(SOCKET), Directory::open(directory)?);
-    let mut roster = Roster::new(remote_program);
-    let (mut watch, loaded) = load(machines, &mut roster, &directory)?;
-    loaded?;
+    let (mut roster, (mut watch, builders)) = (Roster::default(), load(machines)?);
+    roster.follow(builders?, remote_program, &directory.offers);
     let listener = listen(&socket)?;
 
-    let (patience, mut changes) = (Arc::default(), roster.changes());
+    let (patience, mut changes) = (Arc::default(), roster.changes.subscribe());
     let mut not_before = Instant::now() + START_TIMEOUT;
     let (mut is_stale, mut is_starting) = (true, true);
     loop {
@@ -49,7 +48,7 @@ pub async fn serve(machines: &Path, directory: &Path, remote_program: &str) -> R
             }
             _ = changes.changed() => is_stale = true,
             () = sleep_until(not_before), if is_stale => {
-                is_stale = !directory.update(roster.members(), Room::Present);
+                is_stale = !directory.update(&roster.members(), Room::Present);
                 if std::mem::take(&mut is_starting) {
                     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
                 }
@@ -66,32 +65,29 @@ pub async fn serve(machines: &Path, directory: &Path, remote_program: &str) -> R
             },
         }
         if must_reload {
-            let loaded;
-            (watch, loaded) = load(machines, &mut roster, &directory)?;
-            loaded
-                .unwrap_or_else(|refusal| error!("{refusal:#}; the last good list stays in force"));
+            let builders;
+            (watch, builders) = load(machines)?;
+            match builders {
+                Ok(builders) => roster.follow(builders, remote_program, &directory.offers),
+                Err(refusal) => error!("{refusal:#}; the last good list stays in force"),
+            }
         }
     }
     // A builder that is full now must not stay so for ever.
-    directory.update(roster.members(), Room::Total);
+    directory.update(&roster.members(), Room::Total);
     Ok(fs::remove_file(&socket).at(&socket)?)
 }
 
 /// Reads the list again until every file that it includes was watched before it was read, so that
 /// no change is missed. The inner error means that the list was refused.
-fn load(
-    path: &Path,
-    roster: &mut Roster,
-    directory: &Directory,
-) -> Result<(PathWatch, Result<()>)> {
+fn load(path: &Path) -> Result<(PathWatch, Result<Vec<Builder>>)> {
     let mut watched = vec![std::path::absolute(path)?];
     loop {
         let watch = PathWatch::new(watched.clone()).context("cannot watch the machines file")?;
-        let mut reader = Reader::new(Builder::check);
-        let machines = reader.file(path);
+        let mut reader = Reader::new(Builder::new);
+        let builders = reader.file(path);
         if reader.files == watched {
-            let loaded = machines.and_then(|list| roster.set_machines(list, &directory.offers));
-            return Ok((watch, loaded));
+            return Ok((watch, builders));
         }
         watched = reader.files;
     }

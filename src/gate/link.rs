@@ -2,24 +2,29 @@
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use governor::config::WhenStopped;
-use rustix::process::{Signal, WaitId, WaitIdOptions};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::process::{Signal, WaitId, WaitIdOptions, waitid};
 use tokio::io::AsyncBufReadExt;
 use tracing::warn;
 
 use super::protocol::{self, Command, Greeting, LONGEST_RING};
 use super::{Directory, Entrance, GRANT_FILE, GRANTS, Helper, JOBS, JOBSERVER, Report};
 use crate::cgroup::Tree;
+use crate::format::Stores;
 use crate::host::{self, AtPath, Process};
 
 /// A gate that is silent for this long is killed, and so replaced.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+type Connection = BufReader<UnixStream>;
 
 pub struct Gate {
     mount_point: PathBuf,
@@ -31,8 +36,8 @@ pub struct Gate {
 struct Server {
     process: Process,
     socket: PathBuf,
-    commands: BufReader<UnixStream>,
-    held_rings: bool,
+    commands: Connection,
+    greeting: Greeting,
 }
 
 /// A gate that waits to be put in its cgroup, since in the agent's it would die with the agent.
@@ -47,30 +52,24 @@ pub struct Unmounted {
 impl Unmounted {
     pub fn mount(mut self) -> io::Result<Gate> {
         self.go_ahead.write_all(b"\n")?;
-        let (greeting, commands) = connect(&self.socket, PATIENCE)?;
-        Gate::joined(greeting, commands, &self.socket, &self.mount_point)
+        Gate::join(&self.socket, &self.mount_point)
     }
 }
 
 impl Gate {
     pub fn without_server(mount_point: &Path, why: &str) -> Self {
-        Self {
-            mount_point: mount_point.to_owned(),
-            server: None,
-            unavailable: Some(why.to_owned()),
-        }
+        Self { mount_point: mount_point.into(), server: None, unavailable: Some(why.to_owned()) }
     }
 
     /// The gate that an earlier agent left running, unless it hangs or speaks another protocol.
     pub fn rejoin(socket: &Path, mount_point: &Path) -> Option<Self> {
-        let greeted = connect(socket, PATIENCE);
-        if greeted.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+        let joined = Self::join(socket, mount_point);
+        if joined.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
             warn!("the gate does not answer; replacing it");
             Helper::Gate { mount_point }.kill_all();
         }
-        let (greeting, commands) = greeted.ok()?;
-        let version = greeting.version;
-        let gate = Self::joined(greeting, commands, socket, mount_point).ok()?;
+        let gate = joined.ok()?;
+        let version = gate.server.as_ref()?.greeting.version;
         if version != protocol::VERSION || gate.unavailable.is_some() {
             gate.stop();
             return None;
@@ -94,23 +93,11 @@ impl Gate {
         Ok(Unmounted { process: Process::open(child.id())?, go_ahead, socket, mount_point })
     }
 
-    fn joined(
-        greeting: Greeting,
-        commands: BufReader<UnixStream>,
-        socket: &Path,
-        mount_point: &Path,
-    ) -> io::Result<Self> {
-        let server = Server {
-            process: Process::open(greeting.pid)?,
-            socket: socket.to_owned(),
-            commands,
-            held_rings: greeting.holds_rings,
-        };
-        Ok(Self {
-            mount_point: mount_point.to_owned(),
-            server: Some(server),
-            unavailable: greeting.mount_error,
-        })
+    fn join(socket: &Path, mount_point: &Path) -> io::Result<Self> {
+        let (greeting, commands) = connect(socket, PATIENCE)?;
+        let (process, unavailable) = (Process::open(greeting.pid)?, greeting.mount_error.clone());
+        let server = Some(Server { process, socket: socket.to_owned(), commands, greeting });
+        Ok(Self { mount_point: mount_point.to_owned(), server, unavailable })
     }
 
     pub fn process(&self) -> Option<&Process> {
@@ -122,15 +109,14 @@ impl Gate {
     }
 
     /// Whether sandboxes waited at the doorbell when we joined.
-    pub fn held_rings(&self) -> bool {
-        self.server.as_ref().is_some_and(|server| server.held_rings)
+    pub fn had_rings(&self) -> bool {
+        self.server.as_ref().is_some_and(|server| server.greeting.holds_rings)
     }
 
     pub fn runs_another_program(&self) -> bool {
         let program = |link: &Path| link.metadata().ok().map(|file| (file.dev(), file.ino()));
-        self.process().is_some_and(|process| {
-            program(&process.proc_path("exe")) != program(Path::new("/proc/self/exe"))
-        })
+        let own = Path::new("/proc/self/exe");
+        self.process().is_some_and(|process| program(&process.proc_path("exe")) != program(own))
     }
 
     /// Passes on each report, and then `None` if the gate dies.
@@ -139,8 +125,8 @@ impl Gate {
         let mut stream = connect(&server.socket, PATIENCE)?.1.into_inner();
         stream.write_all(&protocol::line(&Command::Listen)?)?;
         stream.set_nonblocking(true)?;
-        let mut lines =
-            tokio::io::BufReader::new(tokio::net::UnixStream::from_std(stream)?).lines();
+        let stream = tokio::net::UnixStream::from_std(stream)?;
+        let mut lines = tokio::io::BufReader::new(stream).lines();
         tokio::spawn(async move {
             while let Ok(Some(line)) = lines.next_line().await {
                 match serde_json::from_str(&line) {
@@ -154,11 +140,16 @@ impl Gate {
     }
 
     pub fn configure(&mut self, tree: &Tree, when_stopped: WhenStopped) {
-        self.tell(&Command::Configure { tree: tree.clone(), when_stopped });
+        let is_closed_when_stopped = when_stopped == WhenStopped::Closed;
+        self.tell(&Command::Configure { tree: Stores::of(tree.clone()), is_closed_when_stopped });
+    }
+
+    pub fn grants_directory(&self) -> PathBuf {
+        self.mount_point.join(GRANTS)
     }
 
     pub fn path_of(&self, id: u64) -> PathBuf {
-        self.mount_point.join(GRANTS).join(id.to_string())
+        self.grants_directory().join(id.to_string())
     }
 
     /// Returns once the directory can be seen.
@@ -173,8 +164,7 @@ impl Gate {
         host::replace_file(&path.join(GRANT_FILE), directory.grant_file.as_bytes(), 0o444)?;
         let fifo = path.join(JOBSERVER);
         if !fifo.exists() {
-            rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::from_raw_mode(0o600))
-                .at(&fifo)?;
+            mkfifoat(CWD, &fifo, Mode::from_raw_mode(0o600)).at(&fifo)?;
         }
         [fifo, path].iter().try_for_each(|each| std::os::unix::fs::lchown(each, Some(owner), None))
     }
@@ -188,14 +178,11 @@ impl Gate {
     }
 
     pub fn show_jobs(&mut self, id: u64, count: u64) {
-        match self.unavailable {
-            None => self.tell(&Command::Jobs { id, count }),
-            Some(_) => drop(host::replace_file(
-                &self.path_of(id).join(JOBS),
-                format!("{count}\n").as_bytes(),
-                0o444,
-            )),
+        if self.unavailable.is_none() {
+            return self.tell(&Command::Jobs { id, count });
         }
+        let (path, text) = (self.path_of(id).join(JOBS), format!("{count}\n"));
+        let _ = host::replace_file(&path, text.as_bytes(), 0o444);
     }
 
     pub fn withdraw(&mut self, id: u64) {
@@ -224,19 +211,13 @@ impl Gate {
     }
 
     fn end_by(&self, signal: Signal) {
-        use rustix::event::{PollFd, PollFlags, Timespec, poll};
-        use std::os::fd::AsFd;
         let Some(process) = self.process() else { return };
         process.signal(signal);
-        let _ = poll(
-            &mut [PollFd::new(process, PollFlags::IN)],
-            Timespec::try_from(PATIENCE).ok().as_ref(),
-        );
+        let patience = Timespec::try_from(PATIENCE).ok();
+        let _ = poll(&mut [PollFd::new(process, PollFlags::IN)], patience.as_ref());
         // Fails for a gate that an earlier agent started, which is not ours to reap.
-        let _ = rustix::process::waitid(
-            WaitId::PidFd(process.as_fd()),
-            WaitIdOptions::EXITED | WaitIdOptions::NOHANG,
-        );
+        let _ =
+            waitid(WaitId::PidFd(process.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
     }
 
     /// A failure is no error for the caller: the next gate is told everything again.
@@ -257,10 +238,6 @@ impl Server {
     }
 }
 
-pub(super) fn is_listening(socket: &Path, patience: Duration) -> bool {
-    connect(socket, patience).is_ok()
-}
-
 /// Rings for the sandbox with this first process, and returns whether it may go on. The gate must
 /// greet within `patience`.
 pub(super) fn ring(socket: &Path, pid: u32, patience: Duration) -> io::Result<bool> {
@@ -272,7 +249,7 @@ pub(super) fn ring(socket: &Path, pid: u32, patience: Duration) -> io::Result<bo
     Ok(serde_json::from_str(&verdict)?)
 }
 
-fn connect(socket: &Path, patience: Duration) -> io::Result<(Greeting, BufReader<UnixStream>)> {
+pub(super) fn connect(socket: &Path, patience: Duration) -> io::Result<(Greeting, Connection)> {
     let stream = UnixStream::connect(socket).at(socket)?;
     stream.set_read_timeout(Some(patience))?;
     stream.set_write_timeout(Some(PATIENCE))?;

@@ -19,9 +19,6 @@ pub const FILE_SYSTEM_TYPE: &str = "fuse.buildgovernor";
 /// Where a sandbox has its own directory.
 pub const SANDBOX_PATH: &str = "/dev/buildgovernor";
 
-/// Names the directory to a command under `run`.
-pub const DIRECTORY_VARIABLE: &str = "BUILDGOVERNOR_DIR";
-
 /// An empty directory, for Nix to bind into every sandbox.
 pub const DOORBELL: &str = "doorbell";
 /// The same for Guix, which can bind nothing extra: a stand-in for its daemon's /dev/full.

@@ -7,12 +7,12 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use governor::scheduler::{Outcome, SAMPLES_USED, Sample};
+use governor::Source;
+use governor::history::{Entry, MAX_ENTRIES, SAMPLES_USED};
 use governor::text::label;
-use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params, types::FromSql};
 
-use super::entry::CLIENT;
-use super::{Entry, MAX_ENTRIES};
+use crate::format::{Stores, history as format};
 
 const VERSION: i64 = 1;
 /// "BGOV"
@@ -72,13 +72,11 @@ impl Database {
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;
              PRAGMA journal_size_limit = 1048576",
         )?;
-        let verdict: String =
-            connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        let verdict: String = value(&connection, "PRAGMA quick_check(1)")?;
         if verdict != "ok" {
             return Err(Trouble::Damaged(label(&verdict)));
         }
-        let rows = number(&connection, "SELECT count(*) FROM builds")?;
-        Ok(Self { connection, rows: usize::try_from(rows).unwrap_or(0) })
+        Ok(Self { rows: value(&connection, "SELECT count(*) FROM builds")?, connection })
     }
 
     /// For a look at a store on a full disk, where `open` has no room for the log and its index.
@@ -142,13 +140,13 @@ impl Database {
     }
 }
 
-fn number(connection: &Connection, query: &str) -> rusqlite::Result<i64> {
+fn value<T: FromSql>(connection: &Connection, query: &str) -> rusqlite::Result<T> {
     connection.query_row(query, [], |row| row.get(0))
 }
 
 /// False for an empty database, and an error for one that is not ours to use.
 fn has_schema(connection: &Connection) -> Result<bool, Trouble> {
-    let number = |query: &str| number(connection, query);
+    let number = |query: &str| value::<i64>(connection, query);
     let is_empty = number("SELECT count(*) FROM sqlite_schema")? == 0;
     match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
         (APPLICATION, VERSION) => Ok(true),
@@ -167,10 +165,8 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 /// Anyone who could read the file could lock it.
 fn create_private(path: &Path) -> io::Result<()> {
     path.parent().map(fs::create_dir_all).transpose()?;
-    match File::options().write(true).create_new(true).mode(0o600).open(path) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(()),
-    }
+    let created = File::options().write(true).create_new(true).mode(0o600).open(path);
+    crate::host::unless(io::ErrorKind::AlreadyExists, created)
 }
 
 /// Returns its new name. Its log goes with it, since it may have the newest rows.
@@ -191,68 +187,34 @@ fn prune(connection: &Connection, count: usize) -> rusqlite::Result<usize> {
         "DELETE FROM builds WHERE id IN (
            SELECT id FROM builds
            ORDER BY package != '' AND row_number() OVER (
-             PARTITION BY package, source, iif(source = ?1, user, 0) ORDER BY id DESC) <= ?2, id
+             PARTITION BY package, source, iif(source = ?1, user, 0), outcome = 'succeeded'
+             ORDER BY id DESC) <= ?2, id
            LIMIT ?3)",
-        params![CLIENT, SAMPLES_USED, count],
+        params![Source::Client.name(), SAMPLES_USED, count],
     )
 }
 
-fn insert(connection: &Connection, entry: &Entry) -> rusqlite::Result<()> {
-    let sample = &entry.sample;
-    let mut statement = connection
-        .prepare_cached(&format!("INSERT INTO builds VALUES (NULL{})", ", ?".repeat(21)))?;
-    let values = params![
-        entry.name,
-        entry.package,
-        entry.source,
-        entry.user,
-        entry.ended_ms,
-        entry.wait_ms,
-        entry.granted_bytes,
-        entry.was_declared,
-        entry.offered_bytes,
-        entry.offered_cores,
-        sample.peak_bytes,
-        sample.tmpfs_bytes,
-        sample.largest_process_bytes,
-        sample.large_processes,
-        sample.was_thinned,
-        sample.cores,
-        sample.cpu_ms,
-        sample.duration_ms,
-        sample.frozen_ms,
-        sample.outcome.name(),
-        serde_json::to_string(&entry.profile).unwrap_or_default(),
-    ];
-    statement.execute(values).map(drop)
-}
+/// Defines `insert` and `read` from one list of the columns, which are named as the stored fields.
+macro_rules! columns {
+    (Entry { $($own:ident),+ } Sample { $($used:ident),+ }) => {
+        fn insert(connection: &Connection, entry: &Entry) -> rusqlite::Result<()> {
+            let entry = format::Entry::of(entry.clone());
+            let profile = serde_json::to_string(&entry.profile).unwrap_or_default();
+            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile];
+            let statement = format!("INSERT INTO builds VALUES (NULL{})", ", ?".repeat(values.len()));
+            connection.prepare_cached(&statement)?.execute(values).map(drop)
+        }
 
-fn read(row: &Row<'_>) -> rusqlite::Result<Entry> {
-    let text = |column: &str| row.get::<_, String>(column);
-    Ok(Entry {
-        id: row.get("id")?,
-        name: label(&text("name")?),
-        package: label(&text("package")?),
-        source: label(&text("source")?),
-        user: row.get("user")?,
-        ended_ms: row.get("ended_ms")?,
-        wait_ms: row.get("wait_ms")?,
-        granted_bytes: row.get("granted_bytes")?,
-        was_declared: row.get("was_declared")?,
-        offered_bytes: row.get("offered_bytes")?,
-        offered_cores: row.get("offered_cores")?,
-        sample: Sample {
-            peak_bytes: row.get("peak_bytes")?,
-            tmpfs_bytes: row.get("tmpfs_bytes")?,
-            largest_process_bytes: row.get("largest_process_bytes")?,
-            large_processes: row.get("large_processes")?,
-            was_thinned: row.get("was_thinned")?,
-            cores: row.get("cores")?,
-            cpu_ms: row.get("cpu_ms")?,
-            duration_ms: row.get("duration_ms")?,
-            frozen_ms: row.get("frozen_ms")?,
-            outcome: Outcome::named(&text("outcome")?),
-        },
-        profile: serde_json::from_str(&text("profile")?).unwrap_or_default(),
-    })
+        fn read(row: &Row<'_>) -> rusqlite::Result<Entry> {
+            let sample = format::Sample { $($used: row.get(stringify!($used))?),+ };
+            let profile = serde_json::from_str(&row.get::<_, String>("profile")?).unwrap_or_default();
+            let it = format::Entry { id: row.get("id")?, sample, profile, $($own: row.get(stringify!($own))?),+ };
+            let [name, package, source] = [&it.name, &it.package, &it.source].map(|text| label(text));
+            Ok(format::Entry { name, package, source, ..it }.live())
+        }
+    };
+}
+columns! {
+    Entry { name, package, source, user, ended_ms, wait_ms, granted_bytes, was_declared, offered_bytes, offered_cores }
+    Sample { peak_bytes, tmpfs_bytes, largest_process_bytes, large_processes, was_thinned, cores, cpu_ms, duration_ms, frozen_ms, outcome }
 }

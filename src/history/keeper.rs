@@ -1,50 +1,57 @@
 //! The thread that has the file. What it cannot store now, it tries again later.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use governor::history::{Entry, Recent};
+use governor::{Input, Topic};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
+use super::BACKLOG;
 use super::database::{Database, Trouble, set_aside};
-use super::recent::Recent;
-use super::{BACKLOG, Entry, Page, Shared, lock};
 
 const RETRY: Duration = Duration::from_secs(5);
 
 pub(super) enum Order {
     Add(Box<Entry>),
-    Page { before: u64, count: u32, reply: oneshot::Sender<Result<Page, String>> },
+    Page { before: u64, count: u32, reply: oneshot::Sender<Result<Vec<Entry>, String>> },
     Settle(Sender<()>),
 }
 
 pub(super) struct Keeper {
     path: Option<PathBuf>,
-    shared: Arc<Shared>,
+    report: Box<dyn Fn(Input) + Send>,
+    /// Why nothing is being stored.
+    problem: Option<String>,
     database: Option<Database>,
     has_loaded: bool,
     unsaved: Vec<Entry>,
 }
 
 impl Keeper {
-    pub fn new(path: Option<PathBuf>, shared: Arc<Shared>) -> Self {
-        Self { path, shared, database: None, has_loaded: false, unsaved: Vec::new() }
+    pub fn new(path: Option<PathBuf>, report: Box<dyn Fn(Input) + Send>) -> Self {
+        // Nothing of another store counts any more.
+        report(Input::HistoryLoaded(Recent::default()));
+        report(Input::Problems(Topic::History, Vec::new()));
+        Self { path, report, problem: None, database: None, has_loaded: false, unsaved: Vec::new() }
     }
 
     pub fn serve(mut self, orders: Receiver<Order>) {
         loop {
-            let patience = if lock(&self.shared.problem).is_some() { RETRY } else { Duration::MAX };
+            let patience = if self.problem.is_some() { RETRY } else { Duration::MAX };
             let first = match orders.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
-            let mut questions: Vec<Order> = Vec::new();
+            let (mut pages, mut settled) = (Vec::new(), Vec::new());
             for order in first.into_iter().chain(orders.try_iter().take(BACKLOG)) {
                 match order {
                     Order::Add(entry) => self.unsaved.push(*entry),
-                    question => questions.push(question),
+                    Order::Page { before, count, reply } => pages.push((before, count, reply)),
+                    // Dropping it, at the end of this round, is the answer.
+                    Order::Settle(done) => settled.push(done),
                 }
             }
             self.unsaved.drain(..self.unsaved.len().saturating_sub(BACKLOG));
@@ -52,24 +59,16 @@ impl Keeper {
             if self.path.is_some() || !self.unsaved.is_empty() {
                 self.save();
             }
-            questions.into_iter().for_each(|question| self.answer(question));
+            for (before, count, reply) in pages {
+                let _ = reply.send(self.page(before, count));
+            }
         }
     }
 
-    fn answer(&self, question: Order) {
-        match question {
-            Order::Page { before, count, reply } => {
-                let reader = self.reader();
-                let entries = match self.database.as_ref().or(reader.as_ref()) {
-                    Some(database) => {
-                        database.page(before, count).map_err(|trouble| self.describe(&trouble))
-                    }
-                    None => lock(&self.shared.problem).clone().map_or(Ok(Vec::new()), Err),
-                };
-                let _ = reply.send(entries.map(Page::of));
-            }
-            Order::Settle(done) => drop(done),
-            Order::Add(_) => {}
+    fn page(&self, before: u64, count: u32) -> Result<Vec<Entry>, String> {
+        match self.database.as_ref().or(self.reader().as_ref()) {
+            Some(database) => database.page(before, count).map_err(|it| self.describe(&it)),
+            None => self.problem.clone().map_or(Ok(Vec::new()), Err),
         }
     }
 
@@ -79,20 +78,21 @@ impl Keeper {
             self.has_loaded = self.reader().is_some_and(|reader| self.load(&reader).is_ok());
         }
         let problem = outcome.err().map(|trouble| self.describe(&trouble));
-        match (std::mem::replace(&mut *lock(&self.shared.problem), problem.clone()), problem) {
+        match (std::mem::replace(&mut self.problem, problem.clone()), &problem) {
+            (before, now) if before == *now => return,
             (None, Some(problem)) => warn!("{problem}"),
             (Some(_), None) => info!("history is stored again"),
             _ => {}
         }
+        (self.report)(Input::Problems(Topic::History, Vec::from_iter(problem)));
     }
 
     fn try_to_save(&mut self) -> Result<(), Trouble> {
         if self.database.is_none() {
             self.database = Some(Database::open(self.path.as_deref())?);
         }
-        if let Some(database) =
-            self.database.as_ref().filter(|_| !self.has_loaded && self.path.is_some())
-        {
+        let must_load = !self.has_loaded && self.path.is_some();
+        if let Some(database) = self.database.as_ref().filter(|_| must_load) {
             self.load(database)?;
             self.has_loaded = true;
         }
@@ -105,7 +105,7 @@ impl Keeper {
         let mut recent = Recent::default();
         database.for_each(|entry| recent.add(&entry))?;
         self.unsaved.iter().for_each(|entry| recent.add(entry));
-        *lock(&self.shared.recent) = recent;
+        (self.report)(Input::HistoryLoaded(recent));
         Ok(())
     }
 
@@ -123,7 +123,7 @@ impl Keeper {
     }
 
     fn describe(&self, trouble: &Trouble) -> String {
-        let place = self.path.as_deref().map_or("memory".into(), |path| path.to_string_lossy());
-        format!("history is not being stored in {place}: {trouble}")
+        let path = self.path.as_deref().map_or("memory".into(), |path| path.to_string_lossy());
+        format!("history is not being stored in {path}: {trouble}")
     }
 }

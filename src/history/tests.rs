@@ -1,11 +1,31 @@
 use std::fs;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
-use governor::scheduler::Outcome;
+use governor::history::{Key, MAX_ENTRIES, Outcome, Recent, Sample};
 use rusqlite::Connection;
 
 use super::database::Database;
 use super::*;
+use crate::format::Stores;
+use crate::format::history::Page;
+
+/// With what the governor would have been told.
+struct Opened {
+    history: History,
+    told: Arc<Mutex<(Recent, Option<String>)>>,
+}
+
+impl Opened {
+    fn record(&self, entry: Entry) {
+        self.told.lock().unwrap().0.add(&entry);
+        self.history.record(entry);
+    }
+
+    fn problem(&self) -> Option<String> {
+        self.told.lock().unwrap().1.clone()
+    }
+}
 
 fn entry(package: &str, peak_bytes: u64) -> Entry {
     Entry {
@@ -13,7 +33,7 @@ fn entry(package: &str, peak_bytes: u64) -> Entry {
         package: package.into(),
         source: "nix".into(),
         ended_ms: peak_bytes,
-        sample: Sample { peak_bytes, ..Sample::default() },
+        sample: Sample { peak_bytes, outcome: Outcome::Succeeded, ..Sample::default() },
         ..Entry::default()
     }
 }
@@ -24,18 +44,26 @@ fn place() -> (tempfile::TempDir, PathBuf) {
     (directory, path)
 }
 
-fn open(path: &Path) -> History {
-    let history = History::open(Some(path.to_owned()));
-    let _ = stored(&history);
-    history
+fn open(path: &Path) -> Opened {
+    let told: Arc<Mutex<(Recent, Option<String>)>> = Arc::default();
+    let heard = told.clone();
+    let report = move |input| match input {
+        Input::HistoryLoaded(recent) => heard.lock().unwrap().0 = recent,
+        Input::Problems(_, mut problems) => heard.lock().unwrap().1 = problems.pop(),
+        other => panic!("{other:?}"),
+    };
+    let opened = Opened { history: History::open(Some(path.to_owned()), report).unwrap(), told };
+    let _ = stored(&opened);
+    opened
 }
 
-fn stored(history: &History) -> Result<Vec<Entry>, String> {
-    Ok(history.page(u64::MAX, MAX_PAGE).blocking_recv().unwrap()?.builds)
+fn stored(opened: &Opened) -> Result<Vec<Entry>, String> {
+    opened.history.page(u64::MAX, MAX_PAGE).blocking_recv().unwrap()
 }
 
-fn peaks(history: &History, package: &str) -> Vec<u64> {
-    history.samples(&Key::new("nix", 7, package)).iter().map(|sample| sample.peak_bytes).collect()
+fn peaks(opened: &Opened, package: &str) -> Vec<u64> {
+    let (recent, _) = &*opened.told.lock().unwrap();
+    recent.samples(&Key::new("nix", 7, package)).iter().map(|sample| sample.peak_bytes).collect()
 }
 
 #[test]
@@ -64,12 +92,15 @@ fn format_1_opens_whole() {
         .unwrap()
         .execute_batch(include_str!("../../tests/data/history-1/history.sql"))
         .unwrap();
-    let expected: Page =
-        serde_json::from_str(include_str!("../../tests/data/history-1/page.json")).unwrap();
+    let json = include_str!("../../tests/data/history-1/page.json");
+    let expected = serde_json::from_str::<Page>(json).unwrap().builds.live();
     let history = open(&path);
-    assert_eq!(stored(&history).unwrap(), expected.builds);
-    history.record(expected.builds[0].clone());
-    assert_eq!(stored(&history).unwrap()[0], Entry { id: 42, ..expected.builds[0].clone() });
+    assert_eq!(stored(&history).unwrap(), expected);
+    assert!(expected[0].sample.took_turns && expected[0].sample.ran_out_of_memory());
+    let written = serde_json::to_value(Page::of(expected.clone())).unwrap();
+    assert_eq!(written, serde_json::from_str::<serde_json::Value>(json).unwrap());
+    history.record(expected[0].clone());
+    assert_eq!(stored(&history).unwrap()[0], Entry { id: 42, ..expected[0].clone() });
 }
 
 #[test]

@@ -24,8 +24,9 @@ impl AlarmClock {
         Ok(Self { timer: super::register(timer, Interest::READABLE)?, set_for: None })
     }
 
-    /// `moment` is on the clock of `host::now`.
-    pub async fn sleep_until(&mut self, moment: Duration) -> io::Result<()> {
+    /// `moment` is on the clock of `host::now`. With none, it sleeps for ever.
+    pub async fn sleep_until(&mut self, moment: Option<Duration>) -> io::Result<()> {
+        let Some(moment) = moment else { return std::future::pending().await };
         if self.set_for.replace(moment) != Some(moment) {
             let it_value = Timespec::try_from(moment).map_err(io::Error::other)?;
             let once = Itimerspec { it_interval: Timespec::default(), it_value };

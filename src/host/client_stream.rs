@@ -40,10 +40,7 @@ pub struct ClientStream {
 }
 
 /// Keeps a thread that has a descriptor table of its own. The thread ends when this is dropped.
-#[derive(Debug)]
-struct Keeper {
-    _release: mpsc::Sender<()>,
-}
+type Keeper = mpsc::Sender<()>;
 
 /// What one `recvmsg` gave.
 #[derive(Default)]
@@ -241,5 +238,5 @@ fn keep_on_own_thread<T: Send + 'static>(
         let _ = released.recv();
         counted(&CLOSING_THREADS, || drop(files));
     })?;
-    Ok((outcome.recv().map_err(io::Error::other)??, Keeper { _release: release }))
+    Ok((outcome.recv().map_err(io::Error::other)??, release))
 }

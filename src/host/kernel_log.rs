@@ -19,12 +19,9 @@ pub struct KernelLog {
 
 impl KernelLog {
     pub fn open() -> Self {
-        let device =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok();
-        Self {
-            device: device.filter(|mut file| file.seek(SeekFrom::End(0)).is_ok()),
-            kills: VecDeque::new(),
-        }
+        let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg");
+        let device = opened.ok().filter(|mut file| file.seek(SeekFrom::End(0)).is_ok());
+        Self { device, kills: VecDeque::new() }
     }
 
     /// The first program killed in `cgroup`. The kernel limits its reports, so some go unnamed.

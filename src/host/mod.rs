@@ -9,6 +9,7 @@ mod mounts;
 mod path_watch;
 mod process;
 mod signals;
+mod users;
 mod vitals;
 
 use std::fs::{self, File};
@@ -20,7 +21,7 @@ use std::string::FromUtf8Error;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use procfs::{Current, LoadAverage, Meminfo};
+use procfs::{Current, Meminfo};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -32,9 +33,10 @@ pub use headroom::{Headroom, busy_time, disk_space};
 pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;
-pub use process::{Process, ProcessIdentity, is_busy, private_memory, stat_of};
+pub use process::{Process, exit_status, is_busy, private_memory, stat_of};
 pub use signals::{is_signalled, stop_signal};
-pub use vitals::Vitals;
+pub use users::{Credentials, groups_of, uids_of};
+pub use vitals::read_vitals;
 
 const USUAL_PID_MAX: u64 = 32_768;
 
@@ -53,26 +55,12 @@ pub fn unix_milliseconds() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64)
 }
 
+pub fn clocks() -> governor::Now {
+    governor::Now { awake: now(), uptime: uptime(), unix_ms: unix_milliseconds() }
+}
+
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
-}
-
-/// Of those users that exist.
-pub fn uids_of<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<u32> {
-    names
-        .into_iter()
-        .filter_map(|name| nix::unistd::User::from_name(name).ok().flatten())
-        .map(|user| user.uid.as_raw())
-        .collect()
-}
-
-/// By the user database. None for a user that it does not have.
-pub fn groups_of(uid: u32) -> Vec<u32> {
-    let look_up = || {
-        let user = nix::unistd::User::from_uid(uid.into()).ok()??;
-        nix::unistd::getgrouplist(&std::ffi::CString::new(user.name).ok()?, user.gid).ok()
-    };
-    look_up().into_iter().flatten().map(|group| group.as_raw()).collect()
 }
 
 pub fn runs_systemd() -> bool {
@@ -85,10 +73,8 @@ pub fn memory_bytes() -> io::Result<u64> {
 
 /// The most processes and threads that there can be.
 pub fn task_limit() -> u64 {
-    let setting = |name: &str| {
-        fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok()
-    };
-    ["pid_max", "threads-max"].into_iter().filter_map(setting).min().unwrap_or(USUAL_PID_MAX)
+    let settings = ["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"];
+    settings.into_iter().flat_map(read_numbers).min().map_or(USUAL_PID_MAX, u64::from)
 }
 
 /// The cores that this process may run on.
@@ -105,15 +91,6 @@ pub fn forbids_tracing() -> bool {
 pub fn firewall_knows_cgroups() -> bool {
     let users = |module: &str| fs::read_to_string(format!("/sys/module/{module}/refcnt"));
     ["nft_socket", "xt_cgroup"].into_iter().any(|it| users(it).is_ok_and(|count| count != "0\n"))
-}
-
-/// The one-minute load over the cores, at most 1, in hundredths so that noise signals no change.
-pub fn load(cores: usize) -> f64 {
-    normalise_load(LoadAverage::current().map_or(0.0, |average| f64::from(average.one)), cores)
-}
-
-pub fn normalise_load(load: f64, cores: usize) -> f64 {
-    ((load / cores.max(1) as f64).min(1.0) * 100.0).round() / 100.0
 }
 
 /// A thread that has panicked is no reason for the others to.
@@ -163,6 +140,30 @@ pub fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
 pub fn read_text(path: impl AsRef<Path>) -> io::Result<String> {
     let lossy = |bad: FromUtf8Error| String::from_utf8_lossy(bad.as_bytes()).into_owned();
     Ok(String::from_utf8(read_bytes(path)?).unwrap_or_else(lossy))
+}
+
+/// A list such as the kernel's lists of pids. It is empty if the file cannot be read.
+pub fn read_numbers(path: impl AsRef<Path>) -> Vec<u32> {
+    numbers_in(&read_bytes(path).unwrap_or_default())
+}
+
+pub fn numbers_in(text: &[u8]) -> Vec<u32> {
+    String::from_utf8_lossy(text).split_whitespace().flat_map(str::parse).collect()
+}
+
+/// There are none in a directory that cannot be read.
+pub fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The processes, threads or descriptors that a directory of /proc lists.
+pub fn numbered_entries(directory: impl AsRef<Path>) -> impl Iterator<Item = u32> {
+    entries(directory).filter_map(|entry| entry.file_name()?.to_str()?.parse().ok())
+}
+
+/// Takes an error of this kind for success.
+pub fn unless<T>(harmless: io::ErrorKind, outcome: io::Result<T>) -> io::Result<()> {
+    outcome.map(drop).or_else(|error| if error.kind() == harmless { Ok(()) } else { Err(error) })
 }
 
 /// Leads to the very file that is open, whatever has become of its name.

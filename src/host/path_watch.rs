@@ -45,19 +45,15 @@ impl PathWatch {
 
     /// Watches every directory on the way to each path, and to where its links lead.
     fn arm(&mut self) {
-        let mask = WatchMask::CLOSE_WRITE
-            | WatchMask::CREATE
-            | WatchMask::DELETE
-            | WatchMask::MOVE
-            | WatchMask::ONLYDIR;
-        let resolved: Vec<PathBuf> =
-            self.paths.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let changes =
+            WatchMask::CLOSE_WRITE | WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE;
+        let mask = changes | WatchMask::ONLYDIR;
+        let resolved: Vec<PathBuf> = self.paths.iter().flat_map(|it| it.canonicalize()).collect();
         self.entries.clear();
         for path in self.paths.iter().chain(&resolved) {
-            let on_the_way = path
-                .ancestors()
-                .filter_map(|step| Some((step.parent()?, step.file_name().map(PathBuf::from))));
+            let on_the_way = path.ancestors().filter_map(|it| Some((it.parent()?, it.file_name())));
             for (directory, name) in on_the_way.chain([(path.as_path(), None)]) {
+                let name = name.map(PathBuf::from);
                 if let Ok(watch) = self.events.watches().add(directory, mask) {
                     self.entries.entry(watch).or_default().push((directory.to_owned(), name));
                 }
@@ -71,17 +67,10 @@ impl PathWatch {
             return Ok(event.mask.contains(EventMask::Q_OVERFLOW));
         };
         let mut watched = self.entries.get(&event.wd).into_iter().flatten();
-        let Some((directory, _)) =
-            watched.find(|(_, wanted)| wanted.as_deref().is_none_or(|wanted| wanted == name))
-        else {
-            return Ok(false);
-        };
+        let found = watched.find(|(_, wanted)| wanted.as_deref().is_none_or(|it| it == name));
+        let Some((directory, _)) = found else { return Ok(false) };
         // A new file is still empty, and only a file's close follows a write that matters.
         let is_file = directory.join(name).symlink_metadata().is_ok_and(|entry| entry.is_file());
-        Ok(if is_file {
-            !event.mask.contains(EventMask::CREATE)
-        } else {
-            !event.mask.contains(EventMask::CLOSE_WRITE)
-        })
+        Ok(!event.mask.contains(if is_file { EventMask::CREATE } else { EventMask::CLOSE_WRITE }))
     }
 }

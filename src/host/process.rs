@@ -1,30 +1,22 @@
 //! A process, known by a pidfd so that a reused pid cannot be mistaken for it.
 
-use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 
+use governor::ProcessIdentity;
 use procfs::FromRead;
 use procfs::process::{Stat, StatM};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
 #[derive(Debug)]
 pub struct Process {
     pid: Pid,
     pidfd: OwnedFd,
-}
-
-/// Enough to find the same process again after a restart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ProcessIdentity {
-    pub pid: u32,
-    pub start_ticks: u64,
 }
 
 /// The little that we need of /proc/PID/status, which is read several times for each build.
@@ -57,9 +49,9 @@ impl Process {
 
     /// Opens a pidfd of its own, since the sender could change the flags of `theirs`.
     pub fn from_pidfd(theirs: BorrowedFd<'_>) -> io::Result<Self> {
+        let path = format!("/proc/self/fdinfo/{}", theirs.as_raw_fd());
         let pid_of_theirs = || -> Option<u32> {
-            let info =
-                super::read_text(format!("/proc/self/fdinfo/{}", theirs.as_raw_fd())).ok()?;
+            let info = super::read_text(&path).ok()?;
             info.lines().find_map(|line| line.strip_prefix("Pid:"))?.trim().parse().ok()
         };
         let not_a_process = || io::Error::other("it is not the pidfd of a live process");
@@ -69,8 +61,7 @@ impl Process {
 
     /// Every process that we can see.
     pub fn all() -> impl Iterator<Item = Self> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        entries.filter_map(|entry| Self::open(entry.file_name().to_str()?.parse().ok()?).ok())
+        super::numbered_entries("/proc").flat_map(Self::open)
     }
 
     pub fn find(identity: ProcessIdentity) -> Option<Self> {
@@ -108,16 +99,11 @@ impl Process {
     }
 
     pub fn threads(&self) -> Vec<u32> {
-        let entries = fs::read_dir(self.proc_path("task")).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+        super::numbered_entries(self.proc_path("task")).collect()
     }
 
     pub fn children_of_thread(&self, thread: u32) -> Vec<u32> {
-        let list = self.read(&format!("task/{thread}/children")).unwrap_or_default();
-        String::from_utf8_lossy(&list)
-            .split_whitespace()
-            .filter_map(|pid| pid.parse().ok())
-            .collect()
+        super::numbers_in(&self.read(&format!("task/{thread}/children")).unwrap_or_default())
     }
 
     pub fn parent(&self) -> io::Result<Process> {
@@ -164,13 +150,11 @@ impl Process {
     }
 }
 
-impl ProcessIdentity {
-    /// How it ended, for as long as its parent has not collected that.
-    pub fn exit_status(self) -> Option<ExitStatus> {
-        let stat = stat_of(self.pid)
-            .filter(|stat| stat.starttime == self.start_ticks && stat.state == 'Z');
-        stat?.exit_code.map(ExitStatus::from_raw)
-    }
+/// How a process ended, for as long as its parent has not collected that.
+pub fn exit_status(process: ProcessIdentity) -> Option<ExitStatus> {
+    let stat = stat_of(process.pid)
+        .filter(|stat| stat.starttime == process.start_ticks && stat.state == 'Z');
+    stat?.exit_code.map(ExitStatus::from_raw)
 }
 
 /// What the process's end would free.
@@ -181,9 +165,8 @@ pub fn private_memory(pid: u32) -> Option<u64> {
 
 /// Whether one of its threads is at work, and not waiting for another process.
 pub fn is_busy(pid: u32) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let mut states = threads
-        .filter_map(|thread| stat_of(format!("{pid}/task/{}", thread.file_name().to_str()?)));
+    let threads = super::numbered_entries(format!("/proc/{pid}/task"));
+    let mut states = threads.filter_map(|thread| stat_of(format!("{pid}/task/{thread}")));
     states.any(|stat| matches!(stat.state, 'R' | 'D'))
 }
 
@@ -220,7 +203,7 @@ mod tests {
     fn only_a_pidfd_names_a_process() {
         let own = Process::open(std::process::id()).unwrap();
         assert_eq!(Process::from_pidfd(own.as_fd()).unwrap().pid(), own.pid());
-        assert!(Process::from_pidfd(fs::File::open("/dev/null").unwrap().as_fd()).is_err());
+        assert!(Process::from_pidfd(std::fs::File::open("/dev/null").unwrap().as_fd()).is_err());
     }
 
     #[test]

@@ -1,18 +1,10 @@
 //! Signals that should end a wait: our own, and those of a thread that waits in a system call.
 
+use libc::{SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Unless they have a handler, these stop a process or do nothing, and its call goes on afterwards.
-const HARMLESS: [i32; 8] = [
-    libc::SIGCHLD,
-    libc::SIGCONT,
-    libc::SIGSTOP,
-    libc::SIGTSTP,
-    libc::SIGTTIN,
-    libc::SIGTTOU,
-    libc::SIGURG,
-    libc::SIGWINCH,
-];
+const HARMLESS: [i32; 8] = [SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH];
 
 /// Catches SIGTERM and SIGINT from now on, and completes at the first.
 pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {

@@ -26,45 +26,29 @@ pub(super) fn most_tokens_held(fifo: FifoIdentity, members: Option<Vec<u32>>, fi
     if members.as_ref().is_some_and(|members| members.len() > MOST_MEMBERS) {
         return u64::MAX;
     }
-    let all = || {
-        fs::read_dir("/proc")
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-            .collect()
-    };
     let is_confined = members.is_some();
+    // A job that has ended holds its token until it is reaped, and a cgroup does not list it.
+    let children_of = |pid: &u32| host::read_numbers(format!("/proc/{pid}/task/{pid}/children"));
+    let pids: BTreeSet<u32> = match &members {
+        Some(listed) => listed.iter().flat_map(children_of).chain(listed.clone()).collect(),
+        None => host::numbered_entries("/proc").collect(),
+    };
     let read = |pid: u32| {
         let stat = host::stat_of(pid)?;
-        Some((
-            pid,
-            Member { parent: stat.ppid.unsigned_abs(), threads: stat.num_threads.unsigned_abs() },
-        ))
+        let (parent, threads) = (stat.ppid.unsigned_abs(), stat.num_threads.unsigned_abs());
+        Some((pid, Member { parent, threads }))
     };
-    // A job that has ended holds its token until it is reaped, and a cgroup does not list it.
-    let with_children = |pid: u32| {
-        let children =
-            host::read_text(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-        children
-            .split_whitespace()
-            .filter_map(|child| child.parse().ok())
-            .chain([pid])
-            .collect::<Vec<u32>>()
-    };
-    let pids: BTreeSet<u32> =
-        members.map_or_else(all, |listed| listed.into_iter().flat_map(with_children).collect());
     let members: BTreeMap<u32, Member> = pids.into_iter().filter_map(read).collect();
-    let is_top = |pid: &u32, member: &Member| {
-        if is_confined { !members.contains_key(&member.parent) } else { *pid == first }
+    let is_top = |pid: u32, member: &Member| {
+        if is_confined { !members.contains_key(&member.parent) } else { pid == first }
     };
-    let tops: Vec<u32> =
-        members.iter().filter(|(pid, member)| is_top(pid, member)).map(|(pid, _)| *pid).collect();
+    let tops = members.iter().filter(|(pid, it)| is_top(**pid, it)).map(|(pid, _)| *pid).collect();
     let looks: Cell<usize> = Cell::new(0);
+    let may_be_fifo = |link: fs::DirEntry| {
+        looks.replace(looks.get() + 1) > MOST_LOOKS || fifo.is_at(&link.path())
+    };
     let has_fifo = |pid: u32| match fs::read_dir(format!("/proc/{pid}/fd")) {
-        Ok(links) => links
-            .flatten()
-            .any(|link| looks.replace(looks.get() + 1) > MOST_LOOKS || fifo.is_at(&link.path())),
+        Ok(links) => links.flatten().any(may_be_fifo),
         Err(error) => error.kind() != std::io::ErrorKind::NotFound,
     };
     jobs_beneath_clients(&members, tops, has_fifo).saturating_sub(1)

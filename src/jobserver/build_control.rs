@@ -73,9 +73,8 @@ where
             continue;
         };
         strangers.retain(|stranger| !stranger.is_finished());
-        strangers
-            .drain(..strangers.len().saturating_sub(MAX_STRANGERS))
-            .for_each(|oldest| oldest.abort());
+        let too_many = strangers.len().saturating_sub(MAX_STRANGERS);
+        strangers.drain(..too_many).for_each(|oldest| oldest.abort());
         let (join, left) = (join.clone(), left.clone());
         strangers.push_back(tokio::spawn(async move {
             let token = timeout(PATIENCE, read_token(&mut stream)).await.ok()??;

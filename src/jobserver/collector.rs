@@ -6,7 +6,7 @@
 //! sleep unless something is owed. Without the privilege for that priority they win only by chance.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
@@ -37,12 +37,9 @@ impl Collector {
         *debtors = owing;
         drop(debtors);
         if self.wakers.is_empty() {
-            let start = |core: &u32| {
-                start_thread(*core, self.debtors.clone())
-                    .inspect_err(|error| warn!("cannot collect job tokens: {error}"))
-                    .ok()
-            };
-            self.wakers = cores.iter().filter_map(start).collect();
+            let warn = |error: &io::Error| warn!("cannot collect job tokens: {error}");
+            let start = |core: &u32| start_thread(*core, self.debtors.clone()).inspect_err(warn);
+            self.wakers = cores.iter().flat_map(start).collect();
         }
         for waker in &self.wakers {
             let _ = rustix::io::write(waker, &1u64.to_ne_bytes());
@@ -53,26 +50,24 @@ impl Collector {
 fn start_thread(core: u32, debtors: Debtors) -> io::Result<Arc<OwnedFd>> {
     let waker = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
     let woken = waker.clone();
-    std::thread::Builder::new().name("tokens".to_owned()).stack_size(STACK_BYTES).spawn(
-        move || {
-            run_first_on(core);
-            loop {
-                let known: Vec<Arc<Tokens>> =
-                    lock(&debtors).iter().filter_map(Weak::upgrade).collect();
-                let owing: Vec<&Arc<Tokens>> =
-                    known.iter().filter(|tokens| tokens.is_owed()).collect();
-                let mut watched: Vec<PollFd<'_>> =
-                    owing.iter().map(|tokens| PollFd::new(&tokens.fifo, PollFlags::IN)).collect();
-                watched.push(PollFd::new(&woken, PollFlags::IN));
-                if poll(&mut watched, None).is_err_and(|error| error != rustix::io::Errno::INTR) {
-                    return;
-                }
-                owing.iter().for_each(|tokens| tokens.settle());
-                let _ = rustix::io::read(&woken, &mut [0u8; 8]);
-            }
-        },
-    )?;
-    Ok(waker)
+    let thread = std::thread::Builder::new().name("tokens".to_owned()).stack_size(STACK_BYTES);
+    thread.spawn(move || collect_on(core, &debtors, &woken)).map(|_| waker)
+}
+
+fn collect_on(core: u32, debtors: &Debtors, woken: &OwnedFd) {
+    run_first_on(core);
+    loop {
+        let mut owing: Vec<Arc<Tokens>> = lock(debtors).iter().filter_map(Weak::upgrade).collect();
+        owing.retain(|tokens| tokens.is_owed());
+        let files = owing.iter().map(|tokens| tokens.fifo.as_fd()).chain([woken.as_fd()]);
+        let mut watched =
+            Vec::from_iter(files.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
+        if poll(&mut watched, None).is_err_and(|error| error != rustix::io::Errno::INTR) {
+            return;
+        }
+        owing.iter().for_each(|tokens| tokens.settle());
+        let _ = rustix::io::read(woken, &mut [0u8; 8]);
+    }
 }
 
 #[allow(unsafe_code)]
@@ -82,12 +77,8 @@ fn run_first_on(core: u32) {
     let _ = sched_setaffinity(None, &only);
     // SAFETY: the structure is plain integers, and the call only reads it.
     unsafe {
-        let mut lowest_real_time: libc::sched_param = std::mem::zeroed();
-        lowest_real_time.sched_priority = 1;
-        libc::pthread_setschedparam(
-            libc::pthread_self(),
-            libc::SCHED_FIFO,
-            &raw const lowest_real_time,
-        );
+        let mut lowest: libc::sched_param = std::mem::zeroed();
+        lowest.sched_priority = 1;
+        libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_FIFO, &raw const lowest);
     }
 }

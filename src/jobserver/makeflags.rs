@@ -25,10 +25,8 @@ const LEAST_DESCRIPTOR: i32 = 20;
 /// Returns the descriptors that `command` must inherit, which are to stay open until its `exec`.
 pub fn export_jobserver(command: &mut Command, fifo: &Path) -> io::Result<Vec<OwnedFd>> {
     let inheritable = || -> io::Result<OwnedFd> {
-        let descriptor = rustix::io::fcntl_dupfd_cloexec(
-            File::options().read(true).write(true).open(fifo)?,
-            LEAST_DESCRIPTOR,
-        )?;
+        let file = File::options().read(true).write(true).open(fifo)?;
+        let descriptor = rustix::io::fcntl_dupfd_cloexec(file, LEAST_DESCRIPTOR)?;
         rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::empty())?;
         Ok(descriptor)
     };
@@ -70,9 +68,8 @@ fn stated_jobs(flags: &str) -> Option<u64> {
 /// Keeps the user's other flags and variables.
 fn merge(existing: &str, options: &str) -> String {
     let padded = format!(" {existing} ");
-    let (flags, variables) = padded
-        .split_once(" -- ")
-        .map_or((existing, None), |(flags, variables)| (flags, Some(variables.trim())));
+    let parts = padded.split_once(" -- ");
+    let flags = parts.map_or(existing, |(flags, _)| flags);
     let mut after_bare_jobs = false;
     let is_kept = |word: &&str| {
         let is_count = std::mem::replace(&mut after_bare_jobs, ["-j", "--jobs"].contains(word))
@@ -80,10 +77,8 @@ fn merge(existing: &str, options: &str) -> String {
         !(is_count || word.starts_with("-j") || word.starts_with("--jobs"))
     };
     let kept = flags.split(' ').filter(|word| !word.is_empty()).filter(is_kept);
-    kept.chain([options])
-        .chain(variables.into_iter().flat_map(|variables| ["--", variables]))
-        .collect::<Vec<&str>>()
-        .join(" ")
+    let variables = parts.into_iter().flat_map(|(_, variables)| ["--", variables.trim()]);
+    governor::text::join(kept.chain([options]).chain(variables), " ")
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
+use super::{FifoIdentity, FifoRecord};
 use crate::host::{AtPath, lock};
 
 /// Every pipe has room for this many, so writing them never blocks.
@@ -15,6 +16,7 @@ const MAX_TOKENS: u64 = 4096;
 pub struct Tokens {
     /// Open both ways, so that it keeps its bytes while no client has it open.
     pub(super) fifo: File,
+    pub(super) identity: FifoIdentity,
     books: Mutex<Books>,
 }
 
@@ -30,22 +32,16 @@ struct Books {
 impl Tokens {
     /// `issued` is how many an earlier agent had handed out.
     pub fn open(path: &Path, issued: u64) -> io::Result<Self> {
-        let fifo = File::options()
-            .read(true)
-            .write(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path)
-            .at(path)?;
+        let mut options = File::options();
+        let fifo =
+            options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path).at(path)?;
         // The FIFO forgot its bytes if nobody had it open in between, so one audit is believed.
-        Ok(Self { fifo, books: Mutex::new(Books { issued, wanted: issued, suspected: issued }) })
+        let books = Mutex::new(Books { issued, wanted: issued, suspected: issued });
+        Ok(Self { identity: FifoIdentity::of(&fifo)?, fifo, books })
     }
 
-    pub fn fifo(&self) -> &File {
-        &self.fifo
-    }
-
-    pub fn issued(&self) -> u64 {
-        self.books().issued
+    pub(super) fn record(&self) -> FifoRecord {
+        FifoRecord { identity: self.identity, issued: self.books().issued }
     }
 
     pub fn in_use(&self) -> u64 {
@@ -139,7 +135,7 @@ mod tests {
             let path = directory.path().join("jobserver");
             mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR).unwrap();
             let tokens = Tokens::open(&path, 0).unwrap();
-            let (mut client, mut held, mut slots) = (tokens.fifo(), 0u64, 1);
+            let (mut client, mut held, mut slots) = (&tokens.fifo, 0u64, 1);
             for step in steps {
                 match step {
                     Step::Slots(count) => slots = count,

@@ -3,12 +3,11 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use governor::text::label;
-use rustix::fs::{Mode, OFlags};
 use serde::Deserialize;
 
 use super::properties;
@@ -36,10 +35,8 @@ impl Declaration {
     }
 
     fn from_environment(environment: &[u8], directory: &Path) -> Result<Self> {
-        let text = |name: &str| {
-            variable(environment, name)
-                .map(|(_, value)| String::from_utf8_lossy(value).into_owned())
-        };
+        let text =
+            |name: &str| Some(String::from_utf8_lossy(variable(environment, name)?.1).into_owned());
         let mut lists: Vec<String> = text(FEATURES).into_iter().collect();
         if let Some(path) = text("NIX_ATTRS_JSON_FILE") {
             #[derive(Deserialize)]
@@ -59,12 +56,8 @@ impl Declaration {
         if let Some(alist) = text("guix properties") {
             lists.extend(properties::needs(&alist)?);
         }
-        let daemon = if text("NIX_STORE").as_deref() == Some("/gnu/store") {
-            Daemon::Guix
-        } else {
-            Daemon::Nix
-        };
-        Ok(Self { daemon, lists })
+        let is_guix = text("NIX_STORE").as_deref() == Some("/gnu/store");
+        Ok(Self { daemon: if is_guix { Daemon::Guix } else { Daemon::Nix }, lists })
     }
 }
 
@@ -72,18 +65,12 @@ impl Declaration {
 fn open_in(directory: &Path, path: &str, max_bytes: u64) -> Result<impl Read + use<>> {
     let cannot = || format!("cannot read {} in its build directory", label(path));
     let name = Path::new(path).file_name().with_context(cannot)?;
-    let flags =
-        OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(
-        rustix::fs::open(directory.join(name), flags, Mode::empty()).with_context(cannot)?,
-    );
-    let found = file.metadata()?;
-    ensure!(
-        found.is_file() && found.len() <= max_bytes,
-        "{} is not a plain file of at most {} KiB",
-        label(path),
-        max_bytes >> 10
-    );
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
+    let opened = File::options().read(true).custom_flags(flags).open(directory.join(name));
+    let file = opened.with_context(cannot)?;
+    let (found, max_kib) = (file.metadata()?, max_bytes >> 10);
+    let is_plain = found.is_file() && found.len() <= max_bytes;
+    ensure!(is_plain, "{} is not a plain file of at most {max_kib} KiB", label(path));
     Ok(file.take(max_bytes))
 }
 
@@ -168,7 +155,8 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let directory = directory.path();
         std::os::unix::fs::symlink("/proc/version", directory.join("link")).unwrap();
-        rustix::fs::mkfifoat(rustix::fs::CWD, directory.join("fifo"), Mode::RUSR).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, directory.join("fifo"), rustix::fs::Mode::RUSR)
+            .unwrap();
         File::create(directory.join("huge")).unwrap().set_len(1 << 30).unwrap();
         for path in ["/proc/version", "..", "link", "fifo", "huge"] {
             assert!(

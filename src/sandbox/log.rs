@@ -3,18 +3,17 @@
 //! The daemon takes a build for finished when its log closes. So while we hold the log open there
 //! is time to explain a kill, and we must let go as soon as the build has ended.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 
-use crate::host::Process;
+use crate::host::{self, Process};
 
 const QUEUED_LINES: usize = 16;
 /// A daemon that has stopped reading loses our lines, and never holds up the agent.
@@ -27,10 +26,10 @@ pub struct Log {
     pub identity: LogIdentity,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LogIdentity {
-    device: u64,
-    inode: u64,
+    pub device: u64,
+    pub inode: u64,
 }
 
 impl Log {
@@ -41,8 +40,8 @@ impl Log {
 
     /// A running builder may have redirected its output, and we must not write into its files.
     pub fn find(process: &Process, identity: LogIdentity) -> Option<Self> {
-        let mut links = fs::read_dir(process.proc_path("fd")).ok()?.flatten();
-        links.find_map(|link| Self::open_link(process, &link.path(), Some(identity)).ok())
+        let mut links = host::entries(process.proc_path("fd"));
+        links.find_map(|link| Self::open_link(process, &link, Some(identity)).ok())
     }
 
     pub fn say(&self, line: &str) {
@@ -50,46 +49,30 @@ impl Log {
     }
 
     /// Opens it anew, since making a copy of the descriptor non-blocking would affect the builder.
-    fn open_link(
-        process: &Process,
-        link: &Path,
-        expected: Option<LogIdentity>,
-    ) -> io::Result<Self> {
+    fn open_link(process: &Process, link: &Path, wanted: Option<LogIdentity>) -> io::Result<Self> {
         let handle = File::options().read(true).custom_flags(libc::O_PATH).open(link)?;
         process.ensure_alive()?;
         let found = handle.metadata()?;
         let identity = LogIdentity { device: found.dev(), inode: found.ino() };
         let is_terminal = found.file_type().is_char_device()
             && PSEUDO_TERMINAL_MAJORS.contains(&rustix::fs::major(found.rdev()));
-        if !(is_terminal || found.file_type().is_fifo())
-            || expected.is_some_and(|expected| expected != identity)
-        {
+        let is_stream = is_terminal || found.file_type().is_fifo();
+        if !is_stream || wanted.is_some_and(|wanted| wanted != identity) {
             return Err(io::Error::other("it is not the daemon's pipe or pseudo-terminal"));
         }
-        let file = File::options()
-            .write(true)
-            .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-            .open(crate::host::path_of(&handle))?;
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        let file = File::options().write(true).custom_flags(flags).open(host::path_of(&handle))?;
         let (lines, queued) = mpsc::channel(QUEUED_LINES);
-        tokio::spawn(write_lines(crate::host::register(file, Interest::WRITABLE)?, queued));
+        tokio::spawn(write_lines(pipe::Sender::from_file_unchecked(file)?, queued));
         Ok(Self { lines, identity })
     }
 }
 
-async fn write_lines(file: AsyncFd<File>, mut queued: mpsc::Receiver<String>) {
+async fn write_lines(mut log: pipe::Sender, mut queued: mpsc::Receiver<String>) {
     while let Some(line) = queued.recv().await {
-        let write = async {
-            let mut rest = line.as_bytes();
-            while !rest.is_empty() {
-                let written =
-                    file.async_io(Interest::WRITABLE, |mut file| file.write(rest)).await?;
-                rest = &rest[written..];
-            }
-            io::Result::Ok(())
-        };
-        if !matches!(tokio::time::timeout(WRITE_PATIENCE, write).await, Ok(Ok(())))
-            && queued.is_closed()
-        {
+        let write = log.write_all(line.as_bytes());
+        let is_written = matches!(tokio::time::timeout(WRITE_PATIENCE, write).await, Ok(Ok(())));
+        if !is_written && queued.is_closed() {
             return;
         }
     }

@@ -5,10 +5,9 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{
     AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid, chownat, fstat, mkdirat, mknodat, openat,
@@ -20,7 +19,11 @@ use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_sp
 
 use crate::host::{AtPath, Process, replace_mounts, stacked_mounts};
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+const CLONE_TREE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
+    .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
+    .union(OpenTreeFlags::AT_RECURSIVE);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Bind {
     /// In our namespace.
     pub source: PathBuf,
@@ -38,10 +41,8 @@ pub fn change_mounts(
     let trees: Vec<io::Result<OwnedFd>> =
         add.iter().map(|bind| detached_copy(bind).at(&bind.source)).collect();
     within(process, |root| {
-        for target in remove {
-            // It is gone already if the build has removed it.
-            let _ = take_away(root, target);
-        }
+        // One is gone already if the build has removed it.
+        remove.iter().for_each(|target| drop(take_away(root, target)));
         let attach = |(bind, tree): (&&Bind, io::Result<OwnedFd>)| {
             attach(root, &tree?, &bind.target).at(&bind.target)
         };
@@ -77,13 +78,10 @@ fn within<T: Send>(
 /// One process from each mount namespace that has a file system of this type at `mount_point`.
 pub fn processes_with_mount(file_system: &str, mount_point: &Path) -> Vec<Process> {
     let mut seen: BTreeSet<PathBuf> = BTreeSet::new();
-    let is_first_in_namespace = |process: &Process| {
-        fs::read_link(process.proc_path("ns/mnt")).is_ok_and(|namespace| seen.insert(namespace))
-    };
-    Process::all()
-        .filter(is_first_in_namespace)
-        .filter(|process| has_mount(process, file_system, mount_point))
-        .collect()
+    let is_first_in_namespace =
+        |it: &Process| it.proc_path("ns/mnt").read_link().is_ok_and(|name| seen.insert(name));
+    let firsts = Process::all().filter(is_first_in_namespace);
+    firsts.filter(|process| has_mount(process, file_system, mount_point)).collect()
 }
 
 pub fn has_mount(process: &Process, file_system: &str, mount_point: &Path) -> bool {
@@ -99,16 +97,9 @@ fn enter_mount_namespace(process: &Process) -> io::Result<()> {
 
 /// The copy is private, or removing it from the sandbox could propagate back to the host.
 fn detached_copy(bind: &Bind) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE;
-    let tree = open_tree(CWD, &bind.source, flags)?;
-    let restrictions = if bind.read_only {
-        libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV
-    } else {
-        0
-    };
-    set_attributes(&tree, restrictions, 0)?;
+    let tree = open_tree(CWD, &bind.source, CLONE_TREE)?;
+    let read_only = libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+    set_attributes(&tree, if bind.read_only { read_only } else { 0 }, 0)?;
     Ok(tree)
 }
 
@@ -116,43 +107,24 @@ fn detached_copy(bind: &Bind) -> io::Result<OwnedFd> {
 fn set_attributes(tree: &OwnedFd, attr_set: u64, attr_clr: u64) -> io::Result<()> {
     let attributes =
         libc::mount_attr { attr_set, attr_clr, propagation: libc::MS_PRIVATE as _, userns_fd: 0 };
-    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    let (tree, flags) = (tree.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE);
+    let (pointer, size) = (&raw const attributes, size_of_val(&attributes));
     // SAFETY: the path is an empty C string, and `attributes` is as long as the size passed.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_mount_setattr,
-            tree.as_raw_fd(),
-            c"".as_ptr(),
-            flags,
-            &raw const attributes,
-            size_of::<libc::mount_attr>(),
-        )
-    };
+    let result =
+        unsafe { libc::syscall(libc::SYS_mount_setattr, tree, c"".as_ptr(), flags, pointer, size) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 fn attach(root: &OwnedFd, tree: &OwnedFd, target: &Path) -> io::Result<()> {
     let is_directory = FileType::from_raw_mode(fstat(tree)?.st_mode).is_dir();
-    let (parents, name) = split(target)?;
-    let parent = parents
-        .iter()
-        .try_fold(root.try_clone()?, |directory, name| open_or_create(&directory, name, true))?;
-    let mount_point = open_or_create(&parent, name, is_directory)?;
-    Ok(move_mount(
-        tree,
-        "",
-        mount_point,
-        "",
-        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH,
-    )?)
+    let (parent, name) = walk(root, target, |parent, name| open_or_create(parent, name, true))?;
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(tree, "", open_or_create(&parent, name, is_directory)?, "", flags)?)
 }
 
 /// Makes the directory that has `target` the working directory.
 fn enter_parent<'a>(root: &OwnedFd, target: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
-    let (parents, name) = split(target)?;
-    let parent = parents
-        .iter()
-        .try_fold(root.try_clone()?, |directory, name| open_entry(&directory, name))?;
+    let (parent, name) = walk(root, target, |parent, name| Ok(open_entry(parent, name)?))?;
     rustix::process::fchdir(&parent)?;
     Ok((parent, name))
 }
@@ -168,15 +140,16 @@ fn take_away(root: &OwnedFd, target: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn split(target: &Path) -> io::Result<(Vec<&OsStr>, &OsStr)> {
-    let names =
-        target.components().filter(|part| *part != Component::RootDir).map(|part| match part {
-            Component::Normal(name) => Ok(name),
-            _ => Err(Errno::INVAL),
-        });
-    let mut names: Vec<&OsStr> = names.collect::<Result<_, Errno>>()?;
-    let last = names.pop().ok_or(Errno::INVAL)?;
-    Ok((names, last))
+/// Opens each directory on the way with `step`. Returns the last, and the name of `target` in it.
+fn walk<'a>(
+    root: &OwnedFd,
+    target: &'a Path,
+    step: impl Fn(&OwnedFd, &OsStr) -> io::Result<OwnedFd>,
+) -> io::Result<(OwnedFd, &'a OsStr)> {
+    let names: Vec<&OsStr> = target.iter().filter(|name| *name != "/").collect();
+    let is_plain = names.iter().all(|name| *name != "." && *name != "..");
+    let (last, parents) = names.split_last().filter(|_| is_plain).ok_or(Errno::INVAL)?;
+    Ok((parents.iter().try_fold(root.try_clone()?, |parent, name| step(&parent, name))?, last))
 }
 
 fn open_entry(directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
@@ -201,13 +174,8 @@ fn open_or_create(directory: &OwnedFd, name: &OsStr, is_directory: bool) -> io::
         if fstat(&created)?.st_nlink > 1 && !is_directory {
             return Err(Errno::EXIST);
         }
-        chownat(
-            created,
-            "",
-            Some(Uid::from_raw(owner.st_uid)),
-            Some(Gid::from_raw(owner.st_gid)),
-            AtFlags::EMPTY_PATH,
-        )
+        let (uid, gid) = (Uid::from_raw(owner.st_uid), Gid::from_raw(owner.st_gid));
+        chownat(created, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH)
     })?;
     Ok(open_entry(directory, name)?)
 }
@@ -217,16 +185,11 @@ fn with_write_access(
     directory: &OwnedFd,
     change: impl Fn(&OwnedFd) -> Result<(), Errno>,
 ) -> io::Result<()> {
-    match change(directory) {
-        Err(Errno::ROFS) => {
-            let flags = OpenTreeFlags::OPEN_TREE_CLONE
-                | OpenTreeFlags::OPEN_TREE_CLOEXEC
-                | OpenTreeFlags::AT_EMPTY_PATH
-                | OpenTreeFlags::AT_RECURSIVE;
-            let copy = open_tree(directory, "", flags)?;
-            set_attributes(&copy, 0, libc::MOUNT_ATTR_RDONLY)?;
-            Ok(change(&copy)?)
-        }
-        outcome => Ok(outcome?),
+    let outcome = change(directory);
+    if outcome != Err(Errno::ROFS) {
+        return Ok(outcome?);
     }
+    let copy = open_tree(directory, "", CLONE_TREE | OpenTreeFlags::AT_EMPTY_PATH)?;
+    set_attributes(&copy, 0, libc::MOUNT_ATTR_RDONLY)?;
+    Ok(change(&copy)?)
 }

@@ -9,10 +9,11 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use nix::errno::Errno;
 use procfs::process::MountInfo;
 
 use super::declaration::derivation_name;
-use crate::host::Process;
+use crate::host::{self, Process};
 
 #[derive(Debug, PartialEq)]
 pub struct Arrival {
@@ -43,15 +44,14 @@ pub fn examine(
     if !trusted || !status.is_first_of_its_namespace {
         return Ok(None);
     }
-    let Some(name) = derivation_among(&String::from_utf8_lossy(&process.read("mountinfo")?)) else {
-        return Ok(None);
-    };
-    let cgroup_owner = if owners == [0] {
-        start_of_range(process, "uid_map")?.zip(start_of_range(process, "gid_map")?)
-    } else {
-        None
-    };
+    let Some(name) = derivation_of(process)? else { return Ok(None) };
+    let root_of = |map: &str| if owners == [0] { start_of_range(process, map) } else { Ok(None) };
+    let cgroup_owner = root_of("uid_map")?.zip(root_of("gid_map")?);
     Ok(Some(Arrival { name, daemon_uid: owners.last().copied().unwrap_or(0), cgroup_owner }))
+}
+
+pub fn derivation_of(sandbox: &Process) -> io::Result<Option<String>> {
+    Ok(derivation_among(&String::from_utf8_lossy(&sandbox.read("mountinfo")?)))
 }
 
 /// A host can have hundreds of mounts, and the sandbox's own come last.
@@ -63,12 +63,7 @@ fn derivation_among(mounts: &str) -> Option<String> {
 
 /// The first outside id of a map that has more than one.
 fn start_of_range(process: &Process, map: &str) -> io::Result<Option<u32>> {
-    let text = process.read(map)?;
-    let numbers: Vec<u32> = String::from_utf8_lossy(&text)
-        .split_whitespace()
-        .filter_map(|number| number.parse().ok())
-        .collect();
-    Ok(match numbers[..] {
+    Ok(match host::numbers_in(&process.read(map)?)[..] {
         [0, outside, count] if count > 1 => Some(outside),
         _ => None,
     })
@@ -93,21 +88,17 @@ fn user_namespace_owners(process: &Process) -> io::Result<Vec<u32>> {
 fn owning_namespace(namespace: &File) -> io::Result<File> {
     // SAFETY: this request takes no argument, and returns a new descriptor that nothing else owns.
     unsafe {
-        match libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS) {
-            ..0 => Err(io::Error::last_os_error()),
-            descriptor => Ok(File::from_raw_fd(descriptor)),
-        }
+        let descriptor = Errno::result(libc::ioctl(namespace.as_raw_fd(), libc::NS_GET_USERNS))?;
+        Ok(File::from_raw_fd(descriptor))
     }
 }
 
 #[allow(unsafe_code)]
-fn owner_uid(user_namespace: &File) -> io::Result<u32> {
-    let mut uid: libc::uid_t = 0;
+fn owner_uid(namespace: &File) -> io::Result<u32> {
+    let (descriptor, mut uid): (i32, libc::uid_t) = (namespace.as_raw_fd(), 0);
     // SAFETY: this request writes one `uid_t` through its argument.
-    match unsafe { libc::ioctl(user_namespace.as_raw_fd(), libc::NS_GET_OWNER_UID, &raw mut uid) } {
-        ..0 => Err(io::Error::last_os_error()),
-        _ => Ok(uid),
-    }
+    Errno::result(unsafe { libc::ioctl(descriptor, libc::NS_GET_OWNER_UID, &raw mut uid) })?;
+    Ok(uid)
 }
 
 #[cfg(test)]

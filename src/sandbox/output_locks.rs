@@ -5,14 +5,14 @@
 //! in a file named for its pid, to keep them from the garbage collector.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use memchr::memmem;
 
 use super::requester::client_served_by;
-use crate::host::Process;
+use crate::host::{self, Process};
 
 const LISTS: &str = "temproots";
 /// The rest of a longer list is not read.
@@ -34,9 +34,8 @@ pub struct Rival {
 
 impl OutputLocks {
     pub fn of(worker: &Process) -> Self {
-        let descriptors = fs::read_dir(worker.proc_path("fd")).into_iter().flatten().flatten();
         let mut locks = Self { worker: worker.pid(), ..Self::default() };
-        for file in descriptors.filter_map(|link| link.path().read_link().ok()) {
+        for file in host::entries(worker.proc_path("fd")).flat_map(|link| link.read_link()) {
             if file.extension().is_some_and(|extension| extension == "lock") {
                 locks.outputs.push(file.with_extension(""));
             } else if let Some(directory) = file.parent().filter(|it| it.ends_with(LISTS)) {
@@ -47,12 +46,10 @@ impl OutputLocks {
     }
 
     pub fn rivals(&self) -> impl Iterator<Item = Rival> {
-        let lists = self.lists.iter().flat_map(fs::read_dir).flatten().flatten();
-        lists.filter_map(|list| {
-            let name = list.file_name();
-            let pid: u32 = name.to_str()?.split('-').next()?.parse().ok()?;
+        self.lists.iter().flat_map(host::entries).filter_map(|list| {
+            let pid: u32 = list.file_name()?.to_str()?.split('-').next()?.parse().ok()?;
             let worker = Process::open(pid).ok().filter(|_| pid != self.worker)?;
-            Some(Rival { client: client_served_by(worker), list: list.path() })
+            Some(Rival { client: client_served_by(worker), list })
         })
     }
 
@@ -79,9 +76,8 @@ impl Rival {
         let _ =
             File::open(&self.list).and_then(|it| it.take(MAX_LIST_BYTES).read_to_end(&mut bytes));
         let text = String::from_utf8_lossy(&bytes);
-        text.split('\0')
-            .filter_map(|path| Some(hash_and_name(Path::new(path))?.0.to_owned()))
-            .collect()
+        let paths = text.split('\0').filter_map(|path| hash_and_name(Path::new(path)));
+        paths.map(|(hash, _)| hash.to_owned()).collect()
     }
 }
 

@@ -6,6 +6,9 @@ use std::str::Chars;
 
 use anyhow::{Result, bail};
 
+const NOT_STRINGS: &str =
+    "its `buildgovernor` property must be strings, as in (buildgovernor . \"mem=4 cpu=2\")";
+
 #[derive(Debug, PartialEq)]
 enum Token {
     Open,
@@ -32,11 +35,7 @@ pub(super) fn needs(alist: &str) -> Result<Vec<String>> {
             }
             Token::Atom(key) if is_key => ours = key == "buildgovernor",
             Token::Text(list) if ours => needs.push(list),
-            Token::Atom(atom) if ours && atom != "." => {
-                bail!(
-                    "its `buildgovernor` property must be strings, as in (buildgovernor . \"mem=4 cpu=2\")"
-                )
-            }
+            Token::Atom(atom) if ours && atom != "." => bail!(NOT_STRINGS),
             Token::Text(_) | Token::Atom(_) => {}
         }
     }
@@ -52,9 +51,8 @@ fn next_token(characters: &mut Peekable<Chars<'_>>) -> Option<Token> {
             loop {
                 text.push(match characters.next()? {
                     '"' => return Some(Token::Text(text)),
-                    '\\' => characters
-                        .next()
-                        .map(|escaped| if "ntr".contains(escaped) { ' ' } else { escaped })?,
+                    '\\' if characters.next_if(|c| "ntr".contains(*c)).is_some() => ' ',
+                    '\\' => characters.next()?,
                     plain => plain,
                 });
             }
@@ -64,9 +62,8 @@ fn next_token(characters: &mut Peekable<Chars<'_>>) -> Option<Token> {
             // A character such as #\( and a symbol such as #{a (b}# may hold what ends other atoms.
             let is_quoted =
                 |atom: &str| atom == "#\\" || (atom.starts_with("#{") && !atom.ends_with("}#"));
-            while let Some(next) = characters
-                .next_if(|c| is_quoted(&atom) || !(c.is_whitespace() || "()\"".contains(*c)))
-            {
+            let ends = |c: char| c.is_whitespace() || "()\"".contains(c);
+            while let Some(next) = characters.next_if(|c| is_quoted(&atom) || !ends(*c)) {
                 atom.push(next);
             }
             Some(Token::Atom(atom))

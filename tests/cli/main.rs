@@ -1,6 +1,7 @@
 //! The program as a user runs it. These need no privilege: each test has a private agent, and
 //! relies on its counting alone. What the kernel enforces is tested in the guests.
 
+mod answers;
 mod bazel;
 mod commands;
 mod export;
@@ -8,6 +9,7 @@ mod fleet;
 mod health;
 mod history;
 mod jobs;
+mod long_line;
 mod manual;
 mod metrics;
 mod reload;

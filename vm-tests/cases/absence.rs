@@ -1,17 +1,17 @@
 //! What happens to sandboxes once the agent has been away for longer than a restart takes.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::nix::{self, Derivation};
-use crate::kit::{Process, Shell, cgroups, drm, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::nix::{self, Derivation};
+use test_kit::{Process, Shell, cases, cgroups, drm, sh, wait_until};
 
 cases![
-    builds_go_on_ungoverned,
-    line_moves_as_on_a_stock_host.only(Current),
-    line_moves_the_same_after_an_uninstall.only(Current),
-    hung_agent_delays_a_sandbox_and_is_replaced.only(Current),
-    closed_host_fails_new_builds_and_keeps_the_line.only(Current)
+    builds_go_on_ungoverned.also(Old),
+    line_moves_as_on_a_stock_host,
+    line_moves_the_same_after_an_uninstall,
+    hung_agent_delays_a_sandbox_and_is_replaced,
+    closed_host_fails_new_builds_and_keeps_the_line,
 ];
 
 fn builds_go_on_ungoverned() {

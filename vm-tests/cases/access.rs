@@ -2,24 +2,24 @@
 
 use rustix::process::{PidfdFlags, pidfd_open};
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::{Bus, GOVERNOR, GRANT, ROOT, Transport};
-use crate::kit::nix::Derivation;
-use crate::kit::{Build, MIB, Process, TOOLS, as_user, attempt, cgroups, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::bus::{Bus, GOVERNOR, GRANT, ROOT, Transport};
+use test_kit::nix::Derivation;
+use test_kit::{Build, MIB, Process, TOOLS, as_user, attempt, cases, cgroups, sh, wait_until};
 
 cases![
-    stranger_may_read.only(Current),
-    stranger_may_not_acquire,
-    member_may_acquire,
-    only_root_may_cancel_for_others.only(Current),
+    stranger_may_read,
+    stranger_may_not_acquire.also(Old),
+    member_may_acquire.also(Old),
+    only_root_may_cancel_for_others,
     gate_directory_is_its_owners_alone,
-    log_names_only_its_own_users_builds.only(Current),
-    users_own_sandbox_is_not_believed,
-    member_cannot_move_or_steer_anothers_process.only(Current),
-    build_cannot_reach_anothers_directory_or_token.only(Current),
-    reused_pid_is_not_taken_for_a_build.only(Current),
+    log_names_only_its_own_users_builds,
+    users_own_sandbox_is_not_believed.also(Old),
+    member_cannot_move_or_steer_anothers_process,
+    build_cannot_reach_anothers_directory_or_token,
+    reused_pid_is_not_taken_for_a_build,
 ];
 
 fn stranger_may_read() {

@@ -3,25 +3,24 @@
 use std::fs;
 
 use super::queue::release_two_at_a_time;
-use crate::harness::Guest::Current;
-use crate::harness::cases;
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::nix::{self, Derivation, OTHER_STORE};
-use crate::kit::{Build, MIB, SHARED_DIRECTORY, Shell, cgroups, sh};
+use test_kit::Guest::Old;
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::nix::{self, Derivation, OTHER_STORE};
+use test_kit::{Build, MIB, SHARED_DIRECTORY, Shell, cases, cgroups, sh};
 
 cases![
-    structured_attributes,
-    features_passed_as_a_file,
-    check,
-    fixed_output,
-    builtin_builder,
-    root_without_the_daemon,
-    over_legacy_ssh,
-    over_ssh_ng,
-    use_cgroups.only(Current),
-    uid_range.only(Current),
-    matched_only_by_a_rule.only(Current),
-    rule_overrides_a_declaration.only(Current),
+    structured_attributes.also(Old),
+    features_passed_as_a_file.also(Old),
+    check.also(Old),
+    fixed_output.also(Old),
+    builtin_builder.also(Old),
+    root_without_the_daemon.also(Old),
+    over_legacy_ssh.also(Old),
+    over_ssh_ng.also(Old),
+    use_cgroups,
+    uid_range,
+    matched_only_by_a_rule,
+    rule_overrides_a_declaration,
 ];
 
 const RULE: &str = "[[rule]]\nname = \"job-*\"\nneeds = [\"mem:256M\"]";

@@ -1,14 +1,10 @@
 //! A configured node that is missing, or is no device, spoils nothing else.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{attempt, drm};
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::{attempt, cases, drm};
 
-cases![
-    named_by_doctor_and_status.only(Current),
-    request_is_refused_and_others_work(Nix, Run).only(Current),
-];
+cases![named_by_doctor_and_status, request_is_refused_and_others_work(Nix, Run)];
 
 const BROKEN: [(&str, &str); 2] = [("absent", "/dev/absent0"), ("plain", "/etc/hostname")];
 

@@ -5,15 +5,15 @@ use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Nix;
-use crate::kit::{Build, agent, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::Nix;
+use test_kit::{Build, agent, cases, sh, wait_until};
 
 cases![
-    count_and_each_change_are_pushed.only(Current),
-    bad_peers_are_dropped_alone.only(Current),
-    sandbox_reaches_it,
-    tcp_only_where_configured.only(Current)
+    count_and_each_change_are_pushed,
+    bad_peers_are_dropped_alone,
+    sandbox_reaches_it.also(Old),
+    tcp_only_where_configured,
 ];
 
 const OFFER: &str = "cpu:6 mem:512M";

@@ -1,9 +1,9 @@
 //! The short version of the soak in benches/guest.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::chaos;
+use test_kit::cases;
+use test_kit::chaos;
 
-cases![forty_builds.only(Current).timeout_secs(400)];
+cases![forty_builds.timeout_secs(400)];
 
 fn forty_builds() {
     chaos::run(40);

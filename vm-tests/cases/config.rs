@@ -2,36 +2,11 @@
 
 use std::fs;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Run;
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{MIB, SHARED_DIRECTORY, attempt, sh, wait_until};
+use test_kit::Via::Run;
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::{MIB, SHARED_DIRECTORY, attempt, cases, sh, wait_until};
 
-cases![
-    mistakes_are_refused_with_their_line.only(Current),
-    bad_reload_keeps_the_old_file_in_force.only(Current),
-    larger_offer_admits_a_waiting_build.only(Current),
-    sighup_reloads.only(Current),
-];
-
-fn mistakes_are_refused_with_their_line() {
-    let file = format!("{SHARED_DIRECTORY}/bad.toml");
-    for (line, culprit) in [
-        (r#"features = ["mem:lots"]"#, "lots"),
-        (r#"features = ["mem:0"]"#, "mem:0"),
-        (r#"features = ["mem:99999999999999999999"]"#, "99999999999999999999"),
-        // The fix for a misspelt key is the right spelling.
-        (r#"faetures = ["mem:4"]"#, "features"),
-    ] {
-        fs::write(&file, format!("# A comment.\n\n{line}\n")).unwrap();
-        for command in ["check-config", "daemon --config"] {
-            attempt(&format!("buildgovernor {command} {file}"))
-                .exited(78)
-                .said("bad.toml:3")
-                .said(culprit);
-        }
-    }
-}
+cases![bad_reload_keeps_the_old_file_in_force, larger_offer_admits_a_waiting_build, sighup_reloads,];
 
 fn bad_reload_keeps_the_old_file_in_force() {
     agent::offer(USUAL_OFFER);

@@ -2,19 +2,20 @@
 
 use std::net::TcpListener;
 
-use crate::harness::Guest::{self, Current, Old};
-use crate::harness::cases;
-use crate::kit::Via::{Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::nix::{self, Derivation};
-use crate::kit::{Build, DENIED, MIB, SHARED_DIRECTORY, Shell, attempt, cgroups, sh, wait_until};
+use test_kit::Guest::{self, Current, Old};
+use test_kit::Via::{Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::nix::{self, Derivation};
+use test_kit::{
+    Build, DENIED, MIB, SHARED_DIRECTORY, Shell, attempt, cases, cgroups, sh, wait_until,
+};
 
 cases![
-    memory_and_cores,
-    tasks_io_devices_and_addresses.only(Current),
-    limit_set_meanwhile_holds_back_the_line.only(Current),
-    service_keeps_its_limits_under_run.only(Current),
-    firewall_rule_keeps_a_download_with_its_daemon.only(Current),
+    memory_and_cores.also(Old),
+    tasks_io_devices_and_addresses,
+    limit_set_meanwhile_holds_back_the_line,
+    service_keeps_its_limits_under_run,
+    firewall_rule_keeps_a_download_with_its_daemon,
     limit_that_cannot_be_copied_keeps_builds_with_their_daemon.only(Old),
 ];
 

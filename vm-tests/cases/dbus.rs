@@ -5,22 +5,24 @@ use std::os::fd::AsFd;
 use rustix::process::{PidfdFlags, pidfd_open};
 use zbus::zvariant::Value;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::Transport::{self, Socket, System};
-use crate::kit::bus::{Bus, GOVERNOR, ROOT};
-use crate::kit::{Build, MIB, Status, assert_contains, attempt, cgroups, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::bus::Transport::{self, Socket, System};
+use test_kit::bus::{Bus, GOVERNOR, ROOT};
+use test_kit::{Build, MIB, Status, assert_contains, attempt, cases, cgroups, sh, wait_until};
 
 cases![
-    remaining_falls_and_comes_back.only(Current),
-    fits_says_now_later_or_never.only(Current),
+    remaining_falls_and_comes_back,
+    fits_says_now_later_or_never,
     lease_counts_until_it_is_closed(System, Socket),
-    pidfd_is_confined_until_it_exits(System, Socket),
-    acquire_names_its_errors.only(Current),
-    keyed_reservation_is_renewed_and_not_doubled.only(Current),
-    reservation_is_claimed_or_expires.only(Current),
-    grants_are_listed_by_the_object_manager.only(Current),
+    pidfd_is_confined_until_it_exits(System).also(Old),
+    pidfd_is_confined_until_it_exits(Socket),
+    acquire_names_its_errors,
+    keyed_reservation_is_renewed_and_not_doubled,
+    reservation_is_claimed_or_expires,
+    grants_are_listed_by_the_object_manager,
+    reservations_hold_while_another_build_grows,
 ];
 
 fn remaining_falls_and_comes_back() {
@@ -153,4 +155,31 @@ fn grants_are_listed_by_the_object_manager() {
     assert_contains(&objects, "\"Name\" s \"listed\"");
     assert_contains(&sh(&format!("busctl tree {GOVERNOR}")), &path);
     build.finish();
+}
+
+fn reservations_hold_while_another_build_grows() {
+    agent::offer("cpu:2 mem:1");
+    let mut growing = Run.running("growing", "");
+    let call =
+        |arguments: &str| sh(&format!("busctl call {GOVERNOR} {ROOT} {GOVERNOR} {arguments}"));
+    let [first, second] = [(); 2].map(|()| {
+        let reply = call("Reserve 'asua{sv}' 1 mem:256M 300000 0");
+        reply.split('"').nth(1).unwrap().to_owned()
+    });
+    // With its margin, this is more than the reservations leave.
+    let holder = growing.sh("probe hold 470");
+    agent::wait_for("its use is charged", |status| status.remaining["mem"] == 0);
+
+    let claim = |name: &str, options: &str| {
+        let mut build =
+            Build::under(name, &format!("buildgovernor run --need mem:256M {options} --"));
+        build.wait_until_running();
+        build
+    };
+    let impatient = claim("impatient", &format!("--reservation {first} --no-wait"));
+    assert_eq!(call(&format!("Renew su {second} 300000")), "b true");
+    claim("patient", &format!("--reservation {second}")).finish();
+    impatient.finish();
+    growing.sh(&format!("kill {holder}"));
+    growing.finish();
 }

@@ -4,12 +4,12 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Run;
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::drm::{self, GPUS};
+use test_kit::Via::Run;
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::cases;
+use test_kit::drm::{self, GPUS};
 
-cases![nvidia.only(Current), amd.only(Current), intel.only(Current)];
+cases![nvidia, amd, intel];
 
 fn nvidia() {
     finds_two_units("nvidia");

@@ -3,13 +3,12 @@
 use std::fs;
 use std::net::TcpStream;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Run;
-use crate::kit::{Process, SHARED_DIRECTORY, agent, assert_contains, attempt, sh, wait_until};
+use test_kit::Via::Run;
+use test_kit::{Process, SHARED_DIRECTORY, agent, assert_contains, attempt, cases, sh, wait_until};
 
 cases![
-    two_clients_never_overfill_the_server.only(Current).timeout_secs(300),
-    a_client_gets_the_compiler_that_a_stock_server_would_run.only(Current),
+    two_clients_never_overfill_the_server.timeout_secs(300),
+    a_client_gets_the_compiler_that_a_stock_server_would_run,
 ];
 
 const FILES: usize = 8;

@@ -3,18 +3,16 @@
 use std::fs;
 use std::path::Path;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::farm::{Builder, Dispatcher};
-use crate::kit::guix::guile;
-use crate::kit::nix::Derivation;
-use crate::kit::sources;
-use crate::kit::{Process, Shell, assert_contains, sh, wait_until};
+use test_kit::farm::{Builder, Dispatcher};
+use test_kit::guix::guile;
+use test_kit::nix::Derivation;
+use test_kit::{Process, Shell, assert_contains, cases, sh, wait_until};
 
 cases![
-    two_nix_dispatchers_send_builds_where_they_fit.only(Current).timeout_secs(300),
-    distcc_follows_the_host_list.only(Current),
-    guix_offloads_to_the_free_host_and_postpones_when_all_are_full.only(Current).timeout_secs(400),
-    the_load_decides_whether_a_host_accepts.only(Current),
+    two_nix_dispatchers_send_builds_where_they_fit.timeout_secs(300),
+    distcc_follows_the_host_list,
+    guix_offloads_to_the_free_host_and_postpones_when_all_are_full.timeout_secs(400),
+    the_load_decides_whether_a_host_accepts,
 ];
 
 fn builders() -> (Builder, Builder) {
@@ -99,7 +97,6 @@ fn distcc_follows_the_host_list() {
 }
 
 fn guix_offloads_to_the_free_host_and_postpones_when_all_are_full() {
-    sources::install();
     let (big, small) = builders();
     let dispatcher = Dispatcher::start("one", &[&big, &small]);
     // All three sign with the one key, and only the dispatcher has machines.

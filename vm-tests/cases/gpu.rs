@@ -3,22 +3,24 @@
 use std::collections::HashMap;
 use std::fs;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::Transport::System;
-use crate::kit::bus::{Bus, ROOT};
-use crate::kit::drm::{self, GPUS};
-use crate::kit::{Build, DENIED, SHARED_DIRECTORY, sh};
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::bus::Transport::System;
+use test_kit::bus::{Bus, ROOT};
+use test_kit::drm::{self, GPUS};
+use test_kit::{Build, DENIED, SHARED_DIRECTORY, cases, sh};
 
 cases![
-    each_build_gets_its_own_unit(Nix, Run),
+    each_build_gets_its_own_unit(Nix).also(Old),
+    each_build_gets_its_own_unit(Run),
     holder_and_handles_are_reported,
-    denied_without_a_grant(Nix, Run),
-    filter_outlives_the_agent,
-    drained_unit_is_not_granted.only(Current),
-    unit_leaves_the_offer_until_it_returns.only(Current),
-    extra_paths_are_read_only_and_for_holders,
+    denied_without_a_grant(Nix),
+    denied_without_a_grant(Run).also(Old),
+    filter_outlives_the_agent.also(Old),
+    drained_unit_is_not_granted,
+    unit_leaves_the_offer_until_it_returns,
+    extra_paths_are_read_only_and_for_holders.also(Old),
     bare_name_gets_only_the_shared_nodes(Nix, Run),
 ];
 

@@ -1,22 +1,24 @@
 //! What a build needs only for a while, it holds only while it is inside a group.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::drm::{self, GPUS};
-use crate::kit::{Build, MIB, cgroups, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::drm::{self, GPUS};
+use test_kit::{Build, MIB, cases, cgroups, sh, wait_until};
 
 cases![
-    builds_overlap_only_outside_the_group(Nix, Run),
-    unit_is_held_back_while_it_is_still_open(Nix, Run),
-    killed_member_frees_the_unit.only(Current),
-    wait_outlasts_a_pause,
-    undeclared_group_is_an_error(Nix, Run).only(Current),
+    builds_overlap_only_outside_the_group(Nix).also(Old),
+    builds_overlap_only_outside_the_group(Run),
+    unit_is_held_back_while_it_is_still_open(Nix),
+    unit_is_held_back_while_it_is_still_open(Run).also(Old),
+    killed_member_frees_the_unit,
+    wait_outlasts_a_pause.also(Old),
+    undeclared_group_is_an_error(Nix, Run),
     run_holds_the_group_for_one_command,
-    run_is_in_the_group_throughout.only(Current),
-    needs_add_to_the_base_grant,
-    group_that_can_never_fit_is_refused_at_admission.only(Current),
-    admission_avoids_a_deadlock.only(Current),
+    run_is_in_the_group_throughout,
+    needs_add_to_the_base_grant.also(Old),
+    group_that_can_never_fit_is_refused_at_admission,
+    admission_avoids_a_deadlock,
 ];
 
 fn offer_one_gpu() {

@@ -1,17 +1,16 @@
 //! Stock guix-daemon under systemd, connected by `buildgovernor setup`.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{Nix, Run};
-use crate::kit::drm::{self, GPUS};
-use crate::kit::guix::Declared::{Features, Nothing, Property};
-use crate::kit::guix::Kind::{self, Root, Rootless};
-use crate::kit::guix::{GuixBuild, STOCK_BUILD_USERS, client, connect, wait_for_daemon};
-use crate::kit::{Status, agent, attempt, sh, wait_until};
+use test_kit::Via::{Nix, Run};
+use test_kit::drm::{self, GPUS};
+use test_kit::guix::Declared::{Features, Nothing, Property};
+use test_kit::guix::Kind::{self, Root, Rootless};
+use test_kit::guix::{GuixBuild, STOCK_BUILD_USERS, client, connect, wait_for_daemon};
+use test_kit::{Status, agent, attempt, cases, sh, wait_until};
 
 cases![
-    builds_are_governed(Root, Rootless).only(Current),
-    waiting_builds_do_not_exhaust_the_build_users.only(Current),
-    it_builds_through_a_restart_and_without_the_agent.only(Current),
+    builds_are_governed(Root, Rootless),
+    waiting_builds_do_not_exhaust_the_build_users,
+    it_builds_through_a_restart_and_without_the_agent,
 ];
 
 /// One case, because changing the kind of daemon takes longer than the builds.

@@ -3,17 +3,15 @@
 use std::path::Path;
 
 use super::distcc::{install_telltales, served};
-use crate::harness::{Guest::Current, cases};
-use crate::kit::guix::Declared::{Features, Nothing};
-use crate::kit::guix::Kind::{self, Root, Rootless};
-use crate::kit::guix::{GuixBuild, Store, client, guile};
-use crate::kit::sources;
-use crate::kit::{MIB, Process, agent, assert_contains, attempt, sh, wait_until};
+use test_kit::guix::Declared::{Features, Nothing};
+use test_kit::guix::Kind::{self, Root, Rootless};
+use test_kit::guix::{GuixBuild, Store, client, guile};
+use test_kit::{MIB, Process, agent, assert_contains, attempt, cases, sh, wait_until};
 
 cases![
-    the_service_folds_and_refuses_bad_values.only(Current),
-    shepherd_governs_a_rootless_daemon.only(Current).timeout_secs(300),
-    shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it.only(Current).timeout_secs(300),
+    the_service_folds_and_refuses_bad_values,
+    shepherd_governs_a_rootless_daemon.timeout_secs(300),
+    shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it.timeout_secs(300),
 ];
 
 const DIRECTORY: &str = "/opt/vm-tests/guix-system";
@@ -75,7 +73,6 @@ impl Drop for Shepherd {
 }
 
 fn the_service_folds_and_refuses_bad_values() {
-    sources::install();
     sh(&format!("cd /tmp; {}", guile("service-test.scm")));
 }
 

@@ -1,9 +1,8 @@
 //! The history file on a real file system that is full.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::{assert_contains, sh};
+use test_kit::{assert_contains, cases, sh};
 
-cases![loads_on_a_full_disk_and_catches_up.only(Current)];
+cases![loads_on_a_full_disk_and_catches_up];
 
 fn loads_on_a_full_disk_and_catches_up() {
     let script = r#"cd $(mktemp -d); mkdir disk; mount -t tmpfs -o size=256k,nr_inodes=8 full disk

@@ -2,23 +2,23 @@
 
 use std::fs;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::drm::{self, GPUS};
-use crate::kit::nix::Derivation;
-use crate::kit::{Build, MIB, SHARED_DIRECTORY, attempt, cgroups, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::drm::{self, GPUS};
+use test_kit::nix::Derivation;
+use test_kit::{Build, MIB, SHARED_DIRECTORY, attempt, cases, cgroups, sh, wait_until};
 
 cases![
-    it_cannot_raise_its_limits_or_leave,
-    uid_range_build_cannot_either.only(Current),
-    files_that_it_names_are_not_followed.only(Current),
-    escape_sequences_stay_text.only(Current),
-    one_sample_moves_an_estimate_only_so_far.only(Current),
-    fork_bomb_hurts_only_itself.only(Current),
-    flood_on_the_gate_hurts_only_itself.only(Current),
-    task_limit_is_explained,
-    links_do_not_lead_a_mount_out_of_the_sandbox.only(Current),
+    it_cannot_raise_its_limits_or_leave.also(Old),
+    uid_range_build_cannot_either,
+    files_that_it_names_are_not_followed,
+    escape_sequences_stay_text,
+    one_sample_moves_an_estimate_only_so_far,
+    fork_bomb_hurts_only_itself,
+    flood_on_the_gate_hurts_only_itself,
+    task_limit_is_explained.also(Old),
+    links_do_not_lead_a_mount_out_of_the_sandbox,
 ];
 
 /// Tries every write that would free a shell, in each hierarchy under `root`.
@@ -39,7 +39,7 @@ fn try_to_escape(build: &mut Build, root: &str) {
 fn it_cannot_raise_its_limits_or_leave() {
     agent::offer(USUAL_OFFER);
     let run = "buildgovernor run --name climber --need mem:64M -- unshare --map-root-user --mount";
-    let mut build = Build::under("climber", &crate::kit::as_user("member", run));
+    let mut build = Build::under("climber", &test_kit::as_user("member", run));
     try_to_escape(
         &mut build,
         "/sys/fs/cgroup/ -maxdepth 6 ! -path '*/user.slice/*' ! -path '*/system.slice/*'",

@@ -1,26 +1,26 @@
 //! Real make and ninja follow a grant's jobserver. The old guest has make 4.3, the current one 4.4.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Run;
-use crate::kit::guix::guile;
-use crate::kit::nix::Derivation;
-use crate::kit::sources::{self, CHECKOUT};
-use crate::kit::{Build, Project, agent, sh, wait_until};
+use test_kit::CHECKOUT;
+use test_kit::Guest::Old;
+use test_kit::Via::Run;
+use test_kit::guix::guile;
+use test_kit::nix::Derivation;
+use test_kit::{Build, Project, agent, cases, sh, wait_until};
 
 cases![
-    make_runs_the_granted_jobs,
-    ninja_runs_the_granted_jobs.only(Current),
-    ninja_started_by_make_runs_the_granted_jobs.only(Current),
-    rivals_share_and_the_survivor_takes_over.only(Current),
-    idle_slots_are_lent_and_declared_ones_are_not.only(Current),
-    make_follows_the_offer_up_and_down.only(Current),
-    ninja_follows_its_grant_up_and_down.only(Current),
-    killed_clients_lose_no_token,
-    stalled_client_gets_no_extra_token.only(Current),
+    make_runs_the_granted_jobs.also(Old),
+    ninja_runs_the_granted_jobs,
+    ninja_started_by_make_runs_the_granted_jobs,
+    rivals_share_and_the_survivor_takes_over,
+    idle_slots_are_lent_and_declared_ones_are_not,
+    make_follows_the_offer_up_and_down,
+    ninja_follows_its_grant_up_and_down,
+    killed_clients_lose_no_token.also(Old),
+    stalled_client_gets_no_extra_token,
     tokens_survive_a_restart,
-    a_running_make_is_steered_after_the_gate_has_died,
-    nix_hook_follows_the_jobserver.only(Current),
-    guix_hook_follows_the_jobserver.only(Current),
+    a_running_make_is_steered_after_the_gate_has_died.also(Old),
+    nix_hook_follows_the_jobserver,
+    guix_hook_follows_the_jobserver,
 ];
 
 /// More than the guest has cores, so that no tool's own default could give the same count.
@@ -189,7 +189,6 @@ fn sandbox_with_tools(name: &str, needs: &str) -> Build {
 
 fn nix_hook_follows_the_jobserver() {
     agent::offer(OFFER);
-    sources::install();
     let (mut serial, mut parallel) = (Project::new("serial"), Project::new("parallel"));
     let package = "withJobserver { overrideAttrs = change: change { }; }";
     sh(&format!(
@@ -208,7 +207,6 @@ fn nix_hook_follows_the_jobserver() {
 
 fn guix_hook_follows_the_jobserver() {
     agent::offer(OFFER);
-    sources::install();
     let mut project = Project::new("parallel");
     let directory = project.directory.clone();
     sh(&format!("{} >{directory}/phases.scm", guile("jobserver.scm")));

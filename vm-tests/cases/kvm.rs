@@ -1,18 +1,16 @@
 //! A shared device with a count. The old guest's device filter is covered by the GPU cases.
 
-use crate::harness::Guest::Current;
-use crate::harness::cases;
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::nix::Derivation;
-use crate::kit::{Build, DENIED, SHARED_DIRECTORY, agent, as_user, sh};
+use test_kit::Via::{self, Nix, Run};
+use test_kit::nix::Derivation;
+use test_kit::{Build, DENIED, SHARED_DIRECTORY, agent, as_user, cases, sh};
 
 cases![
-    builds_take_turns(Nix, Run).only(Current),
-    denied_by_every_path_without_a_grant(Nix, Run).only(Current),
-    usable_whatever_the_nodes_mode.only(Current),
-    bare_name_consumes_nothing(Nix, Run).only(Current),
-    bare_name_is_usable_only_in_its_group(Nix, Run).only(Current),
-    rule_makes_the_bare_name_count(Nix, Run).only(Current),
+    builds_take_turns(Nix, Run),
+    denied_by_every_path_without_a_grant(Nix, Run),
+    usable_whatever_the_nodes_mode,
+    bare_name_consumes_nothing(Nix, Run),
+    bare_name_is_usable_only_in_its_group(Nix, Run),
+    rule_makes_the_bare_name_count(Nix, Run),
 ];
 
 const OFFER: &str = "cpu:2 mem:512M kvm:1";

@@ -2,20 +2,21 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::nix::Derivation;
-use crate::kit::{Build, MIB, Process, TOOLS, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::nix::Derivation;
+use test_kit::{Build, MIB, Process, TOOLS, cases, sh, wait_until};
 
 cases![
-    build_past_its_memory_dies_alone(Nix, Run),
-    files_left_in_a_tmpfs_cost_the_next_build_nothing,
-    one_cpu_is_seen_and_enforced,
-    builds_get_different_cores,
+    build_past_its_memory_dies_alone(Nix).also(Old),
+    build_past_its_memory_dies_alone(Run),
+    files_left_in_a_tmpfs_cost_the_next_build_nothing.also(Old),
+    one_cpu_is_seen_and_enforced.also(Old),
+    builds_get_different_cores.also(Old),
     grant_file_says_what_is_held(Nix, Run),
-    waiting_never_trips_max_silent_time.only(Current),
-    nothing_is_written_outside_the_subtree,
+    waiting_never_trips_max_silent_time,
+    nothing_is_written_outside_the_subtree.also(Old),
 ];
 
 fn build_past_its_memory_dies_alone(via: Via) {

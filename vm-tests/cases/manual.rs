@@ -3,16 +3,10 @@
 use std::fs;
 
 use super::nixos::build_system;
-use crate::harness::{Guest::Current, cases};
-use crate::kit::guix::guile;
-use crate::kit::{agent, assert_contains, sh, sources};
+use test_kit::guix::guile;
+use test_kit::{agent, assert_contains, cases, sh};
 
-cases![
-    readme_as_a_new_user.only(Current),
-    dbus_examples.only(Current),
-    nix_examples.only(Current),
-    scheme_examples.only(Current),
-];
+cases![readme_as_a_new_user, dbus_examples, nix_examples, scheme_examples];
 
 fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
     let after_fences = Vec::from_iter(page.split(&format!("```{language}\n")).skip(1));
@@ -54,7 +48,6 @@ fn nix_examples() {
 }
 
 fn scheme_examples() {
-    sources::install();
     let examples = blocks(include_str!("../../docs/guix.md"), "scheme");
     fs::write("/tmp/examples.scm", examples.concat()).unwrap();
     assert_eq!(

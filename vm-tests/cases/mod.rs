@@ -2,6 +2,7 @@
 
 mod absence;
 mod access;
+mod answering;
 mod arrival;
 mod broken_nodes;
 mod build_control;
@@ -13,6 +14,7 @@ mod descriptors;
 mod discovery;
 mod distcc;
 mod fleet;
+mod full_state;
 mod gpu;
 mod groups;
 mod guix;
@@ -42,8 +44,9 @@ mod sizing;
 mod stand_in;
 mod standalone;
 mod steering;
+mod upgrade;
 
-use crate::harness::Case;
+use test_kit::Case;
 
 /// Topics that need no agent come first, and those with one offer are together, to save restarts.
 pub fn all() -> Vec<Case> {
@@ -69,6 +72,8 @@ pub fn all() -> Vec<Case> {
         descriptors::cases(),
         old_bus::cases(),
         quotas::cases(),
+        answering::cases(),
+        full_state::cases(),
         hostile::cases(),
         nesting::cases(),
         restart::cases(),
@@ -90,6 +95,7 @@ pub fn all() -> Vec<Case> {
         guix::cases(),
         chaos::cases(),
         guix_system::cases(),
+        upgrade::cases(),
     ];
     topics.into_iter().flatten().collect()
 }

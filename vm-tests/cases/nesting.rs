@@ -1,16 +1,16 @@
 //! What a build asks for from inside draws on its grant, and never waits for it.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::nix::{self, Derivation, WITH_GUEST_PROGRAMS};
-use crate::kit::{Build, MIB, SHARED_DIRECTORY, Shell, as_user, attempt, cgroups, sh};
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::nix::{self, Derivation, WITH_GUEST_PROGRAMS};
+use test_kit::{Build, MIB, SHARED_DIRECTORY, Shell, as_user, attempt, cases, cgroups, sh};
 
 cases![
-    nested_run_shares_the_grant(Nix, Run).only(Current),
-    recursive_nix_shares_the_grant.only(Current),
-    client_under_run_never_waits_for_its_own_grant,
-    client_under_run_needs_what_another_has_locked,
+    nested_run_shares_the_grant(Nix, Run),
+    recursive_nix_shares_the_grant,
+    client_under_run_never_waits_for_its_own_grant.also(Old),
+    client_under_run_needs_what_another_has_locked.also(Old),
 ];
 
 fn nested_run_shares_the_grant(via: Via) {

@@ -3,33 +3,32 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Nix;
-use crate::kit::farm::Builder;
-use crate::kit::nix::{self, Derivation};
-use crate::kit::sources::{self, CHECKOUT};
-use crate::kit::{
-    Build, Outcome, SHARED_DIRECTORY, agent, assert_contains, attempt, sh, wait_until,
+use test_kit::CHECKOUT;
+use test_kit::Via::Nix;
+use test_kit::farm::Builder;
+use test_kit::nix::{self, Derivation};
+use test_kit::{
+    Build, Outcome, SHARED_DIRECTORY, agent, assert_contains, attempt, cases, sh, wait_until,
 };
 
+// Those that use the agent of `setup` come before those that remove it.
 cases![
-    bad_values_fail_at_evaluation.only(Current),
-    a_file_that_the_agent_would_refuse_fails_the_build.only(Current),
-    every_option_renders_and_text_stays_text.only(Current),
-    the_bare_switch_governs_and_a_later_switch_loses_no_build.only(Current),
-    a_broken_agent_does_not_stop_a_rebuild.only(Current),
-    a_dispatcher_follows_its_builders.only(Current),
-    expanded_features_are_those_that_the_agent_advertises.only(Current),
-    test_needs_are_held_only_between_the_check_hooks.only(Current),
-    the_daemons_lose_nothing_that_they_were_given.only(Current),
-    the_vm_test_outlives_an_out_of_memory_kill.only(Current),
+    expanded_features_are_those_that_the_agent_advertises,
+    test_needs_are_held_only_between_the_check_hooks,
+    bad_values_fail_at_evaluation,
+    a_file_that_the_agent_would_refuse_fails_the_build,
+    every_option_renders_and_text_stays_text,
+    the_bare_switch_governs_and_a_later_switch_loses_no_build,
+    a_broken_agent_does_not_stop_a_rebuild,
+    a_dispatcher_follows_its_builders,
+    the_daemons_lose_nothing_that_they_were_given,
+    the_vm_test_outlives_an_out_of_memory_kill,
 ];
 
 const EXPRESSION: &str = "/tmp/nixos-case.nix";
 
 /// `configuration` is the body of a module in which the service is enabled.
 fn with_system(command: &str, configuration: &str) -> Outcome {
-    sources::install();
     let enabled = "{ services.buildgovernor.enable = true; }";
     let module = format!("{{ imports = [ {enabled} ]; {configuration} }}");
     println!("--- configuration\n{configuration}");
@@ -51,7 +50,6 @@ pub fn build_system(configuration: &str) -> String {
 }
 
 fn evaluate_helper(expression: &str) -> serde_json::Value {
-    sources::install();
     fs::write(EXPRESSION, format!("with (import {CHECKOUT} {{ }}).lib; {expression}")).unwrap();
     serde_json::from_str(&sh(&format!("nix-instantiate --eval --strict --json {EXPRESSION}")))
         .unwrap()

@@ -7,12 +7,11 @@ use zbus::message::Type;
 use zbus::zvariant::Value;
 use zbus::{Guid, Message, MessageStream};
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::{GOVERNOR, ROOT};
-use crate::kit::{SHARED_DIRECTORY, sh};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::bus::{GOVERNOR, ROOT};
+use test_kit::{SHARED_DIRECTORY, cases, sh};
 
-cases![groups_come_from_the_user_database.only(Current)];
+cases![groups_come_from_the_user_database];
 
 fn groups_come_from_the_user_database() {
     agent::offer(USUAL_OFFER);

@@ -1,13 +1,14 @@
 //! Builds that declare nothing share what the declared ones leave.
 
-use crate::harness::cases;
-use crate::kit::MIB;
-use crate::kit::Via::{Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
+use test_kit::Guest::Old;
+use test_kit::MIB;
+use test_kit::Via::{Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::cases;
 
 cases![
-    hog_cannot_hurt_a_declared_build,
-    hog_cannot_exceed_the_offer,
+    hog_cannot_hurt_a_declared_build.also(Old),
+    hog_cannot_exceed_the_offer.also(Old),
     declared_build_waits_for_memory_in_use,
 ];
 

@@ -1,12 +1,11 @@
 //! The build hook on a host with no remote builders.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Run;
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::nix::{self, Derivation};
-use crate::kit::{Shell, wait_until};
+use test_kit::Via::Run;
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::nix::{self, Derivation};
+use test_kit::{Shell, cases, wait_until};
 
-cases![waiting_builds_leave_a_job_slot_to_one_that_fits.only(Current)];
+cases![waiting_builds_leave_a_job_slot_to_one_that_fits];
 
 /// Nix starts builds in the order of their names, so without the hook two would wait in both slots.
 fn waiting_builds_leave_a_job_slot_to_one_that_fits() {

@@ -1,16 +1,15 @@
 //! The ladder, rung by rung, when estimates are wrong.
 
-use crate::harness::Guest::Current;
-use crate::harness::cases;
-use crate::kit::Via::{Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{Build, MIB, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::{Build, MIB, cases, sh, wait_until};
 
 cases![
-    a_runaway_kills_only_itself,
-    a_restart_leaves_nothing_frozen,
-    frozen_builds_are_swapped_out.only(Current),
-    other_programs_memory_keeps_builds_out.only(Current),
+    a_runaway_kills_only_itself.also(Old),
+    a_restart_leaves_nothing_frozen.also(Old),
+    frozen_builds_are_swapped_out,
+    other_programs_memory_keeps_builds_out,
 ];
 
 /// Two unknown builds that do not both fit. The first has its memory, and the second is frozen.

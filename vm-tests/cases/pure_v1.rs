@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use crate::harness::{Guest::Old, cases};
-use crate::kit::nix::Derivation;
-use crate::kit::{Build, SHARED_DIRECTORY, Shell, agent, assert_contains, wait_until};
+use test_kit::Guest::Old;
+use test_kit::nix::Derivation;
+use test_kit::{Build, SHARED_DIRECTORY, Shell, agent, assert_contains, cases, wait_until};
 
 cases![sandboxes_are_held_and_confined.only(Old)];
 

@@ -2,17 +2,19 @@
 
 use std::fs;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::nix::{self, Derivation, OTHER_STORE};
-use crate::kit::{MIB, Process, SHARED_DIRECTORY, Shell, attempt, cgroups, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::bus::{Bus, Transport::Socket};
+use test_kit::nix::{self, Derivation, OTHER_STORE};
+use test_kit::{MIB, Process, SHARED_DIRECTORY, Shell, attempt, cases, cgroups, sh, wait_until};
 
 cases![
     two_at_a_time.timeout_secs(300),
-    store_path_is_the_same_without_the_agent,
-    loud_build_does_not_block_a_waiting_sibling,
-    wait_is_explained(Nix, Run).only(Current),
+    store_path_is_the_same_without_the_agent.also(Old),
+    loud_build_does_not_block_a_waiting_sibling.also(Old),
+    wait_is_explained(Nix, Run),
+    a_build_that_waits_for_a_core_is_not_passed,
 ];
 
 fn two_at_a_time() {
@@ -103,4 +105,24 @@ fn wait_is_explained(via: Via) {
     assert_eq!(agent::status().grant("patient").source, source);
     holder.finish();
     patient.finish().said("buildgovernor: admitted after");
+}
+
+/// From twenty cores on, they count as full while one is still free for a request to take.
+fn a_build_that_waits_for_a_core_is_not_passed() {
+    agent::offer("cpu:20 mem:512M");
+    let mut busy = Run.running("busy", "");
+    busy.sh("probe spin 1 600 >/dev/null 2>&1 &");
+    let earlier = Bus::connect(Socket).acquire(&["cpu:19", "mem:256M"], &[]).unwrap();
+    let mut first = Run.waiting("first", "");
+    first.client.wait_for_log("waiting for a core");
+
+    let later = [("core", "cpu:1"), ("memory", "mem:16M"), ("both", "cpu:1 mem:16M")]
+        .map(|(name, needs)| Run.waiting(name, needs));
+    drop(earlier);
+    first.finish();
+    for build in later {
+        build.finish();
+    }
+    sh("buildgovernor cancel busy");
+    busy.outcome().failed();
 }

@@ -3,19 +3,13 @@
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Run;
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::Transport::{self, Socket, System};
-use crate::kit::bus::{Bus, GOVERNOR, ROOT};
-use crate::kit::{as_user, assert_contains, attempt, sh, wait_until};
+use test_kit::Via::Run;
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::bus::Transport::{self, Socket, System};
+use test_kit::bus::{Bus, GOVERNOR, ROOT};
+use test_kit::{as_user, assert_contains, attempt, cases, sh, wait_until};
 
-cases![
-    size.only(Current),
-    rate(System, Socket).only(Current),
-    connections.only(Current),
-    requests.only(Current),
-];
+cases![size, rate(System, Socket), connections, requests];
 
 fn size() {
     agent::offer(USUAL_OFFER);

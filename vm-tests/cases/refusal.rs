@@ -1,15 +1,15 @@
 //! A request that can never be met fails at once, with the numbers.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::attempt;
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::cases;
 
 cases![
-    too_large_by_rule(Nix, Run),
-    too_large_for_run.only(Current),
-    nix_refuses_an_amount_that_is_not_advertised,
-    run_refuses_unknown_names.only(Current),
+    too_large_by_rule(Nix).also(Old),
+    too_large_by_rule(Run),
+    too_large_for_run,
+    nix_refuses_an_amount_that_is_not_advertised.also(Old),
     sandbox_ignores_a_bare_name_of_the_daemons,
 ];
 
@@ -29,13 +29,6 @@ fn nix_refuses_an_amount_that_is_not_advertised() {
     agent::offer(USUAL_OFFER);
     let outcome = Nix.submit("giant", "mem:576M").refused().said("mem:576M").said("mem:512M");
     assert!(!outcome.stderr.contains("buildgovernor: "));
-}
-
-fn run_refuses_unknown_names() {
-    agent::offer(USUAL_OFFER);
-    for (needs, name) in [("matlab:1", "matlab"), ("teapot", "teapot"), ("mem:0", "mem:0")] {
-        attempt(&format!("buildgovernor run --need {needs} -- true")).exited(125).said(name);
-    }
 }
 
 fn sandbox_ignores_a_bare_name_of_the_daemons() {

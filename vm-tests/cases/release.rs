@@ -2,17 +2,21 @@
 
 use rustix::process::Signal;
 
-use crate::harness::cases;
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{MIB, Status, sh};
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::{MIB, Status, cases, sh};
 
 cases![
-    killed_builder(Nix, Run),
-    cancelled_while_running(Nix, Run),
-    cancelled_while_waiting(Nix, Run),
-    client_killed_while_waiting(Nix, Run),
-    grant_lasts_until_the_last_process_ends,
+    killed_builder(Nix).also(Old),
+    killed_builder(Run),
+    cancelled_while_running(Nix).also(Old),
+    cancelled_while_running(Run),
+    cancelled_while_waiting(Nix).also(Old),
+    cancelled_while_waiting(Run),
+    client_killed_while_waiting(Nix).also(Old),
+    client_killed_while_waiting(Run),
+    grant_lasts_until_the_last_process_ends.also(Old),
 ];
 
 fn killed_builder(via: Via) {

@@ -2,39 +2,39 @@
 
 use rustix::process::{Signal, kill_process};
 
-use crate::harness::{Guest::Current, Guest::Old, cases};
-use crate::kit::Via::{Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::bus::Transport::{Socket, System};
-use crate::kit::bus::{Bus, GOVERNOR, ROOT};
-use crate::kit::drm::{self, GPUS};
-use crate::kit::{MIB, Status, TOOLS, attempt, cgroups, nix, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::{Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::bus::Transport::{Socket, System};
+use test_kit::bus::{Bus, GOVERNOR, ROOT};
+use test_kit::drm::{self, GPUS};
+use test_kit::{MIB, Status, TOOLS, attempt, cases, cgroups, nix, sh, wait_until};
 
 cases![
-    sleep_is_not_counted.only(Current),
-    orderly_restart.only(Current),
-    agent_killed,
-    gate_killed,
-    both_killed.only(Current),
+    sleep_is_not_counted,
+    orderly_restart,
+    agent_killed.also(Old),
+    gate_killed.also(Old),
+    both_killed,
     all_three_killed,
-    a_remount_that_was_cut_short_is_finished.only(Current),
-    upgrade.only(Current),
+    a_remount_that_was_cut_short_is_finished,
+    upgrade,
     upgrade_spares_a_sandbox_at_the_doorbell.only(Old),
-    a_gate_that_hung_meanwhile_is_replaced.only(Current),
-    a_gate_that_cannot_mount_leaves_no_dead_one.only(Current),
-    it_starts_over_a_stand_in_that_it_has_no_record_of.only(Current),
-    build_daemon_restarts.only(Current),
-    it_starts_over_a_cgroup_left_behind.only(Current),
-    a_failed_start_leaves_no_dead_gate.only(Current),
-    it_starts_over_a_scope_that_never_had_a_process.only(Current),
-    a_held_sandbox_blocks_no_other_path,
-    it_starts_over_half_a_subtree.only(Current),
-    bus_restarts.only(Current),
+    a_gate_that_hung_meanwhile_is_replaced,
+    a_gate_that_cannot_mount_leaves_no_dead_one,
+    it_starts_over_a_stand_in_that_it_has_no_record_of,
+    build_daemon_restarts,
+    it_starts_over_a_cgroup_left_behind,
+    a_failed_start_leaves_no_dead_gate,
+    it_starts_over_a_scope_that_never_had_a_process,
+    a_held_sandbox_blocks_no_other_path.also(Old),
+    it_starts_over_half_a_subtree,
+    bus_restarts,
     build_that_ends_meanwhile_is_released,
-    leases_outlive_it.only(Current),
-    build_admitted_as_the_gate_dies_gets_its_directory.only(Current),
-    the_line_keeps_its_order.only(Current),
-    units_and_groups_outlive_both.only(Current),
+    leases_outlive_it,
+    build_admitted_as_the_gate_dies_gets_its_directory,
+    the_line_keeps_its_order,
+    units_and_groups_outlive_both,
 ];
 
 fn orderly_restart() {

@@ -6,19 +6,19 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::Nix;
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{MIB, TOOLS, attempt, cgroups, nix, sh};
+use test_kit::Guest::Old;
+use test_kit::Via::Nix;
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::{MIB, TOOLS, attempt, cases, cgroups, nix, sh};
 
 cases![
-    dry_run_changes_nothing.only(Current),
-    refuses_with_the_sandbox_off.only(Current),
-    undo_restores_every_byte,
-    keeps_the_users_nix_settings,
-    leaves_the_store_and_a_persons_edits_alone.only(Current).timeout_secs(360),
-    outlives_a_power_cut.only(Current),
-    is_idempotent.only(Current),
+    dry_run_changes_nothing,
+    refuses_with_the_sandbox_off,
+    undo_restores_every_byte.also(Old),
+    keeps_the_users_nix_settings.also(Old),
+    leaves_the_store_and_a_persons_edits_alone.timeout_secs(360),
+    outlives_a_power_cut,
+    is_idempotent,
 ];
 
 fn dry_run_changes_nothing() {

@@ -2,22 +2,28 @@
 
 use std::fs;
 
-use crate::harness::Guest::Current;
-use crate::harness::cases;
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::nix::{self, Derivation};
-use crate::kit::{MIB, Process, Shell, assert_contains, attempt, cgroups, mix, sh, wait_until};
+use rustix::process::Signal;
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::nix::{self, Derivation};
+use test_kit::{
+    Build, MIB, Process, Shell, Status, assert_contains, attempt, cases, cgroups, mix, sh,
+    wait_until,
+};
 
 cases![
-    history_has_what_a_build_used(Nix, Run),
-    a_build_counts_against_the_user_who_asked,
+    history_has_what_a_build_used(Nix).also(Old),
+    history_has_what_a_build_used(Run),
+    a_build_counts_against_the_user_who_asked.also(Old),
     retry_doubles_the_memory,
-    a_bad_store_stops_no_build.only(Current),
-    observe_only_limits_nothing.only(Current),
-    disk_waits_for_free_space.only(Current),
-    a_parallel_compile_takes_turns_and_then_gets_fewer_cores.only(Current),
-    none_is_lost_on_first_sight,
+    a_bad_store_stops_no_build,
+    observe_only_limits_nothing,
+    disk_waits_for_free_space,
+    a_parallel_compile_takes_turns_and_then_gets_fewer_cores,
+    none_is_lost_on_first_sight.also(Old),
+    interrupted_builds_lower_no_estimate,
+    a_passing_limit_lowers_no_estimate,
 ];
 
 fn history_has_what_a_build_used(via: Via) {
@@ -147,4 +153,58 @@ fn none_is_lost_on_first_sight() {
     let peak = peak.bytes() / MIB;
     assert!((600..=1024).contains(&peak), "{peak} MiB");
     assert_contains(&sh("buildgovernor history --rules"), "name = \"large-a-*\"");
+}
+
+/// The daemon kills them, and only sometimes does the agent learn their exit status.
+fn interrupted_builds_lower_no_estimate() {
+    agent::offer(USUAL_OFFER);
+    let mut complete = Nix.running("known-0", "");
+    let default = agent::status().grant("known-0").held["mem"];
+    complete.sh("probe allocate 60");
+    complete.finish();
+    let peak = agent::history(1)[0]["peak_bytes"].as_u64().unwrap();
+
+    // One more than an estimate looks back.
+    for round in 1..=6 {
+        let names = ["known", "unknown"].map(|package| format!("{package}-{round}"));
+        let mut shells = names.each_ref().map(|name| Shell::listen(name));
+        let derivations = names.each_ref().map(|name| Derivation::new(name, ""));
+        let client = nix::build(&derivations.each_ref(), "");
+        wait_until("both start", || shells.iter_mut().all(Shell::has_started));
+        let status = agent::status();
+        for (name, least) in names.iter().zip([peak, default]) {
+            let estimate = status.grant(name).held["mem"];
+            assert!(estimate >= least, "{name} gets {estimate} bytes, and not {least}");
+        }
+        client.signal(Signal::INT);
+        client.wait().failed();
+        agent::wait_for("both have ended", Status::is_idle);
+    }
+    for build in &agent::history(13)[1..] {
+        assert!(build["outcome"] == "stopped" || build["outcome"] == "ended", "{build}");
+    }
+}
+
+fn a_passing_limit_lowers_no_estimate() {
+    agent::offer(USUAL_OFFER);
+    sh("buildgovernor run --name large-0 -- probe allocate 260");
+    agent::history(1);
+    let holder = Run.running("holder", "mem:512M");
+    let mut before = Run.waiting("large-1", "");
+    sh("buildgovernor set mem:128M --for 1h");
+    let mut meanwhile = Run.waiting("large-2", "");
+    sh("buildgovernor set mem:128M --for 100ms");
+    agent::wait_for("the time is up", |status| status.capacity["mem"] == 512 * MIB);
+
+    let assert_estimated_in_full = |build: &mut Build| {
+        build.wait_until_running();
+        let estimate = agent::status().grant(build.name()).held["mem"] / MIB;
+        assert!(estimate > 260, "{} gets {estimate} MiB", build.name());
+    };
+    holder.finish();
+    assert_estimated_in_full(&mut before);
+    meanwhile.assert_waiting();
+    before.finish();
+    assert_estimated_in_full(&mut meanwhile);
+    meanwhile.finish();
 }

@@ -2,21 +2,21 @@
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::Guest::{Current, Old};
-use crate::harness::cases;
-use crate::kit::Via::Nix;
-use crate::kit::agent::{self, USUAL_OFFER, wait_for_ring};
-use crate::kit::guix::Declared::Features;
-use crate::kit::guix::{self, Kind};
-use crate::kit::{Build, MIB, cgroups, nix, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::Nix;
+use test_kit::agent::{self, USUAL_OFFER, wait_for_ring};
+use test_kit::guix::Declared::Features;
+use test_kit::guix::{self, Kind};
+use test_kit::{Build, MIB, cases, cgroups, nix, sh, wait_until};
 
+// The first needs the agent removed, as the topic before this one leaves it.
 cases![
-    sandbox_waits_for_the_next_gate,
-    guix_sandbox_waits_too.only(Current),
-    ring_that_the_gate_held_is_asked_again.only(Current),
+    guix_sandbox_waits_too,
+    sandbox_waits_for_the_next_gate.also(Old),
+    ring_that_the_gate_held_is_asked_again,
     ring_that_the_gate_held_does_not_hang.only(Old),
-    with_no_agent_builds_go_on.only(Current),
-    with_no_agent_a_closed_host_stays_closed.only(Current),
+    with_no_agent_builds_go_on,
+    with_no_agent_a_closed_host_stays_closed,
 ];
 
 /// The agent is held still until the guard is dropped.

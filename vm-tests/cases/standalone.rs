@@ -3,16 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::harness::Guest::{Current, Old};
-use crate::harness::cases;
-use crate::kit::Via::Run;
-use crate::kit::{Build, MIB, SHARED_DIRECTORY, agent, as_user, cgroups, sh, wait_until};
+use test_kit::Guest::Old;
+use test_kit::Via::Run;
+use test_kit::{Build, MIB, SHARED_DIRECTORY, agent, as_user, cases, cgroups, sh, wait_until};
 
 cases![
-    root_is_confined,
-    user_is_confined_in_a_delegated_scope.only(Current),
+    root_is_confined.also(Old),
+    user_is_confined_in_a_delegated_scope,
     user_is_told_what_is_not_enforced.only(Old),
-    private_agent_queues_and_cleans_up,
+    private_agent_queues_and_cleans_up.also(Old),
 ];
 
 fn root_is_confined() {

@@ -1,20 +1,22 @@
 //! Pausing, cancelling, draining and setting, and who may.
 
-use crate::harness::{Guest::Current, cases};
-use crate::kit::Via::{self, Nix, Run};
-use crate::kit::agent::{self, USUAL_OFFER};
-use crate::kit::{Build, MIB, TOOLS, as_user, attempt, sh};
+use test_kit::Guest::Old;
+use test_kit::Via::{self, Nix, Run};
+use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::{Build, MIB, TOOLS, as_user, attempt, cases, sh};
 
 cases![
-    paused_build_stands_still_through_a_restart(Nix, Run),
-    drained_host_finishes_what_runs_and_admits_nothing.only(Current),
-    cancelled_builds_are_told_why(Nix, Run),
+    paused_build_stands_still_through_a_restart(Nix).also(Old),
+    paused_build_stands_still_through_a_restart(Run),
+    drained_host_finishes_what_runs_and_admits_nothing,
+    cancelled_builds_are_told_why(Nix).also(Old),
+    cancelled_builds_are_told_why(Run),
     lowering_the_offer_kills_nothing,
-    end_of_a_raise_kills_nothing,
-    memory_of_a_grant_can_be_raised,
-    only_root_steers_what_is_not_its_own.only(Current),
-    builds_yield_to_other_work,
-    declared_core_is_kept_on_a_smaller_offer,
+    end_of_a_raise_kills_nothing.also(Old),
+    memory_of_a_grant_can_be_raised.also(Old),
+    only_root_steers_what_is_not_its_own,
+    builds_yield_to_other_work.also(Old),
+    declared_core_is_kept_on_a_smaller_offer.also(Old),
 ];
 
 fn paused_build_stands_still_through_a_restart(via: Via) {

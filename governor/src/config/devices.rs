@@ -6,20 +6,16 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::file::{Result, read_path};
-use super::source::Source;
+use super::source::{Result, each, mistake, optional, read_path};
 use super::{Config, Device, Vendor};
-use crate::feature::{CPU, DISK, Feature, KVM, MEM, Offer};
+use crate::feature::{CPU, DISK, Feature, KVM, MEM};
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table such as [devices.gpu]")]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table such as [devices.gpu]")]
 pub(super) struct DeviceTable {
-    #[serde(default)]
     units: Vec<Spanned<Vec<Spanned<PathBuf>>>>,
-    #[serde(default)]
     shared: Vec<Spanned<PathBuf>>,
     proxy: Option<Spanned<PathBuf>>,
-    #[serde(default)]
     paths: Vec<Spanned<PathBuf>>,
     discover: Option<Spanned<Discover>>,
 }
@@ -32,28 +28,24 @@ enum Discover {
 }
 
 pub(super) fn read_devices(
-    source: &Source<'_>,
     tables: &BTreeMap<Spanned<String>, DeviceTable>,
     config: &mut Config,
 ) -> Result<()> {
     let mut listed: BTreeSet<PathBuf> = BTreeSet::new();
     for (key, table) in tables {
-        let fail = |message: String| source.error(key.span(), message);
-        let name = match Feature::parse(key.get_ref(), &config.groups) {
-            Ok(Feature { group: None, name, amount: None })
-                if ![CPU, MEM, DISK].contains(&name.as_str()) =>
-            {
-                name
-            }
-            _ => {
-                return Err(fail(format!(
-                    "`{}` cannot name a device; use a plain name such as `gpu`",
-                    key.get_ref()
-                )));
-            }
+        let is_built_in = |it: &Feature| [CPU, MEM, DISK].contains(&it.name.as_str());
+        let parsed =
+            Feature::parse(key.get_ref(), &config.groups).ok().filter(|it| !is_built_in(it));
+        let Some(Feature { group: None, name, amount: None }) = parsed else {
+            let problem = format!("`{key}` cannot name a device; use a plain name such as `gpu`");
+            return mistake(key, problem);
         };
-        let device = read_device(source, table, &mut listed)?;
-        let count = offered_count(&name, &device, &config.features).map_err(fail)?;
+        let device = read_device(table, &mut listed)?;
+        let (stated, units) = (config.features.amount(&name), device.units.len() as u64);
+        if let Some(problem) = contradiction(&name, &device, stated) {
+            return mistake(key, format!("`{name}` {problem}"));
+        }
+        let count = if units > 0 { Some(units) } else { stated };
         config.features.set(&name, count);
         config.devices.insert(name, device);
     }
@@ -66,14 +58,10 @@ pub(super) fn read_devices(
     Ok(())
 }
 
-fn read_device(
-    source: &Source<'_>,
-    table: &DeviceTable,
-    listed: &mut BTreeSet<PathBuf>,
-) -> Result<Device> {
+fn read_device(table: &DeviceTable, listed: &mut BTreeSet<PathBuf>) -> Result<Device> {
     let mut file_names: BTreeSet<PathBuf> = BTreeSet::new();
     let mut node = |written: &Spanned<PathBuf>| -> Result<PathBuf> {
-        let path = read_path(source, written)?;
+        let path = read_path(written)?;
         let problem = if !listed.insert(path.clone()) {
             "is listed twice; a node belongs to one unit, or to one `shared` list"
         } else if !file_names.insert(path.file_name().unwrap_or_default().into()) {
@@ -81,70 +69,50 @@ fn read_device(
         } else {
             return Ok(path);
         };
-        Err(source.error(written.span(), format_args!("{} {problem}", path.display())))
+        mistake(written, format!("{} {problem}", path.display()))
     };
     let mut device = Device::default();
     for unit in &table.units {
         if unit.get_ref().is_empty() {
-            return Err(source.error(
-                unit.span(),
-                "this unit is empty; list its nodes, as in [\"/dev/dri/renderD128\"]",
-            ));
+            let advice = "list its nodes, as in [\"/dev/dri/renderD128\"]";
+            return mistake(unit, format!("this unit is empty; {advice}"));
         }
-        device.units.push(unit.get_ref().iter().map(&mut node).collect::<Result<_>>()?);
+        device.units.push(each(unit.get_ref(), &mut node)?);
     }
-    device.shared = table.shared.iter().map(&mut node).collect::<Result<_>>()?;
-    device.proxy = table.proxy.as_ref().map(&mut node).transpose()?;
-    device.paths = table.paths.iter().map(|path| read_path(source, path)).collect::<Result<_>>()?;
-    if let Some(discover) = &table.discover {
-        let vendor = |name: &String| {
-            Vendor::ALL
-                .into_iter()
-                .find(|vendor| vendor.name().eq_ignore_ascii_case(name.trim()))
-                .ok_or_else(|| {
-                    source.error(
-                        discover.span(),
-                        format_args!(
-                            "`{name}` is no known vendor; use \"nvidia\", \"amd\" or \"intel\""
-                        ),
-                    )
-                })
-        };
-        device.discover = match discover.get_ref() {
-            Discover::All(true) => Vendor::ALL.to_vec(),
-            Discover::All(false) => Vec::new(),
-            Discover::Only(names) => names.iter().map(vendor).collect::<Result<_>>()?,
-        };
-    }
+    device.shared = each(&table.shared, &mut node)?;
+    device.proxy = optional(&table.proxy, &mut node)?;
+    device.paths = each(&table.paths, read_path)?;
+    device.discover = optional(&table.discover, read_vendors)?.unwrap_or_default();
     Ok(device)
 }
 
-/// How much of a device is offered, given what `features` says of it.
-fn offered_count(
-    name: &str,
-    device: &Device,
-    features: &Offer,
-) -> std::result::Result<Option<u64>, String> {
-    let stated = features.amount(name);
-    let units = device.units.len() as u64;
-    let discovers = !device.discover.is_empty();
-    if device.proxy.is_some() && (units > 0 || discovers) {
-        Err(format!("`{name}` has both a proxy and units; make them two devices"))
-    } else if device.proxy.is_some() && stated.is_none() {
-        Err(format!(
-            "`{name}` is proxied but not counted; add its number of handles to `features`, as in \"{name}:2\""
-        ))
-    } else if discovers && stated.is_some() {
-        Err(format!(
-            "`{name}` is discovered, so the host decides its count; take it out of `features`"
-        ))
-    } else if units > 0 && stated.is_some_and(|stated| stated != units) {
-        Err(format!(
-            "`{name}` has {units} units, but `features` says otherwise; take it out of `features`"
-        ))
-    } else if *device == Device::default() {
-        Err(format!("`{name}` lists nothing; give it `units`, `shared`, `proxy` or `discover`"))
-    } else {
-        Ok(if units > 0 { Some(units) } else { stated })
+fn read_vendors(written: &Spanned<Discover>) -> Result<Vec<Vendor>> {
+    let vendor = |name: &String| {
+        let known = Vendor::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name.trim()));
+        let problem = format!("`{name}` is no known vendor; use \"nvidia\", \"amd\" or \"intel\"");
+        known.map_or(mistake(written, problem), Ok)
+    };
+    match written.get_ref() {
+        Discover::All(all) => Ok(if *all { Vendor::ALL.to_vec() } else { Vec::new() }),
+        Discover::Only(names) => each(names, vendor),
     }
+}
+
+/// Within the table, or between it and the count that `features` states.
+fn contradiction(name: &str, device: &Device, stated: Option<u64>) -> Option<String> {
+    let (units, discovers) = (device.units.len() as u64, !device.discover.is_empty());
+    Some(if device.proxy.is_some() && (units > 0 || discovers) {
+        "has both a proxy and units; make them two devices".to_owned()
+    } else if device.proxy.is_some() && stated.is_none() {
+        let advice = format!("add its number of handles to `features`, as in \"{name}:2\"");
+        format!("is proxied but not counted; {advice}")
+    } else if discovers && stated.is_some() {
+        "is discovered, so the host decides its count; take it out of `features`".to_owned()
+    } else if units > 0 && stated.is_some_and(|stated| stated != units) {
+        format!("has {units} units, but `features` says otherwise; take it out of `features`")
+    } else if *device == Device::default() {
+        "lists nothing; give it `units`, `shared`, `proxy` or `discover`".to_owned()
+    } else {
+        return None;
+    })
 }

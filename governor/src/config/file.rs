@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Range;
-use std::path::{Component, PathBuf};
+use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
@@ -12,19 +12,17 @@ use wildmatch::WildMatch;
 
 use super::devices::{DeviceTable, read_devices};
 use super::health::{HealthTable, read_metrics_address};
-use super::source::Source;
-use super::{Config, ConfigError, Rule, WhenStopped};
+use super::source::{Result, each, line_at, mistake, optional, read_path, read_size};
+use super::{Config, Rule, WhenStopped};
 use crate::feature::{Feature, MEM, Offer, is_valid_name, parse_amount, split_list};
 
 const MAX_PRIORITY: u32 = 100;
 /// The most pids that the kernel can have.
 const MAX_COUNT: u64 = 1 << 22;
 
-pub(super) type Result<T> = std::result::Result<T, ConfigError>;
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct File {
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct File {
     features: Option<Spanned<List>>,
     groups: Option<Spanned<List>>,
     memory_reserve: Option<Spanned<String>>,
@@ -32,9 +30,7 @@ struct File {
     acquire_users: Option<Spanned<List>>,
     build_control_listen: Option<Spanned<String>>,
     metrics_listen: Option<Spanned<toml::Value>>,
-    #[serde(default)]
     health: HealthTable,
-    #[serde(default)]
     nix_build_hook: bool,
     daemon_users: Option<Spanned<List>>,
     cgroup: Option<Spanned<PathBuf>>,
@@ -42,13 +38,9 @@ struct File {
     build_directory: Option<Spanned<PathBuf>>,
     max_tasks: Option<Spanned<i64>>,
     max_requests: Option<Spanned<i64>>,
-    #[serde(default)]
     observe_only: bool,
-    #[serde(default)]
     when_stopped: WhenStopped,
-    #[serde(default)]
     devices: BTreeMap<Spanned<String>, DeviceTable>,
-    #[serde(default)]
     rule: Vec<Spanned<RuleTable>>,
 }
 
@@ -89,182 +81,129 @@ impl<'de> Deserialize<'de> for List {
     }
 }
 
-fn words(list: &Spanned<List>) -> Vec<(&str, Range<usize>)> {
-    let strings: Vec<(&String, Range<usize>)> = match list.get_ref() {
-        List::One(text) => vec![(text, list.span())],
-        List::Many(items) => items.iter().map(|item| (item.get_ref(), item.span())).collect(),
+/// Each with the span of the string that it is in.
+fn words(list: &Option<Spanned<List>>) -> Vec<Spanned<String>> {
+    let split = |text: &str, span: std::ops::Range<usize>| -> Vec<Spanned<String>> {
+        split_list(text).map(|word| Spanned::new(span.clone(), word.to_owned())).collect()
     };
-    strings
-        .into_iter()
-        .flat_map(|(text, span)| split_list(text).map(move |word| (word, span.clone())))
-        .collect()
+    let Some(list) = list else { return Vec::new() };
+    match list.get_ref() {
+        List::One(text) => split(text, list.span()),
+        List::Many(items) => items.iter().flat_map(|it| split(it.get_ref(), it.span())).collect(),
+    }
 }
 
-pub(super) fn parse(source: &Source<'_>) -> Result<Config> {
-    let file: File = toml::from_str(source.text).map_err(|error| source.syntax_error(&error))?;
-    let mut config = Config {
-        when_stopped: file.when_stopped,
-        observe_only: file.observe_only,
-        ..Config::default()
-    };
-    if let Some(groups) = &file.groups {
-        config.groups = read_groups(source, groups)?;
-    }
-    if let Some(features) = &file.features {
-        config.features = read_offer(source, features, &config.groups)?;
-    }
-    if let Some(reserve) = &file.memory_reserve {
-        config.memory_reserve = Some(match reserve.get_ref().trim() {
-            "0" => 0,
-            text => parse_amount(MEM, text)
-                .map_err(|flaw| source.error(reserve.span(), format_args!("`{text}` {flaw}")))?,
-        });
-    }
-    if let Some(group) = file.acquire_group {
-        config.acquire_group = group;
-    }
-    let names = |list: &Option<Spanned<List>>| {
-        list.iter().flat_map(words).map(|(name, _)| name.to_owned()).collect()
-    };
-    (config.acquire_users, config.daemon_users) =
-        (names(&file.acquire_users), names(&file.daemon_users));
-    if let Some(address) = &file.build_control_listen {
-        let wrong = |_| {
-            source.error(
-                address.span(),
-                "this is not an address and port; write one such as \"127.0.0.1:7700\"",
-            )
+impl File {
+    /// `text` is what it was parsed from.
+    pub fn read(self, text: &str) -> Result<Config> {
+        let usual = Config::default();
+        let groups =
+            self.groups.as_ref().map_or(Ok(usual.groups), |_| read_groups(&self.groups))?;
+        let names = |list| words(list).into_iter().map(Spanned::into_inner).collect();
+        let mut config = Config {
+            features: read_offer(&self.features, &groups)?,
+            groups,
+            memory_reserve: optional(&self.memory_reserve, read_size)?,
+            acquire_group: self.acquire_group.unwrap_or(usual.acquire_group),
+            acquire_users: names(&self.acquire_users),
+            daemon_users: names(&self.daemon_users),
+            build_control_listen: optional(&self.build_control_listen, read_address)?,
+            metrics_listen: optional(&self.metrics_listen, read_metrics_address)?,
+            health: self.health.read()?,
+            cgroup: optional(&self.cgroup, read_path)?,
+            history: optional(&self.history, read_path)?,
+            build_directory: optional(&self.build_directory, read_path)?,
+            max_tasks: optional(&self.max_tasks, read_count)?,
+            nix_build_hook: self.nix_build_hook,
+            when_stopped: self.when_stopped,
+            observe_only: self.observe_only,
+            ..usual
         };
-        config.build_control_listen = Some(address.get_ref().trim().parse().map_err(wrong)?);
-    }
-    config.metrics_listen =
-        file.metrics_listen.as_ref().map(|at| read_metrics_address(source, at)).transpose()?;
-    config.nix_build_hook = file.nix_build_hook;
-    config.health = file.health.read(source)?;
-    let path = |written: &Option<Spanned<PathBuf>>| {
-        written.as_ref().map(|path| read_path(source, path)).transpose()
-    };
-    config.cgroup = path(&file.cgroup)?;
-    config.history = path(&file.history)?;
-    config.build_directory = path(&file.build_directory)?;
-    let count = |written: &Option<Spanned<i64>>| {
-        written.as_ref().map(|count| read_count(source, count)).transpose()
-    };
-    config.max_tasks = count(&file.max_tasks)?;
-    config.max_requests =
-        count(&file.max_requests)?.map_or(config.max_requests, |most| most as usize);
-    read_devices(source, &file.devices, &mut config)?;
-    config.rules = file
-        .rule
-        .iter()
-        .map(|rule| read_rule(source, rule, &config.groups))
-        .collect::<Result<_>>()?;
-    Ok(config)
-}
-
-fn read_count(source: &Source<'_>, written: &Spanned<i64>) -> Result<u64> {
-    let count =
-        u64::try_from(*written.get_ref()).ok().filter(|count| (1..=MAX_COUNT).contains(count));
-    count.ok_or_else(|| {
-        source.error(written.span(), format_args!("write a number from 1 to {MAX_COUNT}"))
-    })
-}
-
-fn read_groups(source: &Source<'_>, list: &Spanned<List>) -> Result<Vec<String>> {
-    let mut groups: Vec<String> = Vec::new();
-    for (group, span) in words(list) {
-        if !is_valid_name(group) || group.contains('.') {
-            return Err(source.error(
-                span,
-                format_args!("`{group}` cannot name a group; use letters, digits, - and _"),
-            ));
+        if let Some(most) = &self.max_requests {
+            config.max_requests = read_count(most)? as usize;
         }
-        if !groups.iter().any(|known| known == group) {
-            groups.push(group.to_owned());
+        read_devices(&self.devices, &mut config)?;
+        config.rules = each(&self.rule, |rule| read_rule(rule, text, &config.groups))?;
+        Ok(config)
+    }
+}
+
+fn read_address(written: &Spanned<String>) -> Result<SocketAddr> {
+    let problem = "this is not an address and port; write one such as \"127.0.0.1:7700\"";
+    written.get_ref().trim().parse().or(mistake(written, problem))
+}
+
+fn read_count(written: &Spanned<i64>) -> Result<u64> {
+    match u64::try_from(*written.get_ref()) {
+        Ok(count @ 1..=MAX_COUNT) => Ok(count),
+        _ => mistake(written, format!("write a number from 1 to {MAX_COUNT}")),
+    }
+}
+
+fn read_priority(written: &Spanned<i64>) -> Result<i32> {
+    match i32::try_from(*written.get_ref()) {
+        Ok(priority) if priority.unsigned_abs() <= MAX_PRIORITY => Ok(priority),
+        _ => mistake(written, format!("write a priority from -{MAX_PRIORITY} to {MAX_PRIORITY}")),
+    }
+}
+
+fn read_feature(word: &Spanned<String>, groups: &[String]) -> Result<Feature> {
+    Feature::parse(word.get_ref().trim(), groups).or_else(|error| mistake(word, error))
+}
+
+fn read_groups(list: &Option<Spanned<List>>) -> Result<Vec<String>> {
+    let mut groups: Vec<String> = Vec::new();
+    for word in words(list) {
+        if !is_valid_name(word.get_ref()) || word.get_ref().contains('.') {
+            let problem = format!("`{word}` cannot name a group; use letters, digits, - and _");
+            return mistake(&word, problem);
+        } else if !groups.contains(word.get_ref()) {
+            groups.push(word.into_inner());
         }
     }
     Ok(groups)
 }
 
-fn read_offer(source: &Source<'_>, list: &Spanned<List>, groups: &[String]) -> Result<Offer> {
+fn read_offer(list: &Option<Spanned<List>>, groups: &[String]) -> Result<Offer> {
     let mut offer = Offer::default();
-    for (word, span) in words(list) {
-        let Feature { group, name, amount } =
-            Feature::parse(word, groups).map_err(|error| source.error(span.clone(), error))?;
+    for word in words(list) {
+        let Feature { group, name, amount } = read_feature(&word, groups)?;
         let problem = if group.is_some() {
             format!("`{word}` names a group, which only a request can; offer `{name}` itself")
-        } else if name.starts_with(|c: char| c.is_ascii_digit()) && parse_amount(MEM, &name).is_ok()
-        {
-            format!(
-                "`{word}` is an amount with no name; join it to its name with a colon, as in `mem:4`"
-            )
+        } else if parse_amount(MEM, &name).is_ok() {
+            let advice = "join it to its name with a colon, as in `mem:4`";
+            format!("`{word}` is an amount with no name; {advice}")
         } else if offer.names(&name) && offer.amount(&name) != amount {
             format!("`{name}` is offered twice, with different amounts; keep one")
         } else {
             offer.set(&name, amount);
             continue;
         };
-        return Err(source.error(span, problem));
+        return mistake(&word, problem);
     }
     Ok(offer)
 }
 
-fn read_rule(source: &Source<'_>, table: &Spanned<RuleTable>, groups: &[String]) -> Result<Rule> {
+fn read_rule(table: &Spanned<RuleTable>, text: &str, groups: &[String]) -> Result<Rule> {
     let RuleTable { name, feature, needs, priority } = table.get_ref();
-    let parse = |word: &str, span: Range<usize>| {
-        Feature::parse(word, groups).map_err(|error| source.error(span, error))
-    };
     if name.is_none() && feature.is_none() {
-        return Err(source.error(table.span(), "this rule matches nothing; give it `name` or `feature` (name = \"*\" matches every build)"));
+        let advice = "give it `name` or `feature` (name = \"*\" matches every build)";
+        return mistake(table, format!("this rule matches nothing; {advice}"));
     }
     if needs.is_none() && priority.is_none() {
-        return Err(
-            source.error(table.span(), "this rule changes nothing; give it `needs` or `priority`")
-        );
+        return mistake(table, "this rule changes nothing; give it `needs` or `priority`");
     }
-    let in_range = |written: &Spanned<i64>| {
-        let number = i32::try_from(*written.get_ref())
-            .ok()
-            .filter(|number| number.unsigned_abs() <= MAX_PRIORITY);
-        number.ok_or_else(|| {
-            source.error(
-                written.span(),
-                format_args!("write a priority from -{MAX_PRIORITY} to {MAX_PRIORITY}"),
-            )
-        })
-    };
-    let feature = match feature {
-        Some(word) => match parse(word.get_ref().trim(), word.span())? {
-            Feature { amount: Some(_), name, .. } => {
-                return Err(source.error(
-                    word.span(),
-                    format_args!("a rule matches a feature whatever its amount; write `{name}`"),
-                ));
-            }
-            bare => Some(bare),
-        },
-        None => None,
+    let bare_feature = |word: &Spanned<String>| match read_feature(word, groups)? {
+        Feature { amount: Some(_), name, .. } => {
+            mistake(word, format!("a rule matches a feature whatever its amount; write `{name}`"))
+        }
+        bare => Ok(bare),
     };
     Ok(Rule {
         name: name.as_deref().map(|pattern| WildMatch::new(pattern.trim())),
-        feature,
-        priority: priority.as_ref().map(in_range).transpose()?,
-        needs: needs
-            .iter()
-            .flat_map(words)
-            .map(|(word, span)| parse(word, span))
-            .collect::<Result<_>>()?,
-        line: source.line(&table.span()),
+        feature: optional(feature, bare_feature)?,
+        priority: optional(priority, read_priority)?,
+        needs: each(&words(needs), |word| read_feature(word, groups))?.into_iter().collect(),
+        line: line_at(text.as_bytes(), table.span().start),
     })
-}
-
-pub(super) fn read_path(source: &Source<'_>, written: &Spanned<PathBuf>) -> Result<PathBuf> {
-    let path = written.get_ref();
-    let plain = path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
-    if !plain {
-        let message =
-            format!("`{}` is not a full path; start it with / and leave out `..`", path.display());
-        return Err(source.error(written.span(), message));
-    }
-    Ok(path.components().collect())
 }

@@ -6,9 +6,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::ConfigError;
-use super::source::Source;
-use crate::feature::{DISK, MIB, parse_amount};
+use super::source::{Result, mistake, read_size};
+use crate::feature::MIB;
 
 /// Guix's own, for offloading.
 const OVERLOAD_THRESHOLD: f64 = 0.8;
@@ -49,21 +48,16 @@ pub(super) struct HealthTable {
 }
 
 impl HealthTable {
-    pub fn read(&self, source: &Source<'_>) -> Result<Health, ConfigError> {
+    pub fn read(&self) -> Result<Health> {
         let mut health = Health::default();
         if let Some(threshold) = &self.overload_threshold {
-            health.overload_threshold = read_share(source, threshold)?;
+            health.overload_threshold = read_share(threshold)?;
         }
         if let Some(size) = &self.minimum_free_disk {
-            health.minimum_free_disk = match size.get_ref().trim() {
-                "0" => 0,
-                text => parse_amount(DISK, text)
-                    .map_err(|flaw| source.error(size.span(), format_args!("`{text}` {flaw}")))?,
-            };
+            health.minimum_free_disk = read_size(size)?;
         }
         if let Some(speed) = &self.speed {
-            let wrong = || source.error(speed.span(), "a speed is a number above 0, such as 1.5");
-            health.speed = number(speed.get_ref(), MAX_SPEED).ok_or_else(wrong)?;
+            health.speed = number(speed, MAX_SPEED, "a speed is a number above 0, such as 1.5")?;
         }
         for (resource, written) in [
             ("cpu", &self.max_cpu_pressure),
@@ -72,38 +66,32 @@ impl HealthTable {
         ] {
             if let Some(written) = written {
                 health.max_pressure.remove(resource);
-                health.max_pressure.extend(read_share(source, written)?.map(|max| (resource, max)));
+                health.max_pressure.extend(read_share(written)?.map(|max| (resource, max)));
             }
         }
         Ok(health)
     }
 }
 
-fn number(value: &Value, most: f64) -> Option<f64> {
-    let number = value.as_float().or(value.as_integer().map(|whole| whole as f64))?;
-    (number > 0.0 && number <= most).then_some(number)
+fn number(written: &Spanned<Value>, most: f64, advice: &str) -> Result<f64> {
+    let value = written.get_ref();
+    let number = value.as_float().or(value.as_integer().map(|whole| whole as f64));
+    number.filter(|it| *it > 0.0 && *it <= most).map_or(mistake(written, advice), Ok)
 }
 
 /// Nothing for `false`.
-fn read_share(source: &Source<'_>, written: &Spanned<Value>) -> Result<Option<f64>, ConfigError> {
-    if written.get_ref().as_bool() == Some(false) {
-        return Ok(None);
-    }
+fn read_share(written: &Spanned<Value>) -> Result<Option<f64>> {
     let advice = "write a number above 0 and up to 1, such as 0.8, or false for no limit";
-    number(written.get_ref(), 1.0).map(Some).ok_or_else(|| source.error(written.span(), advice))
+    let is_lifted = written.get_ref().as_bool() == Some(false);
+    if is_lifted { Ok(None) } else { number(written, 1.0, advice).map(Some) }
 }
 
 /// A port alone is on loopback.
-pub(super) fn read_metrics_address(
-    source: &Source<'_>,
-    written: &Spanned<Value>,
-) -> Result<SocketAddr, ConfigError> {
+pub(super) fn read_metrics_address(written: &Spanned<Value>) -> Result<SocketAddr> {
     let text = written.get_ref().as_str().map_or(written.get_ref().to_string(), str::to_owned);
     let on_loopback = |port: u16| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
     let advice = "write a port such as 9750, or an address and port such as \"[::1]:9750\"";
-    (text.trim().parse().map(on_loopback).ok())
-        .or(text.trim().parse().ok())
-        .ok_or_else(|| source.error(written.span(), advice))
+    text.trim().parse().map(on_loopback).or(text.trim().parse()).or(mistake(written, advice))
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 pub use health::{Health, MAX_SPEED};
 pub use rule::Rule;
@@ -75,7 +75,7 @@ impl Vendor {
 }
 
 /// What happens to sandboxes once the agent has been away for a while.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum WhenStopped {
     /// They build, ungoverned.
@@ -146,11 +146,8 @@ impl Config {
     /// One sentence for each rule whose builds `offer` would always refuse.
     pub fn hopeless_rules(&self, offer: &Offer) -> Vec<String> {
         let describe = |rule: &Rule| {
-            let misfit = offer.check(&rule.needs).err()?;
-            Some(format!(
-                "a build that matches the rule on line {} can never run: {misfit}",
-                rule.line
-            ))
+            let (misfit, line) = (offer.check(&rule.needs).err()?, rule.line);
+            Some(format!("a build that matches the rule on line {line} can never run: {misfit}"))
         };
         self.rules.iter().filter_map(describe).collect()
     }

@@ -15,10 +15,8 @@ pub struct Rule {
 
 impl Rule {
     pub fn matches(&self, name: &str, declared: &Needs) -> bool {
+        let is_declared = |wanted: &Feature| declared.has(wanted.group.as_deref(), &wanted.name);
         self.name.as_ref().is_none_or(|pattern| pattern.matches(name))
-            && self
-                .feature
-                .as_ref()
-                .is_none_or(|wanted| declared.has(wanted.group.as_deref(), &wanted.name))
+            && self.feature.as_ref().is_none_or(is_declared)
     }
 }

@@ -1,87 +1,92 @@
-//! The file's text, and errors that point at places in it.
+//! The file's text, the values in it, and errors that name the line of a wrong one.
 
 use std::fmt;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
+use std::str::from_utf8;
 
-use super::{Config, file};
+use toml::Spanned;
+
+use super::Config;
+use super::file::File;
+use crate::feature::{MEM, parse_amount};
 use crate::text::{label, steers_display};
 
+/// The error is a message, with the span that it is about.
+pub(super) type Result<T> = std::result::Result<T, Spanned<String>>;
+
 #[derive(Clone, Debug, thiserror::Error)]
-pub struct ConfigError {
-    path: PathBuf,
-    line: Option<usize>,
-    message: String,
-}
+#[error("{0}")]
+pub struct ConfigError(String);
 
 impl ConfigError {
     pub fn of_whole_file(path: &Path, message: String) -> Self {
-        Self { path: path.to_owned(), line: None, message }
+        Self(format!("{}: {message}", path.display()))
     }
-}
-
-impl fmt::Display for ConfigError {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let line = self.line.map_or(String::new(), |line| format!(":{line}"));
-        write!(out, "{}{line}: {}", self.path.display(), self.message)
-    }
-}
-
-pub(super) struct Source<'a> {
-    path: &'a Path,
-    pub text: &'a str,
-}
-
-impl Source<'_> {
-    pub fn line(&self, span: &Range<usize>) -> usize {
-        line_at(self.text.as_bytes(), span.start)
-    }
-
-    pub fn error(&self, span: Range<usize>, message: impl fmt::Display) -> ConfigError {
-        let message = message.to_string().replace('\n', "; ").replace(steers_display, "?");
-        ConfigError { path: self.path.to_owned(), line: Some(self.line(&span)), message }
-    }
-
-    /// Adds the line itself, since the TOML parser's messages do not name the key.
-    pub fn syntax_error(&self, error: &toml::de::Error) -> ConfigError {
-        let span = error.span().unwrap_or_default();
-        let line = self.text.lines().nth(self.line(&span) - 1).unwrap_or_default();
-        let is_lookalike = |c: &char| {
-            !c.is_ascii() && (c.is_whitespace() || ('\u{2018}'..='\u{201f}').contains(c))
-        };
-        let hint = line
-            .chars()
-            .find(is_lookalike)
-            .map(|c| format!("; replace its U+{:04X} with a plain space or quote", u32::from(c)));
-        self.error(
-            span,
-            format_args!(
-                "{}, in: {}{}",
-                error.message().trim(),
-                label(line.trim()),
-                hint.unwrap_or_default()
-            ),
-        )
-    }
-}
-
-fn line_at(bytes: &[u8], offset: usize) -> usize {
-    1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count()
 }
 
 impl Config {
-    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, ConfigError> {
-        let fail = |offset: usize, message: &str| ConfigError {
-            path: path.to_owned(),
-            line: Some(line_at(bytes, offset)),
-            message: message.to_owned(),
+    pub fn parse(path: &Path, bytes: &[u8]) -> std::result::Result<Self, ConfigError> {
+        let fail = |line: usize, message: &str| {
+            let message = message.replace('\n', "; ").replace(steers_display, "?");
+            ConfigError(format!("{}:{line}: {message}", path.display()))
         };
         if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
-            return Err(fail(0, "the file is UTF-16 or binary; save it as UTF-8"));
+            return Err(fail(1, "the file is UTF-16 or binary; save it as UTF-8"));
         }
-        let text = std::str::from_utf8(bytes).map_err(|error| {
-            fail(error.valid_up_to(), "this line is not UTF-8; save the file as UTF-8")
-        })?;
-        file::parse(&Source { path, text: text.trim_start_matches('\u{feff}') })
+        let advice = "this line is not UTF-8; save the file as UTF-8";
+        let text = from_utf8(bytes).map_err(|it| fail(line_at(bytes, it.valid_up_to()), advice))?;
+        let text = text.trim_start_matches('\u{feff}');
+        let file = toml::from_str::<File>(text).map_err(|error| syntax_error(text, &error));
+        let config = file.and_then(|file| file.read(text));
+        config.map_err(|error| fail(line_at(text.as_bytes(), error.span().start), error.get_ref()))
     }
+}
+
+/// Adds the line itself, since the TOML parser's messages do not name the key.
+fn syntax_error(text: &str, error: &toml::de::Error) -> Spanned<String> {
+    let span = error.span().unwrap_or_default();
+    let line = text.lines().nth(line_at(text.as_bytes(), span.start) - 1).unwrap_or_default();
+    let mut message = format!("{}, in: {}", error.message().trim(), label(line.trim()));
+    let is_lookalike = |c: &char| c.is_whitespace() || ('\u{2018}'..='\u{201f}').contains(c);
+    if let Some(c) = line.chars().find(|c| !c.is_ascii() && is_lookalike(c)) {
+        message += &format!("; replace its U+{:04X} with a plain space or quote", u32::from(c));
+    }
+    Spanned::new(span, message)
+}
+
+pub(super) fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count()
+}
+
+pub(super) fn mistake<T, U>(written: &Spanned<T>, message: impl fmt::Display) -> Result<U> {
+    Err(Spanned::new(written.span(), message.to_string()))
+}
+
+pub(super) fn optional<T, U>(
+    it: &Option<T>,
+    read: impl FnMut(&T) -> Result<U>,
+) -> Result<Option<U>> {
+    it.as_ref().map(read).transpose()
+}
+
+pub(super) fn each<T, U>(list: &[T], read: impl FnMut(&T) -> Result<U>) -> Result<Vec<U>> {
+    list.iter().map(read).collect()
+}
+
+pub(super) fn read_size(written: &Spanned<String>) -> Result<u64> {
+    match written.get_ref().trim() {
+        "0" => Ok(0),
+        text => {
+            parse_amount(MEM, text).or_else(|flaw| mistake(written, format!("`{text}` {flaw}")))
+        }
+    }
+}
+
+pub(super) fn read_path(written: &Spanned<PathBuf>) -> Result<PathBuf> {
+    let path = written.get_ref();
+    if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        let advice = "start it with / and leave out `..`";
+        return mistake(written, format!("`{}` is not a full path; {advice}", path.display()));
+    }
+    Ok(path.components().collect())
 }

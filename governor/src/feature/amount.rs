@@ -14,7 +14,7 @@ pub const GIB: u64 = 1 << 30;
 const MAX_BYTES: u64 = 1 << 52;
 const MAX_COUNT: u64 = 1_000_000_000;
 
-pub(super) fn counts_bytes(name: &str) -> bool {
+pub fn counts_bytes(name: &str) -> bool {
     name == MEM || name == DISK
 }
 
@@ -97,9 +97,8 @@ impl Amounts {
 
     /// The names of which there is more here than in `limits`. What `limits` omits is unlimited.
     pub fn exceeding<'a>(&'a self, limits: &'a Amounts) -> impl Iterator<Item = &'a str> {
-        self.iter()
-            .filter(|(name, amount)| limits.stated(name).is_some_and(|limit| *amount > limit))
-            .map(|(name, _)| name)
+        let exceeds = |name, amount| limits.stated(name).is_some_and(|limit| amount > limit);
+        self.iter().filter_map(move |(name, amount)| exceeds(name, amount).then_some(name))
     }
 
     pub fn fits_in(&self, limits: &Amounts) -> bool {

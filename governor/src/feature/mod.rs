@@ -5,8 +5,8 @@ mod needs;
 mod offer;
 mod word;
 
-pub use amount::{Amounts, GIB, MIB, parse_amount, spell_amount, spell_rounded};
-pub use needs::Needs;
+pub use amount::{Amounts, GIB, MIB, counts_bytes, parse_amount, spell_amount, spell_rounded};
+pub use needs::{Demand, Needs};
 pub use offer::{Misfit, Offer};
 pub use word::{Feature, FeatureError, is_valid_name, split_list};
 

@@ -3,15 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use super::word::Flaw;
 use super::{Amounts, Feature, FeatureError, MAX_WORDS, Offer, split_list};
 use crate::text::{join, label};
 
 /// Names with their amounts. A bare name has none.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Demand(BTreeMap<String, Option<u64>>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Demand(pub BTreeMap<String, Option<u64>>);
 
 impl Demand {
     pub fn amount(&self, name: &str) -> Option<u64> {
@@ -25,9 +23,17 @@ impl Demand {
     pub fn counted(&self) -> Amounts {
         self.0.iter().filter_map(|(name, amount)| Some((name.clone(), (*amount)?))).collect()
     }
+
+    pub fn set(&mut self, name: &str, amount: Option<u64>) {
+        self.0.insert(name.to_owned(), amount);
+    }
+
+    pub fn features(&self) -> impl Iterator<Item = Feature> {
+        self.0.iter().map(|(name, &amount)| Feature { group: None, name: name.clone(), amount })
+    }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Needs {
     /// Held from admission to the end.
     pub base: Demand,
@@ -35,27 +41,23 @@ pub struct Needs {
     pub groups: BTreeMap<String, Demand>,
 }
 
+type Parsed = Result<Needs, FeatureError>;
+
 impl Needs {
-    /// Each of `lists` may hold several words.
-    pub fn parse(lists: &[impl AsRef<str>], groups: &[String]) -> Result<Self, FeatureError> {
-        Self::parse_where(lists, groups, |_| true)
+    /// Each of `lists` may have several words.
+    pub fn parse(lists: &[impl AsRef<str>], groups: &[String]) -> Parsed {
+        Self::parse_for(lists, groups, None)
     }
 
     /// As `parse`, for a derivation, whose list also has words that only its daemon understands.
     /// A word that we cannot read is an error only if it counts something that we offer.
-    pub fn parse_declared(
-        lists: &[impl AsRef<str>],
-        groups: &[String],
-        offer: &Offer,
-    ) -> Result<Self, FeatureError> {
-        Self::parse_where(lists, groups, |word| offer.names(&Feature::split(word, groups).0.name))
+    pub fn parse_declared(lists: &[impl AsRef<str>], groups: &[String], offer: &Offer) -> Parsed {
+        Self::parse_for(lists, groups, Some(offer))
     }
 
-    fn parse_where(
-        lists: &[impl AsRef<str>],
-        groups: &[String],
-        must_parse: impl Fn(&str) -> bool,
-    ) -> Result<Self, FeatureError> {
+    fn parse_for(lists: &[impl AsRef<str>], groups: &[String], offer: Option<&Offer>) -> Parsed {
+        let must_parse =
+            |word| offer.is_none_or(|it| it.names(&Feature::split(word, groups).0.name));
         let mut needs = Self::default();
         for (index, word) in lists.iter().flat_map(|list| split_list(list.as_ref())).enumerate() {
             if index == MAX_WORDS {
@@ -99,30 +101,23 @@ impl Needs {
         let mut peak = self.base.counted();
         for extra in self.groups.values().map(Demand::counted) {
             for (name, amount) in extra.iter() {
-                peak.set(
-                    name,
-                    peak.get(name).max(amount.saturating_add(self.base.amount(name).unwrap_or(0))),
-                );
+                let inside = amount.saturating_add(self.base.amount(name).unwrap_or(0));
+                peak.set(name, peak.get(name).max(inside));
             }
         }
         peak
     }
 
     pub fn has(&self, group: Option<&str>, name: &str) -> bool {
-        group
-            .map_or(Some(&self.base), |group| self.groups.get(group))
-            .is_some_and(|demand| demand.names(name))
+        let demand = group.map_or(Some(&self.base), |group| self.groups.get(group));
+        demand.is_some_and(|demand| demand.names(name))
     }
 
     pub fn features(&self) -> impl Iterator<Item = Feature> {
-        let grouped = self.groups.iter().map(|(group, demand)| (Some(group), demand));
-        [(None, &self.base)].into_iter().chain(grouped).flat_map(|(group, demand)| {
-            demand.0.iter().map(move |(name, amount)| Feature {
-                group: group.cloned(),
-                name: name.clone(),
-                amount: *amount,
-            })
-        })
+        let grouped = self.groups.iter().flat_map(|(group, demand)| {
+            demand.features().map(|feature| Feature { group: Some(group.clone()), ..feature })
+        });
+        self.base.features().chain(grouped)
     }
 
     pub fn words(&self) -> Vec<String> {

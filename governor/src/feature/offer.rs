@@ -1,10 +1,9 @@
 //! What a host offers.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use super::amount::counts_bytes;
-use super::{Amounts, Feature, GIB, MIB, Needs, spell_amount};
+use super::{Demand, Feature, GIB, MIB, Needs, spell_amount};
 use crate::text::join;
 
 /// Nix compares features as strings, so each amount is a word in its settings. These bound the list.
@@ -12,9 +11,8 @@ const MAX_ADVERTISED: u64 = 4096;
 const MAX_ADVERTISED_WHEN_UNLIMITED: u64 = 16;
 const ADVERTISED_SIZE_STEP: u64 = 64 * MIB;
 
-/// Names with their amounts. A bare name is unlimited.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Offer(BTreeMap<String, Option<u64>>);
+/// The largest demand that a host can meet. A bare name is unlimited.
+pub type Offer = Demand;
 
 /// Why a request can never fit.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,50 +26,19 @@ pub enum Misfit {
 }
 
 impl Offer {
-    pub fn names(&self, name: &str) -> bool {
-        self.0.contains_key(name)
-    }
-
-    pub fn amount(&self, name: &str) -> Option<u64> {
-        self.0.get(name).copied().flatten()
-    }
-
-    pub fn set(&mut self, name: &str, amount: Option<u64>) {
-        self.0.insert(name.to_owned(), amount);
-    }
-
-    pub fn counted(&self) -> Amounts {
-        self.features().filter_map(|feature| Some((feature.name, feature.amount?))).collect()
-    }
-
-    pub fn features(&self) -> impl Iterator<Item = Feature> {
-        self.0.iter().map(|(name, amount)| Feature {
-            group: None,
-            name: name.clone(),
-            amount: *amount,
-        })
-    }
-
-    /// Holds the base, and the base with each group, against the totals.
+    /// Compares the base, and the base with each group, with the totals.
     pub fn check(&self, needs: &Needs) -> Result<(), Misfit> {
         for wanted in needs.features() {
-            let Some(offered) = self.0.get(&wanted.name) else {
+            if !self.names(&wanted.name) {
                 return Err(Misfit::NotOffered { wanted, offer: self.clone() });
-            };
-            let (Some(offered), Some(mut total)) = (*offered, wanted.amount) else { continue };
-            if wanted.group.is_some() {
-                total = total.saturating_add(needs.base.amount(&wanted.name).unwrap_or(0));
             }
+            let Feature { group, name, amount } = wanted;
+            let Some((offered, amount)) = self.amount(&name).zip(amount) else { continue };
+            let total =
+                amount.saturating_add(group.as_ref().and(needs.base.amount(&name)).unwrap_or(0));
             if total > offered {
-                let of = |amount: u64| {
-                    Feature { group: None, name: wanted.name.clone(), amount: Some(amount) }
-                        .to_string()
-                };
-                return Err(Misfit::TooMuch {
-                    wanted: of(total),
-                    offered: of(offered),
-                    group: wanted.group,
-                });
+                let word = |amount: u64| format!("{name}:{}", spell_amount(&name, amount));
+                return Err(Misfit::TooMuch { wanted: word(total), offered: word(offered), group });
             }
         }
         Ok(())
@@ -79,21 +46,16 @@ impl Offer {
 
     /// Every word that a derivation may use here, for a daemon that matches them literally.
     pub fn advertised(&self, groups: &[String]) -> Vec<String> {
-        let prefixes =
-            [String::new()].into_iter().chain(groups.iter().map(|group| format!("{group}.")));
         let mut words: Vec<String> = Vec::new();
-        for prefix in prefixes {
-            for (name, offered) in &self.0 {
-                words.push(format!("{prefix}{name}"));
-                for amount in advertised_amounts(name, *offered) {
-                    let amount = spell_amount(name, amount);
-                    words.extend(
-                        [':', '='].map(|separator| format!("{prefix}{name}{separator}{amount}")),
-                    );
-                }
+        for Feature { name, amount: offered, .. } in self.features() {
+            words.push(name.clone());
+            for amount in advertised_amounts(&name, offered).map(|it| spell_amount(&name, it)) {
+                words.extend([format!("{name}:{amount}"), format!("{name}={amount}")]);
             }
         }
-        words
+        let grouped =
+            groups.iter().flat_map(|it| words.iter().map(move |word| format!("{it}.{word}")));
+        words.iter().cloned().chain(grouped).collect()
     }
 }
 
@@ -114,7 +76,7 @@ impl fmt::Display for Offer {
 #[cfg(any(test, feature = "testing"))]
 impl Offer {
     pub fn of(list: &str) -> Self {
-        Self(Needs::of(list).features().map(|feature| (feature.name, feature.amount)).collect())
+        Needs::of(list).base
     }
 }
 

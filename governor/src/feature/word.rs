@@ -67,16 +67,11 @@ impl Feature {
 
     /// The bare feature, unchecked, and the text of its amount.
     pub(super) fn split<'a>(word: &'a str, groups: &[String]) -> (Self, Option<&'a str>) {
-        let (path, amount) = match word.split_once([':', '=']) {
-            Some((path, amount)) => (path, Some(amount)),
-            None => (word, None),
-        };
-        let (group, name) = match path.split_once('.') {
-            Some((prefix, name)) if groups.iter().any(|group| group == prefix) => {
-                (Some(prefix), name)
-            }
-            _ => (None, path),
-        };
+        let parts = word.split_once([':', '=']);
+        let (path, amount) = parts.map_or((word, None), |(path, amount)| (path, Some(amount)));
+        let grouped =
+            path.split_once('.').filter(|(prefix, _)| groups.iter().any(|it| it == prefix));
+        let (group, name) = grouped.map_or((None, path), |(group, name)| (Some(group), name));
         // `MEM:4` would otherwise be a resource of its own, counted and silently not enforced.
         let built_in =
             [CPU, MEM, DISK, KVM].into_iter().find(|known| known.eq_ignore_ascii_case(name));
@@ -91,10 +86,7 @@ impl fmt::Display for Feature {
             write!(out, "{group}.")?;
         }
         out.write_str(&self.name)?;
-        match self.amount {
-            Some(amount) => write!(out, ":{}", spell_amount(&self.name, amount)),
-            None => Ok(()),
-        }
+        self.amount.map_or(Ok(()), |amount| write!(out, ":{}", spell_amount(&self.name, amount)))
     }
 }
 

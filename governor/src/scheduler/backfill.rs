@@ -5,6 +5,9 @@
 //! fits would let small builds starve a large one, and strict order would idle the host behind one
 //! build that waits for a GPU.
 //!
+//! A waiter that has room, and is restrained by the load on the host, would be kept waiting by
+//! anything that adds to that load. Nothing that takes a core or memory passes it.
+//!
 //! A build that history says will be over before the first waiter can start needs to leave no room.
 //! That moment is never put later than the expected end of the builds that the waiter found
 //! running, so wrong durations delay it once, and not for ever.
@@ -13,9 +16,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::request::Position;
-use super::{Grant, Id, Request, Restraint, Scheduler};
-use crate::feature::{Amounts, MEM};
+use super::ticket::Position;
+use super::{Grant, Id, Restraint, Scheduler, Ticket};
+use crate::feature::{Amounts, CPU, MEM};
 
 /// How much longer than last time a build is taken to last, when it wants to slip in.
 const DURATION_MARGIN: f64 = 1.25;
@@ -26,7 +29,7 @@ pub(super) struct Backfill<'a> {
     capacity: Amounts,
     /// By resource: the least room that a waiter leaves to those behind it, and that waiter.
     room: BTreeMap<String, (u64, Id)>,
-    /// The claims of the running builds that rank behind the last waiter passed, and those builds,
+    /// The maxima of the running builds that rank behind the last waiter passed, and those builds,
     /// last first.
     behind: Amounts,
     running: Vec<(Position, &'a Grant)>,
@@ -41,11 +44,11 @@ pub(super) struct Backfill<'a> {
 impl<'a> Backfill<'a> {
     pub fn new(scheduler: &'a Scheduler) -> Self {
         let mut running: Vec<(Position, &Grant)> =
-            scheduler.grants().map(|(id, grant)| (grant.request.position(id), grant)).collect();
+            scheduler.grants().map(|(id, grant)| (grant.ticket.position(id), grant)).collect();
         running.sort_unstable_by_key(|(position, _)| Reverse(*position));
         let mut behind = Amounts::default();
         for (_, grant) in &running {
-            behind.add(&grant.claim);
+            behind.add(&grant.maximum);
             behind.set(MEM, behind.get(MEM) + grant.excess_memory());
         }
         let is_entering = |id: Id| scheduler.entering.iter().any(|entry| entry.0 == id);
@@ -65,49 +68,54 @@ impl<'a> Backfill<'a> {
         }
     }
 
-    /// The waiter that `request` could keep waiting, if there is one.
-    pub fn delayed_by(&mut self, id: Id, request: &Request) -> Option<Id> {
-        self.pass_entries_before(request.position(id));
-        if let Some(waiter) = request.shared_limits.keys().find_map(|it| self.full_limits.get(it)) {
+    /// The waiter that `ticket` could keep waiting, if there is one.
+    pub fn delayed_by(&mut self, id: Id, ticket: &Ticket) -> Option<Id> {
+        self.pass_entries_before(ticket.position(id));
+        if let Some(waiter) = ticket.shared_limits.keys().find_map(|it| self.full_limits.get(it)) {
             return Some(*waiter);
         }
-        let lasts = request.duration().map(|duration| duration.mul_f64(DURATION_MARGIN));
+        let lasts = ticket.duration().map(|duration| duration.mul_f64(DURATION_MARGIN));
         if lasts.zip(self.gap).is_some_and(|(lasts, gap)| lasts < gap) {
             return None;
         }
-        let claim = request.claim(self.scheduler.ledger.limits());
-        claim.iter().find_map(|(name, amount)| {
+        let maximum = ticket.maximum(&self.scheduler.limits);
+        maximum.iter().find_map(|(name, amount)| {
             self.room.get(name).filter(|(room, _)| amount > *room).map(|(_, waiter)| *waiter)
         })
     }
 
-    pub fn hold_room_for(
-        &mut self,
-        id: Id,
-        request: &Request,
-        base: &Amounts,
-        restraint: Option<Restraint>,
-    ) {
-        self.pass_entries_before(request.position(id));
-        if let Some(name) = self.scheduler.full_shared_limit(request) {
+    /// Keeps room for it from here on. `why` is the restraint on it, if there is one.
+    pub fn add_waiter(&mut self, id: Id, ticket: &Ticket, base: &Amounts, why: Option<Restraint>) {
+        self.pass_entries_before(ticket.position(id));
+        if let Some(name) = self.scheduler.full_shared_limit(ticket) {
             self.full_limits.entry(name.clone()).or_insert(id);
         }
-        // It waits for the pool to empty, which smaller builds could put off for ever.
-        if let Some(Restraint::ForeignMemory(_)) = restraint {
-            self.room.insert(MEM.to_owned(), (0, id));
+        let could_last_for_ever = |restraint: Restraint| match restraint {
+            // Unknown builds can grow for hours, and the host must not idle beside them.
+            Restraint::Unknowns => !self.found_running(id, ticket).any(|it| it.ticket.is_pooled()),
+            _ => true,
+        };
+        if why.is_some_and(could_last_for_ever) {
+            self.room.extend([CPU, MEM].map(|name| (name.to_owned(), (0, id))));
             self.gap = Some(Duration::ZERO);
         }
-        if self.scheduler.is_under_ceilings(request) && self.hold(request.position(id), base) {
-            self.gap = self.gap.or_else(|| Some(self.gap_before(id, request, base)));
+        if self.scheduler.is_under_ceilings(ticket) && self.keep_room(ticket.position(id), base) {
+            self.gap = self.gap.or_else(|| Some(self.gap_before(id, ticket, base)));
         }
     }
 
-    fn gap_before(&self, id: Id, waiter: &Request, wanted: &Amounts) -> Duration {
-        let came_first = self.scheduler.grants().filter(|(other, grant)| {
-            grant.request.position(*other) < waiter.position(id)
+    /// The running builds that have not passed `waiter`.
+    fn found_running(&self, id: Id, waiter: &Ticket) -> impl Iterator<Item = &Grant> {
+        let came_first = move |(other, grant): &(Id, &Grant)| {
+            grant.ticket.position(*other) < waiter.position(id)
                 || grant.holding.since <= waiter.turn.arrived
-        });
-        let latest = came_first.filter_map(|(_, grant)| grant.time_left(self.scheduler.now)).max();
+        };
+        self.scheduler.grants().filter(came_first).map(|(_, grant)| grant)
+    }
+
+    fn gap_before(&self, id: Id, waiter: &Ticket, wanted: &Amounts) -> Duration {
+        let came_first = self.found_running(id, waiter);
+        let latest = came_first.filter_map(|grant| grant.time_left(self.scheduler.now)).max();
         // A build of unknown length could end at any moment.
         let expected = self.scheduler.time_until_free(wanted, Some(Duration::ZERO));
         expected.min(latest).unwrap_or_default()
@@ -116,15 +124,15 @@ impl<'a> Backfill<'a> {
     fn pass_entries_before(&mut self, position: Position) {
         while let Some(&(entrant, grant)) = self.entering.last().filter(|last| last.0 < position) {
             self.entering.pop();
-            self.hold(entrant, &grant.claim);
+            self.keep_room(entrant, &grant.maximum);
         }
     }
 
     /// False for a build that waits for a unit to return to service: nothing is kept idle for it.
-    fn hold(&mut self, position: Position, wanted: &Amounts) -> bool {
+    fn keep_room(&mut self, position: Position, wanted: &Amounts) -> bool {
         while let Some(&(_, grant)) = self.running.last().filter(|last| last.0 <= position) {
             self.running.pop();
-            self.behind.subtract(&grant.claim);
+            self.behind.subtract(&grant.maximum);
             self.behind.set(MEM, self.behind.get(MEM).saturating_sub(grant.excess_memory()));
         }
         if !wanted.fits_in(&self.capacity) {
@@ -151,12 +159,8 @@ impl Scheduler {
     ) -> Option<Duration> {
         let free = self.remaining();
         let until_enough = |name: &str| {
-            let mut ends: Vec<(Duration, u64)> = self
-                .grants()
-                .filter_map(|(_, grant)| {
-                    Some((grant.time_left(self.now).or(unknown)?, grant.charged(name)))
-                })
-                .collect();
+            let end = |it: &Grant| Some((it.time_left(self.now).or(unknown)?, it.charged(name)));
+            let mut ends: Vec<(Duration, u64)> = self.grants.values().filter_map(end).collect();
             ends.sort_unstable();
             let mut returned = free.get(name);
             ends.into_iter().find_map(|(end, amount)| {
@@ -164,8 +168,7 @@ impl Scheduler {
                 (returned >= wanted.get(name)).then_some(end)
             })
         };
-        wanted
-            .exceeding(&free)
-            .try_fold(Duration::ZERO, |latest, name| Some(latest.max(until_enough(name)?)))
+        let mut short = wanted.exceeding(&free);
+        short.try_fold(Duration::ZERO, |latest, name| Some(latest.max(until_enough(name)?)))
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::backfill::Backfill;
 use super::groups::extra_for;
 use super::queue::Queue;
-use super::{BACKFILL_DEPTH, Id, Request, Restraint, Scheduler};
+use super::{BACKFILL_DEPTH, Id, Restraint, Scheduler, Ticket};
 use crate::feature::{Amounts, Misfit};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,10 +44,10 @@ pub struct Shortage {
 }
 
 impl Scheduler {
-    /// What would become of `request` if it came now: nothing means that it would start.
-    pub fn forecast(&self, mut request: Request) -> Result<Option<Wait>, Misfit> {
-        self.vet(&mut request)?;
-        Ok(self.wait_at(Id::MAX, &request))
+    /// What would become of `ticket` if it came now: nothing means that it would start.
+    pub fn forecast(&self, mut ticket: Ticket) -> Result<Option<Wait>, Misfit> {
+        self.vet(&mut ticket)?;
+        Ok(self.wait_at(Id::MAX, &ticket))
     }
 
     pub fn wait_for_admission(&self, id: Id) -> Option<Wait> {
@@ -61,72 +61,54 @@ impl Scheduler {
 
     /// The groups that `id` waits to enter.
     pub fn waits_for_groups(&self, id: Id) -> impl Iterator<Item = (&str, Wait)> {
-        self.entering.iter().enumerate().filter(move |(_, entry)| entry.0 == id).filter_map(
-            move |(index, (_, group))| {
-                let wanted = extra_for(self.ledger.grant(id)?, group);
-                let obstacle =
-                    self.shortages(&wanted, &self.free_for_entry(id)).unwrap_or(Obstacle::Unsafe);
-                Some((
-                    group.as_str(),
-                    Wait {
-                        wanted,
-                        estimated: Vec::new(),
-                        obstacle,
-                        place: index + 1,
-                        expected: None,
-                    },
-                ))
-            },
-        )
+        let entries = (1..).zip(&self.entering).filter(move |(_, entry)| entry.0 == id);
+        entries.filter_map(move |(place, (_, group))| {
+            let (wanted, estimated) = (extra_for(self.grant(id)?, group), Vec::new());
+            let obstacle =
+                self.shortages(&wanted, &self.free_for_entry(id)).unwrap_or(Obstacle::Unsafe);
+            Some((group.as_str(), Wait { wanted, estimated, obstacle, place, expected: None }))
+        })
     }
 
-    fn wait_at(&self, id: Id, request: &Request) -> Option<Wait> {
+    fn wait_at(&self, id: Id, ticket: &Ticket) -> Option<Wait> {
         let wanted =
-            if self.is_under_ceilings(request) { request.base() } else { request.needs.peak() };
-        let obstacle = (self.offered().drained && !self.is_child(request))
+            if self.is_under_ceilings(ticket) { ticket.base() } else { ticket.needs.peak() };
+        let obstacle = (self.offered.drained && !self.is_child(ticket))
             .then_some(Obstacle::Drained)
-            .or_else(|| self.shortages(&wanted, &self.ledger.free()))
-            .or_else(|| self.full_shared_limit(request).cloned().map(Obstacle::SharedLimit))
-            .or_else(|| self.restraints().on(request).map(Obstacle::Restrained))
-            .or_else(|| self.waiter_in_the_way(id, request).map(Obstacle::Behind))
-            .or_else(|| (!self.stays_safe_admitting(request)).then_some(Obstacle::Unsafe))?;
-        let place = self.queue.ahead_of(request.position(id)) + 1;
+            .or_else(|| self.shortages(&wanted, &self.remaining()))
+            .or_else(|| self.full_shared_limit(ticket).cloned().map(Obstacle::SharedLimit))
+            .or_else(|| self.restraints().on(ticket).map(Obstacle::Restrained))
+            .or_else(|| self.waiter_in_the_way(id, ticket).map(Obstacle::Behind))
+            .or_else(|| (!self.stays_safe_admitting(ticket)).then_some(Obstacle::Unsafe))?;
+        let place = self.queue.ahead_of(ticket.position(id)) + 1;
         let expected = (place == 1).then(|| self.time_until_free(&wanted, None)).flatten();
         let expected = expected.filter(|time| !time.is_zero());
-        Some(Wait { wanted, estimated: request.estimated(), obstacle, place, expected })
+        Some(Wait { wanted, estimated: ticket.estimated(), obstacle, place, expected })
     }
 
-    fn waiter_in_the_way(&self, id: Id, request: &Request) -> Option<Id> {
-        if self.is_child(request) {
-            return self.waiter_before_child(id, request);
+    fn waiter_in_the_way(&self, id: Id, ticket: &Ticket) -> Option<Id> {
+        if self.is_child(ticket) {
+            return self.waiter_before_child(id, ticket);
         }
         let (mut backfill, restraints) = (Backfill::new(self), self.restraints());
         let is_ahead =
-            |(other, waiting): &(Id, &Request)| waiting.position(*other) < request.position(id);
+            |(other, waiting): &(Id, &Ticket)| waiting.position(*other) < ticket.position(id);
         for (index, (older, waiting)) in self.queue.heads().take_while(is_ahead).enumerate() {
-            if index + 1 == BACKFILL_DEPTH || Queue::share_a_lane(waiting, request) {
+            if index + 1 == BACKFILL_DEPTH || Queue::share_a_lane(waiting, ticket) {
                 return Some(older);
             }
-            backfill.hold_room_for(older, waiting, &waiting.base(), restraints.on(waiting));
+            backfill.add_waiter(older, waiting, &waiting.base(), restraints.on(waiting));
         }
-        backfill.delayed_by(id, request)
+        backfill.delayed_by(id, ticket)
     }
 
     fn shortages(&self, wanted: &Amounts, free: &Amounts) -> Option<Obstacle> {
         let shortage = |name: &str| {
-            let mut holders: Vec<(Id, u64)> = self
-                .ledger
-                .grants()
-                .map(|(id, grant)| (id, grant.charged(name)))
-                .filter(|(_, amount)| *amount > 0)
-                .collect();
+            let charged = self.grants().map(|(id, grant)| (id, grant.charged(name)));
+            let mut holders: Vec<(Id, u64)> = charged.filter(|(_, amount)| *amount > 0).collect();
             holders.sort_by_key(|(_, amount)| Reverse(*amount));
-            Shortage {
-                name: name.to_owned(),
-                free: free.get(name),
-                capacity: self.ledger.capacity_now().get(name),
-                holders,
-            }
+            let (free, capacity) = (free.get(name), self.capacity().get(name));
+            Shortage { name: name.to_owned(), free, capacity, holders }
         };
         let shortages: Vec<Shortage> = wanted.exceeding(free).map(shortage).collect();
         (!shortages.is_empty()).then_some(Obstacle::Short(shortages))

@@ -2,12 +2,12 @@
 //!
 //! A build that waits for a group keeps its base, so two such builds can each hold what the other
 //! needs. Their maxima are declared, so the banker's algorithm applies: grant only what leaves an
-//! order in which every running build can get its whole claim and finish. In that order a parent
+//! order in which every running build can get its maximum and finish. In that order a parent
 //! comes after its children, since it waits for them.
 
 use std::collections::BTreeSet;
 
-use super::{Action, Grant, Id, Request, Scheduler};
+use super::{Action, Grant, Id, Scheduler, Ticket};
 use crate::feature::Amounts;
 
 /// Why a build cannot enter a group.
@@ -25,28 +25,28 @@ pub enum Barred {
 #[derive(Clone, Copy)]
 struct Account<'a> {
     id: Id,
-    request: &'a Request,
+    ticket: &'a Ticket,
     held: &'a Amounts,
-    claim: &'a Amounts,
+    maximum: &'a Amounts,
 }
 
 impl<'a> Account<'a> {
     fn of((id, grant): (Id, &'a Grant)) -> Self {
-        Self { id, request: &grant.request, held: &grant.held, claim: &grant.claim }
+        Self { id, ticket: &grant.ticket, held: &grant.held, maximum: &grant.maximum }
     }
 
     fn wishes(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.claim.iter().filter(|(name, amount)| *amount > self.held.get(name))
+        self.maximum.iter().filter(|(name, amount)| *amount > self.held.get(name))
     }
 }
 
 impl Scheduler {
     pub(super) fn begin_entry(&mut self, id: Id, group: String, actions: &mut Vec<Action>) {
-        match self.ledger.grant(id) {
+        match self.grant(id) {
             Some(grant) if grant.holding.groups.contains(&group) => {
                 actions.push(Action::Enter { id, group })
             }
-            Some(grant) if grant.request.needs.groups.contains_key(&group) => {
+            Some(grant) if grant.ticket.needs.groups.contains_key(&group) => {
                 let entry = (id, group);
                 if !self.entering.contains(&entry) {
                     self.entering.push(entry);
@@ -67,7 +67,7 @@ impl Scheduler {
                     continue;
                 }
                 Ok(Some(extra)) => {
-                    self.ledger.enter(id, &group, &extra);
+                    self.enter(id, &group, &extra);
                     actions.push(Action::Enter { id, group });
                 }
                 Err(why) => actions.push(Action::Bar { id, group, why }),
@@ -79,11 +79,11 @@ impl Scheduler {
 
     /// What to take now, or nothing if the build must wait.
     fn judge_entry(&self, id: Id, group: &str) -> Result<Option<Amounts>, Barred> {
-        let grant = self.ledger.grant(id).ok_or(Barred::Undeclared)?;
+        let grant = self.grant(id).ok_or(Barred::Undeclared)?;
         let extra = extra_for(grant, group);
         let mut after = grant.held.clone();
         after.add(&extra);
-        if !after.fits_in(self.ledger.limits()) {
+        if !after.fits_in(&self.limits) {
             return Err(Barred::TooLarge);
         }
         let fits = extra.fits_in(&self.free_for_entry(id));
@@ -103,25 +103,21 @@ impl Scheduler {
     /// Memory past an estimate counts only while its build can still finish and return it. The
     /// ceilings give way where waiting could not help, since a group is promised at admission.
     pub(super) fn free_for_entry(&self, id: Id) -> Amounts {
-        let entrants = self.entering.iter().filter_map(|(id, _)| Some((*id, self.grant(*id)?)));
-        let held_up: BTreeSet<Id> = entrants
-            .flat_map(|(id, grant)| self.ancestors(&grant.request).into_iter().chain([id]))
-            .collect();
-        let can_finish = |other: Id| !held_up.contains(&other);
-        let could_fit = self
-            .ledger
-            .grant(id)
-            .is_some_and(|grant| grant.claim.fits_in(&self.offered().ceilings));
-        let can_wait = could_fit && self.ledger.grants().any(|(other, _)| can_finish(other));
-        let capacity = if can_wait { self.ledger.capacity_now() } else { self.ledger.in_service() };
-        self.ledger.free_within(capacity, can_finish)
+        let with_ancestors =
+            |(id, grant): (Id, &Grant)| self.ancestors(&grant.ticket).into_iter().chain([id]);
+        let waiting: BTreeSet<Id> = self.entrants().flat_map(with_ancestors).collect();
+        let can_finish = |other: Id| !waiting.contains(&other);
+        let could_fit = self.grant(id).is_some_and(|it| it.maximum.fits_in(&self.offered.ceilings));
+        let can_wait = could_fit && self.grants().any(|(other, _)| can_finish(other));
+        let capacity = if can_wait { self.capacity() } else { self.in_service() };
+        self.free_within(capacity, can_finish)
     }
 
     /// A build with no groups needs nothing more to finish, so it cannot make things worse.
-    pub(super) fn stays_safe_admitting(&self, request: &Request) -> bool {
-        request.needs.groups.is_empty() || {
-            let (held, claim) = (&request.base(), &request.claim(self.ledger.limits()));
-            let newcomer = Account { id: Id::MAX, request, held, claim };
+    pub(super) fn stays_safe_admitting(&self, ticket: &Ticket) -> bool {
+        ticket.needs.groups.is_empty() || {
+            let (held, maximum) = (&ticket.base(), &ticket.maximum(&self.limits));
+            let newcomer = Account { id: Id::MAX, ticket, held, maximum };
             self.is_safe(self.accounts().chain([newcomer]).collect())
         }
     }
@@ -130,17 +126,22 @@ impl Scheduler {
         self.is_safe(self.accounts().collect())
     }
 
+    /// The running builds that wait to enter a group.
+    pub(super) fn entrants(&self) -> impl Iterator<Item = (Id, &Grant)> {
+        self.entering.iter().filter_map(|(id, _)| Some((*id, self.grant(*id)?)))
+    }
+
     fn accounts(&self) -> impl Iterator<Item = Account<'_>> {
-        self.ledger.grants().map(Account::of)
+        self.grants().map(Account::of)
     }
 
     fn is_safe(&self, mut unfinished: Vec<Account<'_>>) -> bool {
-        let limits = self.ledger.limits();
+        let limits = &self.limits;
         let mut held = Amounts::default();
         unfinished.iter().for_each(|account| held.add(account.held));
         loop {
             let parents: BTreeSet<Id> =
-                unfinished.iter().flat_map(|account| account.request.parents()).collect();
+                unfinished.iter().flat_map(|account| account.ticket.parents()).collect();
             let count = unfinished.len();
             unfinished.retain(|account| {
                 let fits = |(name, amount): (&str, u64)| {
@@ -160,13 +161,11 @@ impl Scheduler {
     }
 }
 
-/// What entering adds. Where the base is an estimate, the sum stops at the claim.
+/// What entering adds. Where the base is an estimate, the sum stops at the maximum.
 pub(super) fn extra_for(grant: &Grant, group: &str) -> Amounts {
-    let mut extra =
-        grant.request.needs.groups.get(group).map(|demand| demand.counted()).unwrap_or_default();
-    let headroom = |(name, _): (&str, u64)| {
-        (name.to_owned(), grant.claim.get(name).saturating_sub(grant.held.get(name)))
-    };
-    extra.clamp_to(&grant.request.estimate.iter().map(headroom).collect());
+    let demand = grant.ticket.needs.groups.get(group);
+    let mut extra = demand.map(|demand| demand.counted()).unwrap_or_default();
+    let headroom = |name: &str| grant.maximum.get(name).saturating_sub(grant.held.get(name));
+    extra.clamp_to(&grant.ticket.estimate.iter().map(|(name, _)| (name, headroom(name))).collect());
     extra
 }

@@ -3,9 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Id, Request};
+use super::{Id, Scheduler, Ticket};
 use crate::feature::{Amounts, CPU, DISK, MEM, Offer};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,18 +20,17 @@ pub struct Capacity {
 }
 
 /// The particular things that a grant holds.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Holding {
     pub groups: BTreeSet<String>,
     pub units: Vec<HeldUnit>,
     /// Empty unless the build declares `cpu`.
     pub cores: Vec<u32>,
     /// When it was admitted.
-    #[serde(default)]
     pub since: Duration,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct HeldUnit {
     pub feature: String,
     pub key: String,
@@ -43,18 +40,18 @@ pub struct HeldUnit {
 
 #[derive(Clone, Debug)]
 pub struct Grant {
-    pub request: Request,
+    pub ticket: Ticket,
     pub holding: Holding,
     /// The base, with every group that the build is inside.
     pub held: Amounts,
-    pub(super) claim: Amounts,
+    pub(super) maximum: Amounts,
     observed_memory: u64,
 }
 
 impl Grant {
     /// The enforced amount. There is none unless the base declares one.
     pub fn cap(&self, name: &str) -> Option<u64> {
-        self.request.needs.base.amount(name).map(|_| self.held.get(name))
+        self.ticket.needs.base.amount(name).map(|_| self.held.get(name))
     }
 
     /// How far the build is seen to be past its estimate.
@@ -64,7 +61,7 @@ impl Grant {
 
     /// If it lasts as long as history says. Zero once it is overdue.
     pub fn time_left(&self, now: Duration) -> Option<Duration> {
-        Some(self.holding.since.saturating_add(self.request.duration()?).saturating_sub(now))
+        Some(self.holding.since.saturating_add(self.ticket.duration()?).saturating_sub(now))
     }
 
     /// What it keeps from others.
@@ -73,43 +70,16 @@ impl Grant {
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Ledger {
-    capacity: Capacity,
-    limits: Amounts,
-    pub grants: BTreeMap<Id, Grant>,
-    held: Amounts,
-    pub free_disk: Option<u64>,
-    /// It takes nothing from a declared build, unless the pool has to shrink around running ones.
-    pub left_in_pool: u64,
-}
-
-impl Ledger {
-    pub fn new(capacity: Capacity) -> Self {
-        Self {
-            limits: capacity.offer.counted(),
-            capacity,
-            grants: BTreeMap::new(),
-            held: Amounts::default(),
-            free_disk: None,
-            left_in_pool: 0,
-        }
-    }
-
-    pub fn set_capacity(&mut self, capacity: Capacity) {
-        self.limits = capacity.offer.counted();
-        self.capacity = capacity;
+impl Scheduler {
+    pub(super) fn set_capacity(&mut self, offered: Capacity) {
+        (self.limits, self.offered) = (offered.offer.counted(), offered);
         for grant in self.grants.values_mut() {
-            grant.claim = grant.request.claim(&self.limits);
+            grant.maximum = grant.ticket.maximum(&self.limits);
         }
     }
 
     pub fn offered(&self) -> &Capacity {
-        &self.capacity
-    }
-
-    pub fn limits(&self) -> &Amounts {
-        &self.limits
+        &self.offered
     }
 
     pub fn grant(&self, id: Id) -> Option<&Grant> {
@@ -120,11 +90,11 @@ impl Ledger {
         self.grants.iter().map(|(id, grant)| (*id, grant))
     }
 
-    pub fn capacity_now(&self) -> Amounts {
+    pub fn capacity(&self) -> Amounts {
         let mut capacity = self.in_service();
-        capacity.clamp_to(&self.capacity.ceilings);
+        capacity.clamp_to(&self.offered.ceilings);
         // What running builds have written of their grants counts twice, since we cannot tell it.
-        if let Some(free) = self.free_disk.filter(|_| self.capacity.offer.names(DISK)) {
+        if let Some(free) = self.free_disk.filter(|_| self.offered.offer.names(DISK)) {
             capacity.set(DISK, free.min(capacity.stated(DISK).unwrap_or(free)));
         }
         capacity
@@ -133,130 +103,114 @@ impl Ledger {
     /// The totals, less the units that are out of service. One that is held counts until returned.
     pub fn in_service(&self) -> Amounts {
         let mut capacity = self.limits.clone();
-        for feature in self.capacity.units.keys() {
+        for feature in self.offered.units.keys() {
             let usable = self.spare_units(feature).count() as u64 + self.held.get(feature);
             capacity.set(feature, usable.min(self.limits.get(feature)));
         }
         capacity
     }
 
+    /// Those that builds run on: as many as there is `cpu`.
     pub fn offered_cores(&self) -> &[u32] {
-        let count = self
-            .capacity
-            .ceilings
-            .stated(CPU)
-            .or(self.limits.stated(CPU))
-            .and_then(|count| usize::try_from(count).ok());
-        count.and_then(|count| self.capacity.cores.get(..count)).unwrap_or(&self.capacity.cores)
+        let count = self.offered_cpu().and_then(|count| usize::try_from(count).ok());
+        count.and_then(|count| self.offered.cores.get(..count)).unwrap_or(&self.offered.cores)
     }
 
-    pub fn free(&self) -> Amounts {
-        self.free_within(self.capacity_now(), |_| true)
+    pub(super) fn offered_cpu(&self) -> Option<u64> {
+        self.offered.ceilings.stated(CPU).or(self.limits.stated(CPU))
+    }
+
+    pub fn remaining(&self) -> Amounts {
+        self.free_within(self.capacity(), |_| true)
     }
 
     /// `counts` says whose memory past an estimate is taken.
-    pub fn free_within(&self, mut free: Amounts, counts: impl Fn(Id) -> bool) -> Amounts {
+    pub(super) fn free_within(&self, mut free: Amounts, counts: impl Fn(Id) -> bool) -> Amounts {
         free.subtract(&self.held);
         free.subtract(&self.unbooked(counts));
         free
     }
 
     /// What would be free if only these were running.
-    pub fn room_beside(&self, ids: &BTreeSet<Id>) -> Amounts {
-        let mut room = self.capacity_now();
+    pub(super) fn room_beside(&self, ids: &BTreeSet<Id>) -> Amounts {
+        let mut room = self.capacity();
         ids.iter().filter_map(|id| self.grant(*id)).for_each(|grant| room.subtract(&grant.held));
         room.subtract(&self.unbooked(|id| ids.contains(&id)));
         room
     }
 
     fn unbooked(&self, counts: impl Fn(Id) -> bool) -> Amounts {
-        let excess: u64 = self
-            .grants()
-            .filter(|(id, _)| counts(*id))
-            .map(|(_, grant)| grant.excess_memory())
-            .sum();
-        let has_pool = || self.grants().any(|(id, grant)| grant.request.is_elastic() && counts(id));
+        let counted = self.grants().filter(|(id, _)| counts(*id));
+        let excess: u64 = counted.map(|(_, grant)| grant.excess_memory()).sum();
+        let has_pool = || self.grants().any(|(id, grant)| grant.ticket.is_pooled() && counts(id));
         let left = if self.left_in_pool > 0 && has_pool() { self.left_in_pool } else { 0 };
         Amounts::from_iter([(MEM, excess + left)])
     }
 
-    pub fn admit(&mut self, id: Id, request: Request, now: Duration) {
-        let units = self.pick_units(&request.base(), None);
-        self.restore(id, request, Holding { units, since: now, ..Holding::default() });
+    /// Books a grant whether or not it fits, as for one from before a restart.
+    pub fn restore(&mut self, id: Id, ticket: Ticket, holding: Holding) {
+        self.expiries.extend(ticket.expires.map(|deadline| (id, deadline)));
+        let (held, maximum) = (Amounts::default(), ticket.maximum(&self.limits));
+        self.book(id, Grant { ticket, holding, held, maximum, observed_memory: 0 });
     }
 
-    pub fn restore(&mut self, id: Id, request: Request, holding: Holding) {
-        let claim = request.claim(&self.limits);
-        self.book(
-            id,
-            Grant { request, holding, held: Amounts::default(), claim, observed_memory: 0 },
-        );
+    pub(super) fn change_ticket(&mut self, id: Id, ticket: Ticket) {
+        let Some(grant) = self.release(id) else { return };
+        self.book(id, Grant { maximum: ticket.maximum(&self.limits), ticket, ..grant });
     }
 
-    pub fn change_request(&mut self, id: Id, request: Request) {
-        if let Some(grant) = self.release(id) {
-            self.book(id, Grant { claim: request.claim(&self.limits), request, ..grant });
-        }
-    }
-
-    pub fn release(&mut self, id: Id) -> Option<Grant> {
+    pub(super) fn release(&mut self, id: Id) -> Option<Grant> {
         let grant = self.grants.remove(&id)?;
         self.held.subtract(&grant.held);
         Some(grant)
     }
 
-    pub fn enter(&mut self, id: Id, group: &str, extra: &Amounts) {
+    pub(super) fn enter(&mut self, id: Id, group: &str, extra: &Amounts) {
         let units = self.pick_units(extra, Some(group));
-        if let Some(mut grant) = self.release(id) {
-            grant.holding.groups.insert(group.to_owned());
-            grant.holding.units.extend(units);
-            self.book(id, grant);
-        }
+        let Some(mut grant) = self.release(id) else { return };
+        grant.holding.groups.insert(group.to_owned());
+        grant.holding.units.extend(units);
+        self.book(id, grant);
     }
 
-    pub fn leave(&mut self, id: Id, group: &str) {
-        if let Some(mut grant) = self.release(id) {
-            grant.holding.groups.remove(group);
-            grant.holding.units.retain(|unit| unit.group.as_deref() != Some(group));
-            self.book(id, grant);
-        }
+    pub(super) fn leave(&mut self, id: Id, group: &str) {
+        let Some(mut grant) = self.release(id) else { return };
+        grant.holding.groups.remove(group);
+        grant.holding.units.retain(|unit| unit.group.as_deref() != Some(group));
+        self.book(id, grant);
     }
 
-    pub fn observe(&mut self, id: Id, memory_bytes: u64) {
-        if let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.request.is_elastic()) {
+    pub(super) fn observe(&mut self, id: Id, memory_bytes: u64) {
+        if let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.ticket.is_pooled()) {
             grant.observed_memory = memory_bytes;
         }
     }
 
     fn book(&mut self, id: Id, mut grant: Grant) {
-        grant.held = grant.request.base();
-        for demand in
-            grant.holding.groups.iter().filter_map(|group| grant.request.needs.groups.get(group))
-        {
+        grant.held = grant.ticket.base();
+        let needs = &grant.ticket.needs;
+        for demand in grant.holding.groups.iter().filter_map(|group| needs.groups.get(group)) {
             grant.held.add(&demand.counted());
         }
         // An estimate gives way, so that a group which asks for all there is can be entered.
-        for (name, _) in grant.request.estimate.iter() {
-            grant.held.set(name, grant.held.get(name).min(grant.claim.get(name)));
+        for (name, _) in grant.ticket.estimate.iter() {
+            grant.held.set(name, grant.held.get(name).min(grant.maximum.get(name)));
         }
         let cores = usize::try_from(grant.cap(CPU).unwrap_or(0)).unwrap_or(usize::MAX);
-        self.resize_cores(&mut grant.holding.cores, cores, &grant.request.cores);
+        self.resize_cores(&mut grant.holding.cores, cores, &grant.ticket.cores);
         self.held.add(&grant.held);
         self.grants.insert(id, grant);
     }
 
     /// Keeps the cores that the build has, and adds the least shared ones.
     fn resize_cores(&self, cores: &mut Vec<u32>, wanted: usize, allowed: &[u32]) {
-        cores.retain(|core| self.capacity.cores.contains(core));
+        cores.retain(|core| self.offered.cores.contains(core));
         if cores.len() < wanted {
             let mut spare: Vec<u32> =
-                self.capacity.cores.iter().copied().filter(|core| !cores.contains(core)).collect();
+                self.offered.cores.iter().copied().filter(|core| !cores.contains(core)).collect();
             spare.sort_by_cached_key(|core| {
-                (
-                    !allowed.contains(core),
-                    !self.offered_cores().contains(core),
-                    self.grants.values().filter(|grant| grant.holding.cores.contains(core)).count(),
-                )
+                let sharers = self.grants.values().filter(|it| it.holding.cores.contains(core));
+                (!allowed.contains(core), !self.offered_cores().contains(core), sharers.count())
             });
             cores.extend(spare);
         }
@@ -267,10 +221,10 @@ impl Ledger {
         let is_held = |key: &String| {
             self.grants.values().flat_map(|grant| &grant.holding.units).any(|unit| unit.key == *key)
         };
-        self.capacity.units.get(feature).into_iter().flatten().filter(move |key| !is_held(key))
+        self.offered.units.get(feature).into_iter().flatten().filter(move |key| !is_held(key))
     }
 
-    fn pick_units(&self, amounts: &Amounts, group: Option<&str>) -> Vec<HeldUnit> {
+    pub(super) fn pick_units(&self, amounts: &Amounts, group: Option<&str>) -> Vec<HeldUnit> {
         let mut units: Vec<HeldUnit> = Vec::new();
         for (feature, count) in amounts.iter() {
             let keys = self.spare_units(feature).take(usize::try_from(count).unwrap_or(usize::MAX));

@@ -13,30 +13,29 @@ mod nesting;
 mod overrides;
 mod pressure;
 mod queue;
-mod request;
 mod shared_limits;
 mod sizing;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod ticket;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 pub use explain::{Obstacle, Shortage, Wait};
 pub use groups::Barred;
-pub use ledger::{Capacity, Grant, Holding};
+pub use ledger::{Capacity, Grant, HeldUnit, Holding};
 pub use overrides::Overrides;
-pub use pressure::{Hold, LATEST_LOOK, Observation, Plan, Restraint, SOONEST_LOOK, Usage, thin};
-pub use request::{Request, Turn};
-pub use sizing::{
-    Applicant, Outcome, Prediction, SAMPLES_USED, Sample, estimate_memory, with_margin,
+pub use pressure::{
+    FreezeCause, LATEST_LOOK, Plan, Reading, Readings, Restraint, SOONEST_LOOK, processes_to_freeze,
 };
 pub use slots::{Appetite, share_slots};
+pub use ticket::{Prediction, Ticket, Turn};
 
-use crate::feature::{Amounts, CPU, Feature, Misfit};
+use crate::feature::{Amounts, Feature, Misfit};
+use crate::history::with_margin;
 use backfill::Backfill;
-use ledger::Ledger;
 use pressure::{Ladder, Restraints};
 use queue::Queue;
 
@@ -46,57 +45,32 @@ pub type Id = u64;
 /// How many different requests are tried in one pass, which bounds its cost.
 const BACKFILL_DEPTH: usize = 64;
 
+/// - `Submitted` replaces a request of the same id that still waits.
+/// - `Claimed` is the same, for a request that takes over what `reservation` has.
+/// - `Ended` is for a request that was withdrawn, or whose processes are gone.
+/// - `Left` also withdraws an entry that is still waiting.
 #[derive(Clone, Debug)]
 pub enum Event {
-    /// It replaces a request of the same id that still waits.
-    Submitted {
-        id: Id,
-        request: Request,
-    },
-    /// As `Submitted`, for a request that takes over what `reservation` holds.
-    Claimed {
-        id: Id,
-        request: Request,
-        reservation: Id,
-    },
-    /// The request was withdrawn, or its processes are gone.
+    Submitted { id: Id, ticket: Ticket },
+    Claimed { id: Id, ticket: Ticket, reservation: Id },
     Ended(Id),
-    Observed(Observation),
-    /// The free space where builds work.
-    DiskFree(u64),
-    Entering {
-        id: Id,
-        group: String,
-    },
-    /// Also withdraws an entry that is still waiting.
-    Left {
-        id: Id,
-        group: String,
-    },
+    Observed(Readings),
+    Entering { id: Id, group: String },
+    Left { id: Id, group: String },
     Offered(Capacity),
     TimePassed,
 }
 
+/// Two are about a request that has been forgotten: `Expire` for a reservation that ran out, and
+/// `Strand` for a child that would have waited for its parent.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Admit(Id),
-    Refuse {
-        id: Id,
-        misfit: Misfit,
-    },
-    /// A reservation ran out, and is forgotten.
+    Refuse { id: Id, misfit: Misfit },
     Expire(Id),
-    /// A child would have waited for its parent, and is forgotten.
     Strand(Id),
-    Enter {
-        id: Id,
-        group: String,
-    },
-    Bar {
-        id: Id,
-        group: String,
-        why: Barred,
-    },
+    Enter { id: Id, group: String },
+    Bar { id: Id, group: String, why: Barred },
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -107,9 +81,17 @@ pub enum NoRoom {
     Unsafe,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Scheduler {
-    ledger: Ledger,
+    offered: Capacity,
+    /// The counted part of the offer.
+    limits: Amounts,
+    /// Only `ledger` changes these two, so that `held` stays the sum over the grants.
+    grants: BTreeMap<Id, Grant>,
+    held: Amounts,
+    free_disk: Option<u64>,
+    /// It takes nothing from a declared build, unless the pool has to shrink around running ones.
+    left_in_pool: u64,
     queue: Queue,
     /// Running builds that wait to enter a group, oldest wish first.
     entering: Vec<(Id, String)>,
@@ -120,59 +102,53 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(capacity: Capacity) -> Self {
-        Self {
-            ledger: Ledger::new(capacity),
-            queue: Queue::default(),
-            entering: Vec::new(),
-            expiries: BTreeMap::new(),
-            ladder: Ladder::default(),
-            now: Duration::ZERO,
-        }
+    pub fn new(offered: Capacity) -> Self {
+        Self { limits: offered.offer.counted(), offered, ..Self::default() }
     }
 
-    /// Books a grant from before a restart, whether or not it still fits.
-    pub fn restore(&mut self, id: Id, request: Request, holding: Holding) {
-        self.expiries.extend(request.expires.map(|deadline| (id, deadline)));
-        self.ledger.restore(id, request, holding);
-    }
-
-    pub fn handle(&mut self, event: Event, now: Duration) -> Vec<Action> {
+    /// Admits nothing but a claimed reservation, so that many events can share one `serve`.
+    pub fn note(&mut self, event: Event, now: Duration) -> Vec<Action> {
         let mut actions: Vec<Action> = Vec::new();
         self.now = now;
         self.expire(now, &mut actions);
         match event {
-            Event::Submitted { id, request } => self.submit(id, request, &mut actions),
-            Event::Claimed { id, request, reservation } => {
-                self.claim(id, request, reservation, &mut actions)
+            Event::Submitted { id, ticket } => self.submit(id, ticket, &mut actions),
+            Event::Claimed { id, ticket, reservation } => {
+                self.claim(id, ticket, reservation, &mut actions)
             }
             Event::Ended(id) => self.forget(id),
             Event::Observed(seen) => {
+                self.free_disk = seen.free_disk;
                 for (id, usage) in &seen.builds {
-                    self.ledger.observe(*id, with_margin(usage.resident + usage.swapped));
+                    self.observe(*id, with_margin(usage.resident + usage.swapped));
                 }
-                self.ledger.left_in_pool = seen.left_behind;
-                self.ladder.look(&seen, &self.ledger.grants, now);
+                self.left_in_pool = seen.left_behind;
+                self.ladder.look(&seen, &self.grants, now);
             }
-            Event::DiskFree(bytes) => self.ledger.free_disk = Some(bytes),
             Event::Entering { id, group } => self.begin_entry(id, group, &mut actions),
             Event::Left { id, group } => {
                 self.entering.retain(|entry| (entry.0, &entry.1) != (id, &group));
-                self.ledger.leave(id, &group);
+                self.leave(id, &group);
             }
             Event::Offered(capacity) => {
-                self.ledger.set_capacity(capacity);
-                for (id, request) in std::mem::take(&mut self.queue).into_requests() {
-                    self.submit(id, request, &mut actions);
+                self.set_capacity(capacity);
+                for (id, ticket) in std::mem::take(&mut self.queue).into_tickets() {
+                    self.submit(id, ticket, &mut actions);
                 }
             }
             Event::TimePassed => {}
         }
+        actions
+    }
+
+    /// Lets in whatever the events so far have made room for.
+    pub fn serve(&mut self) -> Vec<Action> {
+        let mut actions: Vec<Action> = Vec::new();
         self.serve_entries(&mut actions);
         loop {
             let next = self.next_admissible().or_else(|| self.next_admissible_child());
-            if let Some((id, request)) = next.and_then(|id| Some((id, self.queue.remove(id)?))) {
-                self.admit(id, request, &mut actions);
+            if let Some((id, ticket)) = next.and_then(|id| Some((id, self.queue.remove(id)?))) {
+                self.admit(id, ticket, &mut actions);
             } else if let Some(id) = self.stranded_child() {
                 self.forget(id);
                 actions.push(Action::Strand(id));
@@ -182,47 +158,31 @@ impl Scheduler {
         }
     }
 
-    /// Changes what a running build holds, if that is possible now. Follow it with an event.
-    pub fn resize(&mut self, id: Id, request: Request) -> Result<(), NoRoom> {
+    /// Changes what a running build holds, if that is possible now. Follow it with `serve`.
+    pub fn resize(&mut self, id: Id, ticket: Ticket) -> Result<(), NoRoom> {
         let Some(grant) = self.grant(id) else { return Ok(()) };
-        let (before, mut growth) = (grant.request.clone(), request.base());
+        let (before, mut growth) = (grant.ticket.clone(), ticket.base());
         growth.subtract(&before.base());
         let free = self.remaining();
         if let Some(name) = growth.exceeding(&free).next() {
-            return Err(NoRoom::Short(Feature {
-                group: None,
-                name: name.to_owned(),
-                amount: Some(free.get(name)),
-            }));
+            let (name, amount) = (name.to_owned(), Some(free.get(name)));
+            return Err(NoRoom::Short(Feature { group: None, name, amount }));
         }
         let was_safe = self.is_safe_now();
-        self.ledger.change_request(id, request);
+        self.change_ticket(id, ticket);
         if was_safe && !self.is_safe_now() {
-            self.ledger.change_request(id, before);
+            self.change_ticket(id, before);
             return Err(NoRoom::Unsafe);
         }
         Ok(())
     }
 
+    pub fn reservations(&self) -> impl Iterator<Item = Id> {
+        self.expiries.keys().copied()
+    }
+
     pub fn next_expiry(&self) -> Option<Duration> {
         self.expiries.values().min().copied()
-    }
-
-    pub fn capacity(&self) -> Amounts {
-        self.ledger.capacity_now()
-    }
-
-    /// Those that builds run on: as many as there is `cpu`.
-    pub fn offered_cores(&self) -> &[u32] {
-        self.ledger.offered_cores()
-    }
-
-    pub fn remaining(&self) -> Amounts {
-        self.ledger.free()
-    }
-
-    pub fn offered(&self) -> &Capacity {
-        self.ledger.offered()
     }
 
     pub fn waiting(&self) -> usize {
@@ -233,117 +193,111 @@ impl Scheduler {
         self.queue.len() + self.entering.len() > 0
     }
 
-    pub fn grant(&self, id: Id) -> Option<&Grant> {
-        self.ledger.grant(id)
-    }
-
-    pub fn grants(&self) -> impl Iterator<Item = (Id, &Grant)> {
-        self.ledger.grants()
-    }
-
     /// What the last observation calls for.
     pub fn plan(&self) -> &Plan {
         &self.ladder.plan
     }
 
-    /// Whether `reservation` holds all that `request` declares.
-    pub fn covers(&self, reservation: Id, request: &Request) -> bool {
+    /// Whether `reservation` holds all that `ticket` declares.
+    pub fn covers(&self, reservation: Id, ticket: &Ticket) -> bool {
         self.grant(reservation).is_some_and(|grant| {
-            request.needs.base.counted().iter().all(|(name, amount)| amount <= grant.held.get(name))
+            ticket.needs.base.counted().iter().all(|(name, amount)| amount <= grant.held.get(name))
         })
     }
 
-    fn submit(&mut self, id: Id, mut request: Request, actions: &mut Vec<Action>) {
+    fn submit(&mut self, id: Id, mut ticket: Ticket, actions: &mut Vec<Action>) {
         self.queue.remove(id);
-        match self.vet(&mut request) {
-            Ok(()) => self.queue.push(id, request),
+        match self.vet(&mut ticket) {
+            Ok(()) => self.queue.push(id, ticket),
             Err(misfit) => actions.push(Action::Refuse { id, misfit }),
         }
     }
 
     /// An estimate is only a guess, so it shrinks to fit where a declaration would be refused.
-    fn vet(&self, request: &mut Request) -> Result<(), Misfit> {
-        request.estimate.clamp_to(&self.ledger.capacity_now());
-        self.trim_estimate_of_child(request);
-        self.ledger.offered().offer.check(&request.needs)
+    fn vet(&self, ticket: &mut Ticket) -> Result<(), Misfit> {
+        ticket.estimate.clamp_to(&self.capacity());
+        self.trim_estimate_of_child(ticket);
+        self.offered.offer.check(&ticket.needs)
     }
 
     /// Only a request that the reservation covers keeps its place; a larger one joins the line.
-    fn claim(&mut self, id: Id, request: Request, reservation: Id, actions: &mut Vec<Action>) {
-        if self.expiries.contains_key(&reservation) {
-            let covered = self.covers(reservation, &request);
+    fn claim(&mut self, id: Id, ticket: Ticket, reservation: Id, actions: &mut Vec<Action>) {
+        let reserved = self.grant(reservation).filter(|_| self.expiries.contains_key(&reservation));
+        if let Some(reserved) = reserved.map(|grant| grant.held.clone()) {
+            let covered = self.covers(reservation, &ticket);
             self.forget(reservation);
-            // A guess that has grown since must not cost it what it was promised.
-            let (mut claim, free) = (request.clone(), self.ledger.free());
-            claim.estimate.clamp_to(&free);
-            if covered
-                && self.vet(&mut claim).is_ok()
-                && self.has_space_for(&claim, &claim.base(), &free)
-            {
-                return self.admit(id, claim, actions);
+            // What was reserved is its own, however builds have grown or the offer has shrunk since.
+            // Only a unit that has left service cannot be handed over.
+            let mut room = self.remaining();
+            for (name, amount) in reserved.iter() {
+                if room.stated(name).is_some() && !self.offered.units.contains_key(name) {
+                    room.set(name, room.get(name).max(amount));
+                }
+            }
+            let mut fitted = ticket.clone();
+            fitted.estimate.clamp_to(&room);
+            let is_valid = covered && self.vet(&mut fitted).is_ok();
+            if is_valid && self.has_space_for(&fitted, &fitted.base(), &room) {
+                return self.admit(id, fitted, actions);
             }
         }
-        self.submit(id, request, actions);
+        self.submit(id, ticket, actions);
     }
 
-    fn admit(&mut self, id: Id, request: Request, actions: &mut Vec<Action>) {
-        self.expiries.extend(request.expires.map(|deadline| (id, deadline)));
-        self.ledger.admit(id, request, self.now);
+    fn admit(&mut self, id: Id, ticket: Ticket, actions: &mut Vec<Action>) {
+        let units = self.pick_units(&ticket.base(), None);
+        self.restore(id, ticket, Holding { units, since: self.now, ..Holding::default() });
         actions.push(Action::Admit(id));
     }
 
     fn forget(&mut self, id: Id) {
         self.queue.remove(id);
-        self.ledger.release(id);
+        self.release(id);
         self.expiries.remove(&id);
         self.entering.retain(|entry| entry.0 != id);
     }
 
     fn expire(&mut self, now: Duration, actions: &mut Vec<Action>) {
-        let due: Vec<Id> = self
-            .expiries
-            .iter()
-            .filter(|(_, deadline)| **deadline <= now)
-            .map(|(id, _)| *id)
-            .collect();
-        for id in due {
+        let due = self.expiries.iter().filter(|(_, deadline)| **deadline <= now);
+        for id in Vec::from_iter(due.map(|(id, _)| *id)) {
             self.forget(id);
             actions.push(Action::Expire(id));
         }
     }
 
-    fn has_space_for(&self, request: &Request, base: &Amounts, free: &Amounts) -> bool {
+    fn has_space_for(&self, ticket: &Ticket, base: &Amounts, free: &Amounts) -> bool {
         base.fits_in(free)
-            && self.is_under_ceilings(request)
-            && self.full_shared_limit(request).is_none()
-            && self.stays_safe_admitting(request)
+            && self.is_under_ceilings(ticket)
+            && self.full_shared_limit(ticket).is_none()
+            && self.stays_safe_admitting(ticket)
     }
 
-    fn is_under_ceilings(&self, request: &Request) -> bool {
-        request.needs.groups.is_empty() || request.needs.peak().fits_in(&self.offered().ceilings)
+    fn is_under_ceilings(&self, ticket: &Ticket) -> bool {
+        ticket.needs.groups.is_empty() || ticket.needs.peak().fits_in(&self.offered.ceilings)
     }
 
     fn restraints(&self) -> Restraints {
-        let cores = self.offered().ceilings.stated(CPU).or(self.ledger.limits().stated(CPU));
-        self.ladder.restraints(&self.ledger.grants, cores.unwrap_or(u64::MAX))
+        self.ladder.restraints(&self.grants, self.offered_cpu().unwrap_or(u64::MAX))
     }
 
     fn next_admissible(&self) -> Option<Id> {
-        if self.queue.len() == 0 || self.offered().drained {
+        if self.queue.len() == 0 || self.offered.drained {
             return None;
         }
-        let (free, restraints) = (self.ledger.free(), self.restraints());
-        let mut backfill = Backfill::new(self);
-        for (id, request) in self.queue.heads().take(BACKFILL_DEPTH) {
-            let base = request.base();
-            let restraint = restraints.on(request);
+        let (free, restraints) = (self.remaining(), self.restraints());
+        // Most passes end at the first in line, which can delay nobody but those at a group.
+        let mut backfill = (!self.entering.is_empty()).then(|| Backfill::new(self));
+        for (id, ticket) in self.queue.heads().take(BACKFILL_DEPTH) {
+            let base = ticket.base();
+            let restraint = restraints.on(ticket);
             if restraint.is_none()
-                && self.has_space_for(request, &base, &free)
-                && backfill.delayed_by(id, request).is_none()
+                && self.has_space_for(ticket, &base, &free)
+                && backfill.as_mut().is_none_or(|it| it.delayed_by(id, ticket).is_none())
             {
                 return Some(id);
             }
-            backfill.hold_room_for(id, request, &base, restraint);
+            let backfill = backfill.get_or_insert_with(|| Backfill::new(self));
+            backfill.add_waiter(id, ticket, &base, restraint);
         }
         None
     }

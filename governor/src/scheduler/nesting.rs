@@ -6,31 +6,31 @@
 use std::collections::BTreeSet;
 
 use super::backfill::Backfill;
-use super::{BACKFILL_DEPTH, Grant, Id, Request, Restraint, Scheduler};
+use super::{BACKFILL_DEPTH, Grant, Id, Restraint, Scheduler, Ticket};
 use crate::feature::{Amounts, MEM};
 
 impl Scheduler {
-    pub(super) fn is_child(&self, request: &Request) -> bool {
-        request.parents().any(|id| self.grant(id).is_some())
+    pub(super) fn is_child(&self, ticket: &Ticket) -> bool {
+        ticket.parents().any(|id| self.grant(id).is_some())
     }
 
     /// A guess must not strand a child in a grant that is smaller than the room beside it.
-    pub(super) fn trim_estimate_of_child(&self, request: &mut Request) {
-        let Some(parent) = request.parents().find_map(|id| self.grant(id)) else { return };
-        let room = self.room_beside_ancestors(request);
+    pub(super) fn trim_estimate_of_child(&self, ticket: &mut Ticket) {
+        let Some(parent) = ticket.parents().find_map(|id| self.grant(id)) else { return };
+        let room = self.room_beside_ancestors(ticket);
         if parent.cap(MEM).is_some_and(|cap| cap < room.get(MEM)) {
-            request.estimate.clamp_to(&room);
+            ticket.estimate.clamp_to(&room);
         }
     }
 
     pub(super) fn next_admissible_child(&self) -> Option<Id> {
         let mut children = self.waiting_children().peekable();
         children.peek()?;
-        let (free, restraints) = (self.ledger.free(), self.restraints());
+        let (free, restraints) = (self.remaining(), self.restraints());
         // A restraint waits for the pool to move on, which parents cannot, however busy they look.
         let blocked = self.blocked();
         let pool_can_move =
-            self.grants().any(|(id, grant)| grant.request.is_elastic() && !blocked.contains(&id));
+            self.grants().any(|(id, grant)| grant.ticket.is_pooled() && !blocked.contains(&id));
         let admissible = children.find(|(id, child)| {
             restraints.on(child).is_none_or(|it| it != Restraint::Pressure && !pool_can_move)
                 && self.has_space_for(child, &child.base(), &free)
@@ -40,12 +40,12 @@ impl Scheduler {
     }
 
     /// Whatever stands behind a waiter for a parent may be waiting for that one, so is passed too.
-    pub(super) fn waiter_before_child(&self, id: Id, child: &Request) -> Option<Id> {
+    pub(super) fn waiter_before_child(&self, id: Id, child: &Ticket) -> Option<Id> {
         let blocked = self.blocked();
-        if self.offered().drained || self.entering.iter().any(|entry| blocked.contains(&entry.0)) {
+        if self.offered.drained || self.entering.iter().any(|entry| blocked.contains(&entry.0)) {
             return None;
         }
-        let room = self.ledger.room_beside(&blocked);
+        let room = self.room_beside(&blocked);
         let (mut backfill, restraints) = (Backfill::new(self), self.restraints());
         let ahead = self.queue.heads().take(BACKFILL_DEPTH).take_while(|(other, waiter)| {
             waiter.position(*other) < child.position(id)
@@ -54,7 +54,7 @@ impl Scheduler {
                 && self.full_shared_limit(waiter).is_none()
         });
         for (other, waiter) in ahead {
-            backfill.hold_room_for(other, waiter, &waiter.base(), None);
+            backfill.add_waiter(other, waiter, &waiter.base(), None);
         }
         backfill.delayed_by(id, child)
     }
@@ -62,13 +62,12 @@ impl Scheduler {
     /// One that its own ancestors leave no room, or the last if the parents leave room for none.
     pub(super) fn stranded_child(&self) -> Option<Id> {
         // A larger one waits for a device or an operator, as any request would.
-        let fits_host = |(_, child): &(Id, &Request)| self.could_finish_in(child, &self.capacity());
-        let children: Vec<(Id, &Request)> = self.waiting_children().filter(fits_host).collect();
+        let fits_host = |(_, child): &(Id, &Ticket)| self.could_finish_in(child, &self.capacity());
+        let children: Vec<(Id, &Ticket)> = self.waiting_children().filter(fits_host).collect();
         let (last, _) = children.last()?;
-        let room = self.ledger.room_beside(&self.blocked());
-        let shut_out = children
-            .iter()
-            .find(|(_, child)| !self.could_finish_in(child, &self.room_beside_ancestors(child)));
+        let room = self.room_beside(&self.blocked());
+        let has_no_room = |child| !self.could_finish_in(child, &self.room_beside_ancestors(child));
+        let shut_out = children.iter().find(|(_, child)| has_no_room(child));
         let none_fits = || children.iter().all(|(_, child)| !self.could_finish_in(child, &room));
         shut_out.map(|(id, _)| *id).or_else(|| none_fits().then_some(*last))
     }
@@ -79,41 +78,39 @@ impl Scheduler {
         if self.waiting_children().next().is_none() {
             return BTreeSet::new();
         }
-        let entrants = self.entering.iter().filter_map(|(id, _)| Some((*id, self.grant(*id)?)));
-        let mut stuck: Vec<(Id, &Grant)> = entrants.collect();
+        let mut stuck: Vec<(Id, &Grant)> = self.entrants().collect();
         loop {
             let waiting = self.waiting_children().map(|(_, child)| child);
-            let blocked: BTreeSet<Id> = (waiting.chain(stuck.iter().map(|(_, it)| &it.request)))
-                .flat_map(|request| self.ancestors(request))
+            let blocked: BTreeSet<Id> = (waiting.chain(stuck.iter().map(|(_, it)| &it.ticket)))
+                .flat_map(|ticket| self.ancestors(ticket))
                 .chain(stuck.iter().map(|(id, _)| *id))
                 .collect();
             let can_enter = |(id, grant): &(Id, &Grant)| {
-                grant.claim.fits_in(&self.ledger.room_beside(&(&blocked - &BTreeSet::from([*id]))))
+                grant.maximum.fits_in(&self.room_beside(&(&blocked - &BTreeSet::from([*id]))))
             };
             let Some(index) = stuck.iter().position(can_enter) else { return blocked };
             stuck.swap_remove(index);
         }
     }
 
-    fn room_beside_ancestors(&self, request: &Request) -> Amounts {
-        self.ledger.room_beside(&self.ancestors(request))
+    fn room_beside_ancestors(&self, ticket: &Ticket) -> Amounts {
+        self.room_beside(&self.ancestors(ticket))
     }
 
-    fn could_finish_in(&self, request: &Request, room: &Amounts) -> bool {
-        request.claim(self.ledger.limits()).fits_in(room)
+    fn could_finish_in(&self, ticket: &Ticket, room: &Amounts) -> bool {
+        ticket.maximum(&self.limits).fits_in(room)
     }
 
-    fn waiting_children(&self) -> impl Iterator<Item = (Id, &Request)> {
-        self.queue.children().filter(|(_, request)| self.is_child(request))
+    fn waiting_children(&self) -> impl Iterator<Item = (Id, &Ticket)> {
+        self.queue.children().filter(|(_, ticket)| self.is_child(ticket))
     }
 
     /// As far as they are still running.
-    pub(super) fn ancestors(&self, request: &Request) -> BTreeSet<Id> {
-        let (mut found, mut unvisited): (BTreeSet<Id>, Vec<Id>) =
-            (BTreeSet::new(), request.parents().collect());
+    pub(super) fn ancestors(&self, ticket: &Ticket) -> BTreeSet<Id> {
+        let (mut found, mut unvisited) = (BTreeSet::new(), Vec::from_iter(ticket.parents()));
         while let Some(id) = unvisited.pop() {
             if let Some(grant) = self.grant(id).filter(|_| found.insert(id)) {
-                unvisited.extend(grant.request.parents());
+                unvisited.extend(grant.ticket.parents());
             }
         }
         found

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::feature::Amounts;
+use crate::text::whole_seconds;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Overrides {
     pub lasting: Amounts,
     /// Each with its end. It then gives way to the lasting one, if there is one.
-    passing: BTreeMap<String, (u64, Duration)>,
+    pub passing: BTreeMap<String, (u64, Duration)>,
 }
 
 impl Overrides {
@@ -30,19 +29,14 @@ impl Overrides {
     }
 
     pub fn in_force(&self) -> Amounts {
-        self.lasting
-            .iter()
-            .chain(self.passing.iter().map(|(name, (amount, _))| (name.as_str(), *amount)))
-            .collect()
+        let passing = self.passing.iter().map(|(name, (amount, _))| (name.as_str(), *amount));
+        self.lasting.iter().chain(passing).collect()
     }
 
     /// The names whose passing amounts have run out.
     pub fn expired(&self, now: Duration) -> Vec<String> {
-        self.passing
-            .iter()
-            .filter(|(_, (_, until))| *until <= now)
-            .map(|(name, _)| name.clone())
-            .collect()
+        let over = self.passing.iter().filter(|(_, (_, until))| *until <= now);
+        over.map(|(name, _)| name.clone()).collect()
     }
 
     pub fn end_passing(&mut self, name: &str) {
@@ -56,9 +50,7 @@ impl Overrides {
     pub fn describe(&self, now: Duration) -> Vec<String> {
         let in_force = self.in_force();
         let describe = |((name, _), word): ((&str, u64), String)| match self.passing.get(name) {
-            Some((_, until)) => {
-                format!("{word} for {}", crate::text::whole_seconds(until.saturating_sub(now)))
-            }
+            Some((_, until)) => format!("{word} for {}", whole_seconds(until.saturating_sub(now))),
             None => word,
         };
         in_force.iter().zip(in_force.words()).map(describe).collect()

@@ -8,8 +8,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::request::Position;
-use super::{Id, Request, Turn};
+use super::ticket::Position;
+use super::{Id, Ticket, Turn};
 use crate::feature::{MEM, Needs};
 
 const HEAD_START_PER_PRIORITY: Duration = Duration::from_secs(600);
@@ -24,9 +24,9 @@ type Lane = (Needs, Option<u32>, Option<u32>, Vec<String>);
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
-    requests: BTreeMap<Id, Arc<Request>>,
+    tickets: BTreeMap<Id, Arc<Ticket>>,
     lanes: BTreeMap<Lane, BTreeSet<Position>>,
-    heads: BTreeMap<Position, Arc<Request>>,
+    heads: BTreeMap<Position, Arc<Ticket>>,
     /// Sorted. Requests come near its back and leave near its front, so little has to move.
     line: VecDeque<Position>,
     /// By priority and user.
@@ -37,9 +37,9 @@ pub(super) struct Queue {
 impl Queue {
     /// `memory_share` is the part of the host's memory that history gives it. A large build goes
     /// before small ones, which fill the gaps beside it.
-    pub fn rank(&self, request: &Request, memory_share: f64) -> i64 {
-        let Turn { user, priority, arrived, .. } = request.turn;
-        let cpu_time = request.prediction.and_then(|prediction| prediction.cpu_time);
+    pub fn rank(&self, ticket: &Ticket, memory_share: f64) -> i64 {
+        let Turn { user, priority, arrived, .. } = ticket.turn;
+        let cpu_time = ticket.prediction.and_then(|prediction| prediction.cpu_time);
         let for_length =
             cpu_time.unwrap_or(UNKNOWN_CPU_TIME) / CPU_SECONDS_PER_SECOND_OF_HEAD_START;
         let for_size = MOST_HEAD_START.mul_f64(memory_share.min(1.0).powi(2));
@@ -55,40 +55,40 @@ impl Queue {
         next_turns.max().map_or(natural, |(rank, _)| natural.min(*rank))
     }
 
-    pub fn push(&mut self, id: Id, request: Request) {
-        let (position, request) = (request.position(id), Arc::new(request));
-        self.requests.insert(id, request.clone());
+    pub fn push(&mut self, id: Id, ticket: Ticket) {
+        let (position, ticket) = (ticket.position(id), Arc::new(ticket));
+        self.tickets.insert(id, ticket.clone());
         self.line.insert(self.ahead_of(position), position);
-        self.owners.entry(owner(&request)).or_default().insert(position);
-        self.children.extend(request.parents().next().map(|_| position));
-        self.edit_lane(&request, |lane| lane.insert(position));
+        self.owners.entry(owner(&ticket)).or_default().insert(position);
+        self.children.extend(ticket.parents().next().map(|_| position));
+        self.edit_lane(&ticket, |lane| lane.insert(position));
     }
 
-    pub fn remove(&mut self, id: Id) -> Option<Request> {
-        let request = self.requests.remove(&id)?;
-        let position = request.position(id);
+    pub fn remove(&mut self, id: Id) -> Option<Ticket> {
+        let ticket = self.tickets.remove(&id)?;
+        let position = ticket.position(id);
         self.line.remove(self.ahead_of(position));
         self.children.remove(&position);
-        let line = self.owners.entry(owner(&request)).or_default();
+        let line = self.owners.entry(owner(&ticket)).or_default();
         line.remove(&position);
         if line.is_empty() {
-            self.owners.remove(&owner(&request));
+            self.owners.remove(&owner(&ticket));
         }
-        self.edit_lane(&request, |lane| lane.remove(&position));
-        Some(Arc::unwrap_or_clone(request))
+        self.edit_lane(&ticket, |lane| lane.remove(&position));
+        Some(Arc::unwrap_or_clone(ticket))
     }
 
-    pub fn get(&self, id: Id) -> Option<&Request> {
-        self.requests.get(&id).map(Arc::as_ref)
+    pub fn get(&self, id: Id) -> Option<&Ticket> {
+        self.tickets.get(&id).map(Arc::as_ref)
     }
 
     /// The first of each lane, in order.
-    pub fn heads(&self) -> impl Iterator<Item = (Id, &Request)> {
-        self.heads.iter().map(|((_, id), request)| (*id, request.as_ref()))
+    pub fn heads(&self) -> impl Iterator<Item = (Id, &Ticket)> {
+        self.heads.iter().map(|((_, id), ticket)| (*id, ticket.as_ref()))
     }
 
     /// Those that name a parent, in order.
-    pub fn children(&self) -> impl Iterator<Item = (Id, &Request)> {
+    pub fn children(&self) -> impl Iterator<Item = (Id, &Ticket)> {
         self.children.iter().filter_map(|(_, id)| Some((*id, self.get(*id)?)))
     }
 
@@ -96,40 +96,40 @@ impl Queue {
         self.line.partition_point(|other| *other < position)
     }
 
-    pub fn share_a_lane(one: &Request, other: &Request) -> bool {
+    pub fn share_a_lane(one: &Ticket, other: &Ticket) -> bool {
         lane(one) == lane(other)
     }
 
     pub fn len(&self) -> usize {
-        self.requests.len()
+        self.tickets.len()
     }
 
-    pub fn into_requests(self) -> impl Iterator<Item = (Id, Request)> {
-        self.requests.into_iter().map(|(id, request)| (id, Arc::unwrap_or_clone(request)))
+    pub fn into_tickets(self) -> impl Iterator<Item = (Id, Ticket)> {
+        self.tickets.into_iter().map(|(id, ticket)| (id, Arc::unwrap_or_clone(ticket)))
     }
 
-    fn edit_lane(&mut self, like: &Request, edit: impl FnOnce(&mut BTreeSet<Position>) -> bool) {
+    fn edit_lane(&mut self, like: &Ticket, edit: impl FnOnce(&mut BTreeSet<Position>) -> bool) {
         let key = lane(like);
         let lane = self.lanes.entry(key.clone()).or_default();
         if let Some(head) = lane.first() {
             self.heads.remove(head);
         }
         edit(lane);
-        match lane.first().and_then(|head| Some((*head, self.requests.get(&head.1)?.clone()))) {
-            Some((head, request)) => drop(self.heads.insert(head, request)),
+        match lane.first().and_then(|head| Some((*head, self.tickets.get(&head.1)?.clone()))) {
+            Some((head, ticket)) => drop(self.heads.insert(head, ticket)),
             None => drop(self.lanes.remove(&key)),
         }
     }
 }
 
-fn lane(request: &Request) -> Lane {
-    let duration = request.duration().map(|duration| duration.as_secs().max(1).ilog(16));
-    let shared_limits: Vec<String> = request.shared_limits.keys().cloned().collect();
-    (request.needs.clone(), request.estimate.get(MEM).checked_ilog2(), duration, shared_limits)
+fn lane(ticket: &Ticket) -> Lane {
+    let duration = ticket.duration().map(|duration| duration.as_secs().max(1).ilog(16));
+    let shared_limits: Vec<String> = ticket.shared_limits.keys().cloned().collect();
+    (ticket.needs.clone(), ticket.estimate.get(MEM).checked_ilog2(), duration, shared_limits)
 }
 
-fn owner(request: &Request) -> (i32, u32) {
-    (request.turn.priority, request.turn.user)
+fn owner(ticket: &Ticket) -> (i32, u32) {
+    (ticket.turn.priority, ticket.turn.user)
 }
 
 fn micros(duration: Duration) -> i64 {

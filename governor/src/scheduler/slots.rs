@@ -12,15 +12,19 @@ pub enum Appetite {
     Hungry,
 }
 
+impl Default for Appetite {
+    fn default() -> Self {
+        Appetite::Uses(1)
+    }
+}
+
 /// Every build gets at least the one slot that it runs in. Older builds get the odd ones.
 pub fn share_slots(cores: u64, appetites: &[Appetite]) -> Vec<u64> {
-    let mut modest: Vec<u64> = appetites
-        .iter()
-        .filter_map(|appetite| match appetite {
-            Appetite::Uses(slots) => Some((*slots).max(1)),
-            Appetite::Hungry => None,
-        })
-        .collect();
+    let used = |appetite: &Appetite| match *appetite {
+        Appetite::Uses(slots) => Some(slots.max(1)),
+        Appetite::Hungry => None,
+    };
+    let mut modest: Vec<u64> = appetites.iter().filter_map(used).collect();
     modest.sort_unstable();
     let (mut left, mut sharers) = (cores, appetites.len() as u64);
     let fair = cores.checked_div(sharers).unwrap_or(0);

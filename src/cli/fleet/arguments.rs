@@ -1,4 +1,4 @@
-//! The command lines of `export`, `fleet`, `build-hook` and `bazel-test`.
+//! The command lines of `export`, `fleet` and `bazel-test`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -7,9 +7,9 @@ use std::time::Duration;
 use clap::{Args, Subcommand, ValueHint};
 
 use crate::cli::arguments::parse_duration;
+use crate::fleet::DIRECTORY;
 
 const MACHINES: &str = "/etc/buildgovernor/machines";
-const DIRECTORY: &str = "/var/lib/buildgovernor-fleet";
 
 #[derive(Debug, Subcommand)]
 pub enum Export {
@@ -111,21 +111,6 @@ pub enum FleetAction {
         #[arg(long, default_value = DIRECTORY, value_hint = ValueHint::DirPath)]
         directory: PathBuf,
     },
-}
-
-#[derive(Debug, Args)]
-pub struct BuildHook {
-    /// That of `fleet serve`. Where none runs, Nix chooses among its machines
-    #[arg(long, default_value = DIRECTORY, value_hint = ValueHint::DirPath)]
-    pub directory: PathBuf,
-    /// Postpone a local build that would have to wait, once this many wait at the agent [default: half of Nix's max-jobs]
-    #[arg(long, value_name = "COUNT")]
-    pub max_waiting: Option<u32>,
-    /// The hook that does the transfer [default: Nix's own]
-    #[arg(long, value_name = "PROGRAM", value_hint = ValueHint::ExecutablePath)]
-    pub next: Option<PathBuf>,
-    /// Nix adds this
-    pub verbosity: u8,
 }
 
 #[derive(Debug, Args)]

@@ -36,22 +36,20 @@ pub async fn export(what: Export) -> Result<()> {
                 builder.machine.host_key.is_some(),
                 "Guix needs the host's key, and there is no {HOST_KEY}; name one with --host-key"
             );
-            formats::guix_machines([formats::guix_records(&builder, Room::Total).as_str()])
+            formats::guix_machines(&formats::guix_records(&builder, Room::Total))
         }
         Export::DistccHosts { host } => {
             let builder = this_host(host, Login::default(), None).await?;
-            let entry =
-                formats::distcc_host(&builder, Room::Total).context("that is no host name")?;
-            let port = builder.address.and_then(|address| address.port);
-            port.map_or(entry.clone(), |port| entry.replace('/', &format!(":{port}/")))
+            let entry = formats::distcc_host(&builder, Room::Total);
+            let port = builder.address.and_then(|address| Some(format!(":{}/", address.port?)));
+            entry.context("that is no host name")?.replace('/', port.as_deref().unwrap_or("/"))
         }
         Export::Bazelrc { targets } => {
             let mut wrapper = vec![std::env::current_exe()?, "bazel-test".into()];
             if let Some(targets) = targets {
                 wrapper.extend(["--targets".into(), std::path::absolute(targets)?]);
             }
-            let wrapper: Vec<String> =
-                wrapper.iter().map(|word| word.display().to_string()).collect();
+            let wrapper = Vec::from_iter(wrapper.iter().map(|word| word.display().to_string()));
             bazel::bazelrc(&own_menu().await?.offer.counted(), &wrapper)?
         }
         Export::BazelPlatform => bazel::platform(&own_menu().await?.offer),
@@ -63,11 +61,11 @@ pub async fn export(what: Export) -> Result<()> {
 fn expand(file: &Path, groups: &[String]) -> Result<String> {
     let groups: Vec<String> = groups.iter().filter(|group| !group.is_empty()).cloned().collect();
     ensure!(groups.iter().all(|group| is_valid_name(group)), "--groups takes names such as `test`");
-    let line = |machine: Machine| {
+    let line = |Builder { machine, .. }| {
         let supported = Menu::written(&machine.supported, &groups)?.spellings();
         Ok(format!("{}\n", Machine { supported, ..machine }))
     };
-    Reader::new(Builder::check).file(file)?.into_iter().map(line).collect()
+    Reader::new(Builder::new).file(file)?.into_iter().map(line).collect()
 }
 
 async fn own_menu() -> Result<Menu> {

@@ -10,8 +10,10 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
+use governor::Request;
 use governor::feature::{Needs, spell_rounded, split_list};
 use governor::text::{join, label};
+use serde_json::json;
 use tracing::Level;
 
 pub use export::export;
@@ -19,11 +21,11 @@ pub use export::export;
 use super::arguments::Run;
 use super::inspect::status::table;
 use super::{complain, daemon, locate, logging, no_capacity, run};
-use crate::agent::{BUILD_HOOK, Booking};
+use crate::enforcer::site::nix_settings::BUILD_HOOK;
 use crate::fleet::machines::Reader;
-use crate::fleet::{self, Builder, NoRoom, Roster, bazel, hook};
+use crate::fleet::{self, Builder, NoRoom, Roster, bazel};
 use crate::host::AtPath;
-use arguments::{BazelTest, BuildHook, Fleet, FleetAction};
+use arguments::{BazelTest, Fleet, FleetAction};
 
 const JSON_FORMAT: u32 = 1;
 const NEEDS_VARIABLE: &str = "BUILDGOVERNOR_NEEDS";
@@ -31,9 +33,7 @@ const NEEDS_VARIABLE: &str = "BUILDGOVERNOR_NEEDS";
 pub async fn fleet(arguments: Fleet) -> Result<()> {
     let Fleet { machines, remote_program, json, action } = arguments;
     daemon::raise_descriptor_limit();
-    let connect = async || {
-        Roster::connect(&remote_program, Reader::new(Builder::check).file(&machines)?).await
-    };
+    let builders = || Reader::new(Builder::new).file(&machines);
     match action {
         Some(FleetAction::Serve { directory }) => {
             logging::start(Level::INFO);
@@ -41,15 +41,16 @@ pub async fn fleet(arguments: Fleet) -> Result<()> {
         }
         Some(FleetAction::Pick { needs, system, name, reserve }) => {
             Needs::parse(&needs, &[])?;
-            let booking = Booking {
+            let request = Request {
                 needs: needs.iter().flat_map(|list| split_list(list)).map(str::to_owned).collect(),
                 lifetime: reserve.unwrap_or_default(),
                 name,
-                key: None,
                 is_derivation: true,
+                ..Request::default()
             };
             let system = system.unwrap_or_else(fleet::own_system);
-            match connect().await?.pick(&system, &booking).await {
+            match Roster::connect(builders()?, &remote_program).await.pick(&system, &request).await
+            {
                 Ok((uri, token)) => print_line!("{}", join([uri].into_iter().chain(token), " ")),
                 Err(NoRoom::Now(why)) => {
                     return Err(no_capacity(format!("no builder has room now ({why})")));
@@ -58,18 +59,18 @@ pub async fn fleet(arguments: Fleet) -> Result<()> {
                 Err(NoRoom::Ever(None)) => bail!(
                     "no builder for {} offers [{}]; `buildgovernor fleet` shows what each has",
                     label(&system),
-                    label(&booking.needs.join(","))
+                    label(&request.needs.join(","))
                 ),
             }
         }
-        None => show(&connect().await?.builders(), json),
+        None => show(&Roster::connect(builders()?, &remote_program).await.builders(), json),
     }
     Ok(())
 }
 
 fn show(builders: &[Builder], json: bool) {
     let entry = |builder: &Builder| {
-        serde_json::json!({
+        json!({
             "uri": builder.machine.uri,
             "max_jobs": builder.jobs(),
             "host": builder.view.as_ref().ok(),
@@ -77,25 +78,19 @@ fn show(builders: &[Builder], json: bool) {
         })
     };
     let heading = ["BUILDER", "RUNNING", "WAITING", "LOAD", "SPEED", "LEFT", "STATE"];
-    let text = match builders {
-        _ if json => {
-            let builders = Vec::from_iter(builders.iter().map(entry));
-            format!("{:#}", serde_json::json!({"version": JSON_FORMAT, "builders": builders}))
-        }
-        [] => "the machines file lists no builder".to_owned(),
-        _ => table(heading, builders.iter().map(row).collect()),
-    };
-    print_line!("{text}");
+    let entries = Vec::from_iter(builders.iter().map(entry));
+    match builders {
+        _ if json => print_line!("{:#}", json!({"version": JSON_FORMAT, "builders": entries})),
+        [] => print_line!("the machines file lists no builder"),
+        _ => print_line!("{}", table(heading, builders.iter().map(row))),
+    }
 }
 
 fn row(builder: &Builder) -> [String; 7] {
     let uri = label(&builder.machine.uri);
     let view = match &builder.view {
         Ok(view) => view,
-        Err(problem) => {
-            let none = || "-".to_owned();
-            return [uri, none(), none(), none(), none(), none(), problem.clone()];
-        }
+        Err(problem) => return [&uri, "-", "-", "-", "-", "-", problem].map(str::to_owned),
     };
     let left = view.capacity.iter().map(|(name, all)| {
         let [left, all] = [view.remaining.get(name), all].map(|amount| spell_rounded(name, amount));
@@ -119,12 +114,6 @@ pub fn command_line() -> Vec<OsString> {
         words.insert(1, BUILD_HOOK.into());
     }
     words
-}
-
-pub async fn build_hook(arguments: BuildHook) -> Result<ExitCode> {
-    let BuildHook { directory, max_waiting, next, verbosity } = arguments;
-    let (agent, verbosity) = (locate::socket(), verbosity.to_string());
-    hook::serve(hook::Options { directory, agent, max_waiting, next, verbosity }).await
 }
 
 pub fn bazel_test(arguments: BazelTest) -> Result<ExitCode> {

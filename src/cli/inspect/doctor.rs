@@ -6,20 +6,24 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use governor::config::Config;
+use governor::Host;
+use governor::device::{Gpu, Inventory};
 use governor::feature::{MEM, spell_rounded};
 use governor::text::{join, label};
 
-use crate::agent::{Paths, Resources, unenforced_without_agent};
 use crate::cgroup::Cgroup;
 use crate::cli::build_daemons::{
-    self, NixSettings, guix_daemon_is_connected, guix_daemon_uid, nix_daemon_is_stale,
+    NixSettings, guix_daemon_is_connected, nix_daemon_is_stale, running,
 };
 use crate::cli::{Exit, complain, locate};
 use crate::config_file;
 use crate::dbus::Client;
-use crate::device::{Discovery, Gpu, Inventory};
+use crate::device::Discovery;
+use crate::enforcer::site::unenforced_without_agent;
 use crate::gate::Helper;
+use crate::host::Process;
+use crate::sampler::survey::survey;
+use crate::state::Paths;
 
 /// Those printed so far. The agent reports some that we also find ourselves.
 #[derive(Default)]
@@ -63,8 +67,9 @@ pub async fn examine(config_path: Option<&Path>) -> Result<()> {
     let mut inventory = Inventory::default();
     match config_file::load(config_path) {
         Ok(config) => {
-            inventory = Inventory::probe(&config.devices, &discovery, &inventory);
-            examine_offer(&config, &inventory, &mut problems)?;
+            let host = survey(config, &inventory)?;
+            examine_offer(&host, &mut problems);
+            inventory = host.inventory;
         }
         Err(refusal) => problems.add(refusal),
     }
@@ -76,7 +81,7 @@ pub async fn examine(config_path: Option<&Path>) -> Result<()> {
         examine_daemons(&mut problems);
         examine_daemon_limits(&mut problems);
     }
-    if discovery.gpus.iter().any(|gpu| !gpu.overlaps(&inventory.node_paths())) {
+    if discovery.gpus.iter().any(|gpu| !gpu.overlaps(&inventory.watched_paths())) {
         note(
             "this host has GPUs that are not governed; to offer them, add this to the configuration:",
         );
@@ -85,9 +90,8 @@ pub async fn examine(config_path: Option<&Path>) -> Result<()> {
     if problems.0.is_empty() { Ok(()) } else { Err(Exit(1).into()) }
 }
 
-fn examine_offer(config: &Config, inventory: &Inventory, problems: &mut Problems) -> Result<()> {
-    let resources = Resources::read()?;
-    let offer = resources.offer(config, inventory);
+fn examine_offer(host: &Host, problems: &mut Problems) {
+    let (Host { config, resources, inventory, .. }, offer) = (host, host.offer());
     fine(format_args!("the configuration offers {offer}"));
     if let Some(offered) = offer.amount(MEM).filter(|offered| *offered > resources.memory_bytes) {
         let [offered, present] = [offered, resources.memory_bytes].map(|it| spell_rounded(MEM, it));
@@ -96,11 +100,10 @@ fn examine_offer(config: &Config, inventory: &Inventory, problems: &mut Problems
     let faults = inventory.faults().into_iter().chain(config.hopeless_rules(&offer));
     faults.for_each(|fault| problems.add(fault));
     for user in config.daemon_users.iter().chain(&config.acquire_users) {
-        if crate::host::uids_of([user]).is_empty() {
+        if crate::host::uids_of(std::slice::from_ref(user)).is_empty() {
             problems.add(format!("there is no user `{user}`; correct the configuration"));
         }
     }
-    Ok(())
 }
 
 async fn examine_agent(problems: &mut Problems) -> Result<()> {
@@ -110,7 +113,8 @@ async fn examine_agent(problems: &mut Problems) -> Result<()> {
     }
     status.unenforced.iter().for_each(|problem| problems.add(problem));
     if locate::socket() == Some(Paths::system().socket()) {
-        if let Some(uid @ 1..) = guix_daemon_uid().filter(|it| !status.daemon_uids.contains(it)) {
+        let guix_uid = running("guix-daemon").and_then(|daemon| Some(daemon.status().ok()?.euid));
+        if let Some(uid @ 1..) = guix_uid.filter(|it| !status.daemon_uids.contains(it)) {
             problems.add(format!("guix-daemon runs as user {uid}, whose builds are not governed; add it to `daemon_users`"));
         }
         match Client::is_on_system_bus().await {
@@ -144,9 +148,10 @@ fn examine_daemons(problems: &mut Problems) {
 fn examine_daemon_limits(problems: &mut Problems) {
     // The gate is in the agent's subtree, so limits that are around both are lost to no build.
     let gate = Helper::Gate { mount_point: &Paths::system().gate() }.running().pop();
-    let destination = gate.and_then(|gate| Cgroup::of_process(gate.pid()).ok());
+    let cgroup_of = |process: Process| Cgroup::of_process(process.pid()).ok();
+    let destination = gate.and_then(cgroup_of);
     for name in ["nix-daemon", "guix-daemon"] {
-        let Some(daemon) = build_daemons::cgroup_of(name) else { continue };
+        let Some(daemon) = running(name).and_then(cgroup_of) else { continue };
         let destination = destination.clone().unwrap_or_else(|| daemon.at(Path::new("/")));
         for imposed in daemon.limits_lost_in(&destination) {
             match imposed.obstacle() {
@@ -188,9 +193,11 @@ mod tests {
             shared: vec![(Vendor::Amd, "/dev/kfd".into())],
             ..Discovery::default()
         };
-        let config =
-            Config::parse(Path::new("printed"), ready_configuration(&discovery).as_bytes())
-                .unwrap();
+        let config = governor::config::Config::parse(
+            Path::new("printed"),
+            ready_configuration(&discovery).as_bytes(),
+        )
+        .unwrap();
         assert_eq!(config.features.to_string(), "gpu:2");
         assert_eq!(config.devices["gpu"].shared, [Path::new("/dev/kfd")]);
     }

@@ -1,22 +1,26 @@
 //! `history`: what finished builds used, and the rules that follow from it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use governor::feature::{GIB, MEM, MIB, spell_amount};
-use governor::scheduler::{Outcome, SAMPLES_USED, Sample, estimate_memory};
+use governor::history::{Entry, Key, Outcome, Sample, add_sample, estimate_memory, pattern_for};
 use governor::text::{briefly, join, size};
 use wildmatch::WildMatch;
 
 use super::status::table;
 use crate::cli::{arguments, locate};
-use crate::history::{Entry, Key, Page, pattern_for};
+use crate::format::history::Page;
 use crate::host;
 
 /// No rule is suggested for a build under this fraction of the offer, since its estimate will do.
 const SHARE_WORTH_A_RULE: u64 = 8;
 const OTHERS_NAMED: usize = 3;
+const BUILD_COLUMNS: [&str; 10] =
+    ["ENDED", "NAME", "FROM", "OUTCOME", "PEAK", "GRANTED", "CPU", "CORES", "TOOK", "WAITED"];
+const PACKAGE_COLUMNS: [&str; 9] =
+    ["PACKAGE", "FROM", "BUILDS", "KILLED", "PEAK", "CPU", "TOOK", "WAITED", "LAST"];
 
 /// Its builds, oldest first. There is at least one.
 struct Package<'a> {
@@ -26,8 +30,7 @@ struct Package<'a> {
 }
 
 pub async fn finished_within(time: Option<Duration>) -> Result<Vec<Entry>> {
-    let milliseconds =
-        time.map_or(u64::MAX, |time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX));
+    let milliseconds = u64::try_from(time.unwrap_or(Duration::MAX).as_millis()).unwrap_or(u64::MAX);
     locate::connect().await?.history(host::unix_milliseconds().saturating_sub(milliseconds)).await
 }
 
@@ -53,17 +56,8 @@ pub async fn history(arguments: &arguments::History) -> Result<()> {
     let listing = match &arguments.name {
         _ if arguments.rules => String::new(),
         _ if chosen.is_empty() => "no such build has finished yet".to_owned(),
-        Some(_) => table(
-            [
-                "ENDED", "NAME", "FROM", "OUTCOME", "PEAK", "GRANTED", "CPU", "CORES", "TOOK",
-                "WAITED",
-            ],
-            chosen.iter().copied().map(build_row).collect(),
-        ),
-        None => table(
-            ["PACKAGE", "FROM", "BUILDS", "KILLED", "PEAK", "CPU", "TOOK", "WAITED", "LAST"],
-            packages.iter().map(Package::row).collect(),
-        ),
+        Some(_) => table(BUILD_COLUMNS, chosen.iter().copied().map(build_row)),
+        None => table(PACKAGE_COLUMNS, packages.iter().map(Package::row)),
     };
     print_line!("{}", join([listing, rules].iter().filter(|section| !section.is_empty()), "\n\n"));
     Ok(())
@@ -105,8 +99,7 @@ impl Package<'_> {
     }
 
     fn row(&self) -> [String; 9] {
-        let killed =
-            self.builds.iter().filter(|entry| entry.sample.outcome == Outcome::OutOfMemory);
+        let killed = self.builds.iter().filter(|it| it.sample.outcome == Outcome::OutOfMemory);
         let [_, _, source, outcome, _, _, cpu, _, took, waited] = build_row(self.last);
         let (builds, killed) = (self.builds.len().to_string(), killed.count().to_string());
         let (package, peak) = (self.key.package.clone(), size(self.peak_bytes()));
@@ -115,13 +108,18 @@ impl Package<'_> {
 
     /// A rule is a cap, so it has a quarter more than the estimate.
     fn suggested_needs(&self) -> Option<Vec<String>> {
-        let telling = self.builds.iter().rev().map(|entry| entry.sample).filter(Sample::is_telling);
-        let samples: Vec<Sample> = telling.take(SAMPLES_USED).collect();
-        let (offered, cores) = (self.last.offered_bytes, samples.first()?.cores);
+        let telling = self.builds.iter().map(|entry| entry.sample).filter(Sample::is_telling);
+        let mut samples: Vec<Sample> = Vec::new();
+        telling.for_each(|sample| add_sample(&mut samples, sample));
+        let last_success = samples.iter().find(|sample| sample.is_complete());
+        let (offered, cores) = (self.last.offered_bytes, last_success.or(samples.first())?.cores);
         let estimate = estimate_memory(&samples, cores)?;
         let was_killed = samples.iter().any(|sample| sample.outcome == Outcome::OutOfMemory);
         let cap = estimate.saturating_add(estimate / 4).min(offered);
         let cap = cap.next_multiple_of(if cap > 4 * GIB { GIB } else { 64 * MIB }).min(offered);
+        if last_success.is_some_and(|sample| cap < sample.peak_bytes) {
+            return None;
+        }
         // A rule that declares mem also ends the lowering of its cores.
         let narrowed = (cores < self.last.offered_cores).then(|| format!("cpu:{cores}"));
         let needs = [format!("{MEM}:{}", spell_amount(MEM, cap))].into_iter().chain(narrowed);
@@ -141,21 +139,14 @@ fn suggest_rules(packages: &[Package<'_>], all: &[Entry]) -> String {
             continue;
         }
         let matcher = WildMatch::new(&pattern);
-        let others = names
-            .iter()
-            .filter(|(name, other)| **other != package.key.package && matcher.matches(name));
-        let others: BTreeSet<&str> = others.map(|(name, _)| *name).take(OTHERS_NAMED).collect();
-        let caution = if others.is_empty() {
-            String::new()
-        } else {
-            format!("; it also matches {}", join(others, ", "))
-        };
-        let text = format!(
-            "[[rule]] # peak {}{caution}\nname = {}\nneeds = {}",
-            size(package.peak_bytes()),
-            toml::Value::from(pattern.as_str()),
-            toml::Value::from(needs)
-        );
+        let others = names.iter().filter(|(_, other)| **other != package.key.package);
+        let others = others.map(|(name, _)| name).filter(|name| matcher.matches(name));
+        let others = join(others.take(OTHERS_NAMED), ", ");
+        let caution = if others.is_empty() { "" } else { "; it also matches " };
+        let (name, needs) = (toml::Value::from(pattern.as_str()), toml::Value::from(needs));
+        let peak = size(package.peak_bytes());
+        let text =
+            format!("[[rule]] # peak {peak}{caution}{others}\nname = {name}\nneeds = {needs}");
         rules.push((pattern, text));
     }
     if rules.is_empty() {
@@ -170,7 +161,7 @@ fn suggest_rules(packages: &[Package<'_>], all: &[Entry]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::history::package_of;
+    use governor::history::package_of;
 
     #[test]
     fn large_and_killed_packages_get_rules_that_are_valid_toml() {

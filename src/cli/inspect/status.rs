@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use governor::feature::{MIB, spell_rounded};
 use governor::text::{join, label};
+use governor::{GrantView, HostView, State, Status};
 
-use crate::agent::{GrantView, HostView, State, Status};
 use crate::cli::locate;
 
 pub async fn status(json: bool) -> Result<()> {
@@ -43,14 +43,12 @@ fn render(status: &Status) -> String {
         let nodes = join(unit.nodes.iter().map(|node| node.display()), " ");
         [format!("{}/{}", unit.feature, unit.index), unit.state.clone(), holder, nodes]
     });
+    let grant_columns = ["ID", "NAME", "FROM", "STATE", "AGE", "JOBS", "NEEDS", "NOTE"];
     let sections: [String; 5] = [
         format!("{}\n{}", summary(status), health(host)),
-        table(["FEATURE", "OFFERED", "LEFT"], counted.chain(uncounted).collect()),
-        table(["UNIT", "STATE", "HOLDER", "NODES"], units.collect()),
-        table(
-            ["ID", "NAME", "FROM", "STATE", "AGE", "JOBS", "NEEDS", "NOTE"],
-            status.grants.iter().map(grant_row).collect(),
-        ),
+        table(["FEATURE", "OFFERED", "LEFT"], counted.chain(uncounted)),
+        table(["UNIT", "STATE", "HOLDER", "NODES"], units),
+        table(grant_columns, status.grants.iter().map(grant_row)),
         join(status.unenforced.iter().map(|sentence| format!("warning: {sentence}")), "\n"),
     ];
     join(sections.iter().filter(|section| !section.is_empty()), "\n\n")
@@ -67,20 +65,14 @@ pub fn summary(status: &Status) -> String {
 
 fn health(host: &HostView) -> String {
     let pressure = host.pressure.iter().map(|(name, share)| format!("{name} {share:.2}"));
-    format!(
-        "{}speed {}; {} MiB of disk free; pressure [{}]",
-        if host.accepting { "accepting; " } else { "" },
-        host.speed,
-        host.free_disk / MIB,
-        join(pressure, ", ")
-    )
+    let (speed, disk, pressure) = (host.speed, host.free_disk / MIB, join(pressure, ", "));
+    let accepting = if host.accepting { "accepting; " } else { "" };
+    format!("{accepting}speed {speed}; {disk} MiB of disk free; pressure [{pressure}]")
 }
 
 fn grant_row(grant: &GrantView) -> [String; 8] {
-    let estimates =
-        grant.held.iter().filter(|(name, _)| grant.estimated.iter().any(|it| it == name));
-    let estimates =
-        estimates.map(|(name, amount)| format!("{name}:~{}", spell_rounded(name, amount)));
+    let held = grant.held.iter().filter(|(name, _)| grant.estimated.iter().any(|it| it == name));
+    let estimates = held.map(|(name, amount)| format!("{name}:~{}", spell_rounded(name, amount)));
     let mut notes: Vec<String> = grant.groups.iter().map(|group| format!("in {group}")).collect();
     notes.extend(grant.units.iter().flat_map(|(feature, indices)| {
         indices.iter().map(move |index| format!("holds {feature}/{index}"))
@@ -88,13 +80,12 @@ fn grant_row(grant: &GrantView) -> [String; 8] {
     notes.extend(grant.handles.iter().map(|(feature, open)| format!("{open} open on {feature}")));
     notes.extend(grant.overrides.iter().map(|set| format!("set to {set}")));
     notes.extend(Some(grant.reason.clone()).filter(|reason| !reason.is_empty()));
-    let age = humantime::format_duration(Duration::from_secs(grant.age_seconds)).to_string();
     [
         grant.id.to_string(),
         grant.name.clone(),
         grant.source.name().to_owned(),
         grant.state.name().to_owned(),
-        age,
+        humantime::format_duration(Duration::from_secs(grant.age_seconds)).to_string(),
         if grant.jobs > 0 { grant.jobs.to_string() } else { String::new() },
         join(grant.needs.iter().cloned().chain(estimates), ","),
         notes.join(", "),
@@ -102,17 +93,13 @@ fn grant_row(grant: &GrantView) -> [String; 8] {
 }
 
 /// Empty if there are no rows.
-pub fn table<const N: usize>(heading: [&str; N], rows: Vec<[String; N]>) -> String {
-    if rows.is_empty() {
-        return String::new();
-    }
-    let rows: Vec<[String; N]> = [heading.map(str::to_owned)].into_iter().chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
+pub fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<[String; N]> = [titles.map(str::to_owned)].into_iter().chain(rows).collect();
+    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
         join(cells, "  ").trim_end().to_owned()
     };
-    join(rows.iter().map(line), "\n")
+    if rows.len() > 1 { join(rows.iter().map(line), "\n") } else { String::new() }
 }

@@ -63,12 +63,10 @@ impl Child {
         // SAFETY: each caller comes here before it starts a runtime, so no other thread can hold a
         // lock that the child would need.
         match unsafe { nix::unistd::fork() }? {
-            ForkResult::Parent { child } => Ok(Self {
-                process: Process::open(child.as_raw().unsigned_abs())?,
-                go: Some(go.into()),
-                signals,
-                mask,
-            }),
+            ForkResult::Parent { child } => {
+                let process = Process::open(child.as_raw().unsigned_abs())?;
+                Ok(Self { process, go: Some(go.into()), signals, mask })
+            }
             ForkResult::Child => {
                 drop(go);
                 std::process::exit(become_command(command, prepare, wait.into(), &mask).into())
@@ -143,11 +141,11 @@ fn become_command(
         return RUN_FAILED;
     };
     let mut command = Command::new(program);
-    let Ok(_inherited) = prepare(command.args(arguments), Path::new(OsStr::from_bytes(&message)))
-        .inspect_err(|error| complain(format_args!("{error:#}")))
-    else {
+    let inherited = prepare(command.args(arguments), Path::new(OsStr::from_bytes(&message)));
+    if let Err(error) = &inherited {
+        complain(format_args!("{error:#}"));
         return RUN_FAILED;
-    };
+    }
     let error = command.exec();
     complain(format_args!("cannot run {}: {error}", program.to_string_lossy()));
     if error.kind() == ErrorKind::NotFound { 127 } else { 126 }

@@ -7,16 +7,16 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use governor::{DIRECTORY_VARIABLE, GrantFile};
 
-use crate::agent::GrantFile;
 use crate::cli::complain;
-use crate::gate::{DIRECTORY_VARIABLE, DOORBELL, GRANT_FILE, JOBSERVER, SANDBOX_PATH};
+use crate::gate::{DOORBELL, GRANT_FILE, JOBSERVER, SANDBOX_PATH};
 use crate::host::AtPath;
 use crate::jobserver::export_jobserver;
 
 /// A make that finds these runs as many jobs as the agent says.
 const BUILD_CONTROL_VARIABLES: [&str; 2] = ["BUILDSOCKET", "BUILDTOKEN"];
-const REMOUNT_TIMEOUT: Duration = Duration::from_secs(30);
+const REMOUNT_TRIES: u32 = 600;
 const REMOUNT_PAUSE: Duration = Duration::from_millis(50);
 
 /// The directory of the build that this process is part of.
@@ -60,24 +60,18 @@ pub fn retry_while_remounting<T>(
     directory: &Path,
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
-    let (mut waited, mut was_dead) = (Duration::ZERO, false);
-    loop {
-        let error = match attempt() {
-            Err(error) => error,
-            done => return done,
-        };
-        waited += REMOUNT_PAUSE;
-        was_dead |= is_gate_dead(&error);
-        let has_gate =
-            || directory.ancestors().nth(2).is_some_and(|gate| gate.join(DOORBELL).exists());
-        let is_coming = error.kind() == ErrorKind::NotFound
-            && !directory.join(GRANT_FILE).exists()
-            && (was_dead || has_gate());
-        if waited > REMOUNT_TIMEOUT || !(is_gate_dead(&error) || is_coming) {
-            return Err(error);
+    let has_gate = || directory.ancestors().nth(2).is_some_and(|gate| gate.join(DOORBELL).exists());
+    let mut was_dead = false;
+    for _ in 0..REMOUNT_TRIES {
+        let is_missing = || !directory.join(GRANT_FILE).exists() && (was_dead || has_gate());
+        match attempt() {
+            Err(error) if is_gate_dead(&error) => was_dead = true,
+            Err(error) if error.kind() == ErrorKind::NotFound && is_missing() => {}
+            outcome => return outcome,
         }
         std::thread::sleep(REMOUNT_PAUSE);
     }
+    attempt()
 }
 
 fn is_gate_dead(error: &io::Error) -> bool {

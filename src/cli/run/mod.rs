@@ -14,6 +14,7 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use governor::Request;
 use governor::feature::{MEM, Needs, spell_amount};
 use humantime::format_duration;
 use tokio::time::{sleep, timeout};
@@ -22,7 +23,7 @@ pub use child::Child;
 
 use super::arguments::Run;
 use super::{block_on, complain, daemon, locate, no_capacity};
-use crate::agent::{Acquisition, ExtraUsers};
+use crate::state::ExtraUsers;
 use child::Ending;
 use session::Session;
 
@@ -47,17 +48,17 @@ pub fn run(mut arguments: Run) -> Result<ExitCode> {
         || enclosing.zip(socket.parent()).is_some_and(|(grant, agent)| grant.starts_with(agent));
     let mut child = fork(&arguments)?;
     let program = arguments.command.first().and_then(|program| Path::new(program).file_name());
-    let request = Acquisition {
+    let request = Request {
         needs: arguments.needs.clone(),
         hints: arguments.hints.clone(),
         name: arguments.name.clone().or_else(|| Some(program?.to_string_lossy().into_owned())),
-        pidfd: Some(child.process.as_fd().try_clone_to_owned()?),
         group: arguments.group.clone(),
         reservation: arguments.reservation.clone(),
         must_not_wait: arguments.no_wait,
         must_not_learn: arguments.name.is_none(),
+        ..Request::default()
     };
-    let mut session = Session::new(socket, quiet);
+    let mut session = Session::new(socket, child.process.as_fd().try_clone_to_owned()?, quiet);
     let (ending, next_try) = block_on(async {
         if !start_when(session.admission(&request), &mut child, arguments.timeout).await? {
             return Ok((child.wait().await?, None));

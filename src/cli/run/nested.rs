@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
+use governor::Holdings;
 use governor::feature::{Needs, is_valid_name, split_list};
 use tokio::task::spawn_blocking;
 
 use super::grant_directory::{read_grant, retry_while_remounting};
 use super::{fork, start_when};
-use crate::agent::Holdings;
 use crate::cli::arguments::Run;
 use crate::cli::{block_on, no_capacity};
 use crate::gate::GROUPS;

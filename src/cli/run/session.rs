@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use governor::Request;
 use tokio::time::{Instant, sleep, timeout};
 use zbus::zvariant::{OwnedFd, OwnedObjectPath};
 
 use super::child::Ending;
 use super::place_line::PlaceLine;
-use crate::agent::Acquisition;
 use crate::cli::{Exit, RUN_FAILED, complain, locate, no_capacity};
-use crate::dbus::{Client, GrantEvent, GrantEvents, Refusal};
+use crate::dbus::{Client, GrantEvent, GrantEvents, GrantProxy, Refusal};
 
 const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
@@ -21,6 +21,8 @@ const REDRAW: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Session {
     socket: PathBuf,
+    /// Of the command.
+    pidfd: Option<std::os::fd::OwnedFd>,
     connection: Option<(Client, GrantEvents)>,
     grant: OwnedObjectPath,
     /// Absent until the agent has taken the request.
@@ -32,12 +34,12 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(socket: PathBuf, quiet: bool) -> Self {
-        Self { socket, quiet, ..Self::default() }
+    pub fn new(socket: PathBuf, pidfd: std::os::fd::OwnedFd, quiet: bool) -> Self {
+        Self { socket, pidfd: Some(pidfd), quiet, ..Self::default() }
     }
 
     /// Waits for the grant, and returns its gate directory.
-    pub async fn admission(&mut self, request: &Acquisition) -> Result<PathBuf> {
+    pub async fn admission(&mut self, request: &Request) -> Result<PathBuf> {
         loop {
             let Some(client) = self.connect(!request.must_not_wait).await? else {
                 return Err(no_capacity("no capacity now: the agent is not running"));
@@ -71,10 +73,10 @@ impl Session {
     }
 
     /// Follows a `new` request, or else the grant that we have.
-    async fn follow(&mut self, client: Client, new: Option<&Acquisition>) -> Result<(), Refusal> {
-        let events = client.events();
+    async fn follow(&mut self, client: Client, new: Option<&Request>) -> Result<(), Refusal> {
+        let events = GrantEvents::of(&client);
         if let Some(request) = new {
-            let (grant, lease) = client.acquire_and_follow(request).await?;
+            let (grant, lease) = client.acquire_and_follow(request, self.pidfd.as_ref()).await?;
             (self.grant, self.lease) = (grant, Some(lease));
         } else {
             client.call(|agent| agent.follow(&self.grant)).await?;
@@ -90,7 +92,7 @@ impl Session {
         loop {
             let (client, events) = self.connection.as_mut()?;
             let Ok(event) = timeout(redraw, events.next(&self.grant)).await else {
-                if let Ok(place @ 1..) = client.place(&self.grant).await {
+                if let Ok(place @ 1..) = client.call_grant(&self.grant, GrantProxy::place).await {
                     place_line.iter_mut().for_each(|line| line.draw(place));
                 }
                 continue;

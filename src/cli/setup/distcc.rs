@@ -43,10 +43,8 @@ impl Daemon {
             value_of(LIST_VARIABLE, &environment).is_none_or(|list| list.starts_with(WRAPPERS)),
             "{service} has a {LIST_VARIABLE} of its own, which setup would replace; take it out, or use `buildgovernor distcc-wrappers`"
         );
-        let search_path = value_of(PATH_VARIABLE, &environment)
-            .or_else(|| value_of("PATH", &environment))
-            .with_context(|| format!("cannot tell the PATH of {service}"))?
-            .to_owned();
+        let path = value_of(PATH_VARIABLE, &environment).or(value_of("PATH", &environment));
+        let search_path = path.context(format!("cannot tell the PATH of {service}"))?.to_owned();
         let links = ALLOWED.iter().flat_map(fs::read_dir).flatten().flatten();
         let working = links.filter(|link| link.path().is_file());
         let compilers: BTreeSet<String> =
@@ -56,9 +54,8 @@ impl Daemon {
             "distccd has no compiler to run; install one, and run update-distcc-symlinks"
         );
         // Started as root, it becomes this user.
-        let user = Some(unit_property(service, "User"))
-            .filter(|user| !user.is_empty())
-            .unwrap_or("distcc".to_owned());
+        let user = unit_property(service, "User");
+        let user = if user.is_empty() { "distcc".to_owned() } else { user };
         Ok(Self { service, user, search_path, compilers })
     }
 
@@ -77,18 +74,17 @@ impl Daemon {
             unwrapped: within("/bin"),
         };
         let mut changed = false;
-        for file in commands.files() {
-            changed |= installer.write(&file.path, file.contents.as_bytes(), file.mode)?;
-        }
-        let environment =
-            commands.environment().map(|(name, value)| format!("{name}={}\n", quote(&value)));
-        changed |=
-            installer.write(Path::new(ENVIRONMENT), environment.concat().as_bytes(), 0o644)?;
+        let mut put = |path: &Path, contents: &[u8], mode: u32| {
+            installer.write(path, contents, mode).map(|is_new| changed |= is_new)
+        };
+        commands.write(&mut put)?;
+        let lines = commands.environment().map(|(name, it)| format!("{name}={}\n", quote(&it)));
+        put(Path::new(ENVIRONMENT), lines.concat().as_bytes(), 0o644)?;
         let settings = format!(
             "# Written by `buildgovernor setup --distcc`.\n[Unit]\nWants=buildgovernor.service\nAfter=buildgovernor.service\n\n\
              [Service]\nEnvironmentFile={ENVIRONMENT}\n"
         );
-        Ok(installer.write(&drop_in(self.service), settings.as_bytes(), 0o644)? || changed)
+        put(&drop_in(self.service), settings.as_bytes(), 0o644).map(|()| changed)
     }
 }
 
@@ -114,11 +110,9 @@ fn own_environment(service: &str) -> String {
 
 fn value_of<'a>(variable: &str, environment: &'a str) -> Option<&'a str> {
     let is_padding = |character: char| character.is_whitespace() || "\"'".contains(character);
-    environment
-        .lines()
-        .filter_map(|line| line.split_once('='))
-        .rfind(|(name, _)| name.trim_matches(is_padding) == variable)
-        .map(|(_, value)| value.trim_matches(is_padding))
+    let mut assignments = environment.lines().filter_map(|line| line.split_once('='));
+    let (_, value) = assignments.rfind(|(name, _)| name.trim_matches(is_padding) == variable)?;
+    Some(value.trim_matches(is_padding))
 }
 
 #[cfg(test)]

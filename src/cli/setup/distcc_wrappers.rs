@@ -22,12 +22,6 @@ const WORDS_VARIABLE: &str = "DISTCC_CMDLIST_NUMWORDS";
 /// A client bans a server that stalls for 300 s, and the compile itself must fit in that too.
 const WAIT_SECONDS: u32 = 60;
 
-pub struct WrapperFile {
-    pub path: PathBuf,
-    pub contents: String,
-    pub mode: u32,
-}
-
 /// What clients may ask for, and where its wrappers go.
 pub struct Commands {
     pub program: String,
@@ -43,19 +37,18 @@ pub struct Commands {
 }
 
 impl Commands {
-    /// The wrappers, and the list of them.
-    pub fn files(&self) -> Vec<WrapperFile> {
-        let wrapper_of = |path: &String| format!("{}/paths/{path}", self.directory);
-        let by_path = self.paths.iter().map(|path| self.wrapper(wrapper_of(path), path));
-        let by_name = self
-            .names
-            .iter()
-            .map(|(name, compiler)| self.wrapper(format!("{}/{name}", self.bin()), compiler));
+    /// Gives `put` the path, contents and mode of each wrapper, and of the list of them.
+    pub fn write(&self, mut put: impl FnMut(&Path, &[u8], u32) -> Result<()>) -> Result<()> {
+        let by_path =
+            self.paths.iter().map(|path| (format!("{}/paths/{path}", self.directory), path));
+        let by_name = self.names.iter().map(|(name, it)| (format!("{}/{name}", self.bin()), it));
+        for (path, compiler) in by_path.clone().chain(by_name) {
+            let script = self.wrapper(base_name(&path), compiler);
+            put(&PathBuf::from_iter(Path::new(&path)), script.as_bytes(), 0o755)?;
+        }
         let others = self.names.keys().chain(&self.unwrapped).cloned();
-        let lines = self.paths.iter().map(wrapper_of).chain(others);
-        let contents = lines.map(|line| line + "\n").collect();
-        let list = WrapperFile { path: self.list().into(), contents, mode: 0o644 };
-        by_path.chain(by_name).chain([list]).collect()
+        let lines = by_path.map(|(path, _)| path).chain(others).map(|line| line + "\n");
+        put(Path::new(&self.list()), String::from_iter(lines).as_bytes(), 0o644)
     }
 
     /// What distccd must be started with.
@@ -76,14 +69,13 @@ impl Commands {
     }
 
     /// It takes itself off the path, or a compiler that calls another would wait for a second grant.
-    fn wrapper(&self, path: String, compiler: &str) -> WrapperFile {
-        let job = format!("distcc-{}", base_name(&path));
+    fn wrapper(&self, name: &str, compiler: &str) -> String {
+        let job = format!("distcc-{name}");
         let [bin, program, job, compiler] = [&self.bin(), &self.program, &job, compiler].map(quote);
-        let contents = format!(
+        format!(
             "#!/bin/sh\nPATH=${{PATH#{bin}:}}\n\
              exec {program} run --quiet --name {job} --need cpu:1 --timeout {WAIT_SECONDS} -- {compiler} \"$@\"\n"
-        );
-        WrapperFile { path: Path::new(&path).components().collect(), contents, mode: 0o755 }
+        )
     }
 }
 
@@ -109,20 +101,18 @@ pub fn write(directory: &Path, compilers: &[PathBuf]) -> Result<()> {
         paths,
         unwrapped: Vec::new(),
     };
-    for file in commands.files() {
-        (file.path.parent().map_or(Ok(()), fs::create_dir_all))
-            .and_then(|()| host::replace_file(&file.path, file.contents.as_bytes(), file.mode))
-            .at(&file.path)?;
-    }
+    commands.write(|path, contents, mode| {
+        fs::create_dir_all(path.parent().unwrap_or(path)).at(path)?;
+        Ok(host::replace_file(path, contents, mode).at(path)?)
+    })?;
     commands.environment().iter().for_each(|(name, value)| print_line!("{name}={value}"));
     Ok(())
 }
 
 fn compiler_path(compiler: &Path) -> Result<String> {
+    let is_full = compiler.is_absolute() && compiler.file_name().is_some();
     ensure!(
-        compiler.is_absolute()
-            && compiler.file_name().is_some()
-            && compiler.components().all(|word| word != Component::ParentDir),
+        is_full && compiler.components().all(|word| word != Component::ParentDir),
         "{} is not a full path; name each compiler by one, with no `..`",
         compiler.display()
     );

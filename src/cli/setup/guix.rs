@@ -5,12 +5,12 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use nix::unistd::Group;
 
-use super::installer::{Installer, is_active, is_loaded, unit_property};
-use crate::agent::Paths;
+use super::installer::{Installer, is_active, unit_property};
 use crate::cli::build_daemons::guix_daemon_is_connected;
 use crate::gate::FULL;
+use crate::state::Paths;
 
-const SERVICE: &str = "guix-daemon.service";
+pub const SERVICE: &str = "guix-daemon.service";
 const DROP_IN: &str = "/etc/systemd/system/guix-daemon.service.d/buildgovernor.conf";
 const USER_PREFIX: &str = "guixbuilder";
 /// Build users are provided for this many job slots, unless the daemon has more.
@@ -26,19 +26,13 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    pub fn find() -> Option<Self> {
-        if !is_loaded(SERVICE) {
-            return None;
-        }
+    pub fn find() -> Self {
         let command = unit_property(SERVICE, "ExecStart").replace('=', " ");
-        let group =
-            command.split_whitespace().skip_while(|word| *word != "--build-users-group").nth(1);
-        Some(Self {
-            job_slots: stated_job_slots(&command),
-            user: Some(unit_property(SERVICE, "User"))
-                .filter(|user| !["", "root", "0"].contains(&user.as_str())),
-            build_users_group: group.and_then(|name| Group::from_name(name).ok().flatten()),
-        })
+        let mut rest = command.split_whitespace().skip_while(|word| *word != "--build-users-group");
+        let build_users_group = rest.nth(1).and_then(|name| Group::from_name(name).ok()?);
+        let user = unit_property(SERVICE, "User");
+        let user = (!["", "root", "0"].contains(&user.as_str())).then_some(user);
+        Self { user, build_users_group, job_slots: stated_job_slots(&command) }
     }
 
     /// True if its unit has changed.

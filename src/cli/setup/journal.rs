@@ -68,22 +68,18 @@ impl Journal {
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {
-        let journal: Self = serde_json::from_slice(bytes)?;
-        ensure!(
-            (1..=VERSION).contains(&journal.version),
-            "it has format {}, and this program reads up to {VERSION}",
-            journal.version
-        );
+        let journal @ Self { version, .. } = serde_json::from_slice(bytes)?;
+        let is_known = (1..=VERSION).contains(&version);
+        ensure!(is_known, "it has format {version}, and this program reads up to {VERSION}");
         Ok(journal)
     }
 
     /// Format 1 had none, but was saved just before each write. So a later change is a person's.
     fn add_digests(&mut self) {
         let Some(saved) = changed_ns(&self.directory.join(FILE)) else { return };
-        let is_ours =
-            |path: &&PathBuf| changed_ns(path).is_some_and(|it| it <= saved + WRITE_DELAY_NS);
+        let is_ours = |path: &Path| changed_ns(path).is_some_and(|it| it <= saved + WRITE_DELAY_NS);
         let entry = |path: &PathBuf| Some((path.clone(), vec![digest(&fs::read(path).ok()?)]));
-        self.written = self.files.keys().filter(is_ours).filter_map(entry).collect();
+        self.written = self.files.keys().filter(|path| is_ours(path)).filter_map(entry).collect();
     }
 
     pub fn is_empty(&self) -> bool {

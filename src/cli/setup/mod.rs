@@ -18,9 +18,9 @@ use governor::text::join;
 use super::arguments::Setup;
 use super::build_daemons::NixSettings;
 use super::complain;
-use crate::agent::{self, Paths};
 use crate::dbus::{self, Client};
 use crate::host::{self, AtPath};
+use crate::state::Paths;
 use installer::{Installer, is_active, is_loaded, unit_property};
 
 const SERVICE: &str = "buildgovernor.service";
@@ -34,18 +34,14 @@ const SYSTEM_DIRECTORIES: [&str; 4] =
     ["/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin"];
 
 pub async fn setup(arguments: &Setup) -> Result<()> {
-    ensure!(
-        !Path::new("/etc/NIXOS").exists(),
-        "this is NixOS; set `services.buildgovernor.enable = true` instead"
-    );
+    let is_nixos = Path::new("/etc/NIXOS").exists();
+    ensure!(!is_nixos, "this is NixOS; set `services.buildgovernor.enable = true` instead");
     ensure!(
         host::runs_systemd(),
         "setup needs systemd; on Guix System use buildgovernor-service-type, and elsewhere have init run `buildgovernor daemon`"
     );
-    ensure!(
-        host::is_root() || arguments.dry_run,
-        "setup needs root; run it with sudo, or see what it would do with --dry-run"
-    );
+    let may = host::is_root() || arguments.dry_run;
+    ensure!(may, "setup needs root; run it with sudo, or see what it would do with --dry-run");
     let installer = &mut Installer::open(Path::new(JOURNAL), arguments.dry_run)?;
     if arguments.undo { undo(installer).await } else { install(installer, arguments.distcc).await }
 }
@@ -58,8 +54,8 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
         bail!("{problem}, and run setup again; nothing was changed");
     }
     let slots =
-        agent::job_slots(config.features.amount(CPU).unwrap_or(host::cores()?.len() as u64));
-    let guix = guix::Daemon::find();
+        governor::job_slots(config.features.amount(CPU).unwrap_or(host::cores()?.len() as u64));
+    let guix = is_loaded(guix::SERVICE).then(guix::Daemon::find);
     let distcc =
         (with_distcc || distcc::is_connected(installer)).then(distcc::Daemon::find).transpose()?;
     let is_enabled = unit_property(SERVICE, "UnitFileState") == "enabled";
@@ -83,9 +79,8 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
         installer.systemctl(&["enable", SERVICE])?;
     }
     if changed.units || changed.program || !is_active(SERVICE) {
-        installer
-            .systemctl(&["restart", SERVICE])
-            .context("the agent did not start; see `journalctl -u buildgovernor`")?;
+        let restart = installer.systemctl(&["restart", SERVICE]);
+        restart.context("the agent did not start; see `journalctl -u buildgovernor`")?;
     }
     if let Some(settings) = &nix {
         nix::connect(installer, settings, slots)?;
@@ -137,11 +132,12 @@ fn write_files(
     let guix_user = guix.and_then(|it| Some(format!("--daemon-user={}", it.user.as_ref()?)));
     let distcc_user = distcc.map(|daemon| format!("--acquire-user={}", daemon.user));
     let unit = generate::unit(&program, guix_user.into_iter().chain(distcc_user));
+    let policy = format!("/etc/dbus-1/system.d/{}.conf", dbus::NAME);
     Ok(Changed {
         program: program_changed,
         units: installer.write_defaults(Path::new(SLICE_PATH), generate::SLICE.as_bytes())?
             | installer.write(Path::new(UNIT_PATH), unit.as_bytes(), 0o644)?,
-        policy: installer.write(&policy_path(), dbus::POLICY.as_bytes(), 0o644)?,
+        policy: installer.write(Path::new(&policy), dbus::POLICY.as_bytes(), 0o644)?,
         guix: guix.map_or(Ok(false), |daemon| daemon.prepare(installer, slots))?,
         distcc: distcc.map_or(Ok(false), |daemon| daemon.prepare(installer, &program))?,
     })
@@ -163,7 +159,7 @@ async fn undo(installer: &mut Installer) -> Result<()> {
         let verb: &[&str] = if is_managed { &["stop"] } else { &["disable", "--now"] };
         installer.systemctl(&[verb, &[SERVICE]].concat())?;
     }
-    if !agent::retire(&Paths::system()).await? {
+    if !crate::enforcer::site::retire(&Paths::system()).await? {
         print_line!("some builds are still running; they will finish ungoverned");
     }
     installer.restore_everything()?;
@@ -183,15 +179,10 @@ fn install_program(installer: &mut Installer) -> Result<(PathBuf, bool)> {
     Ok((INSTALLED_PROGRAM.into(), changed))
 }
 
-fn policy_path() -> PathBuf {
-    format!("/etc/dbus-1/system.d/{}.conf", dbus::NAME).into()
-}
-
 /// A host with no bus is no error: the agent has its socket.
 fn reload_bus(installer: &Installer) {
     if is_active("dbus.service") {
-        installer
-            .systemctl(&["reload", "dbus.service"])
-            .unwrap_or_else(|error| complain(format_args!("warning: {error:#}")));
+        let reload = installer.systemctl(&["reload", "dbus.service"]);
+        reload.unwrap_or_else(|error| complain(format_args!("warning: {error:#}")));
     }
 }

@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 
 use super::installer::Installer;
 use super::store::store_of;
-use crate::agent::Paths;
 use crate::cli::build_daemons::{NIX_CONF, NixSettings, nix_daemon_is_stale};
+use crate::state::Paths;
 
 /// Restarting it kills only the listening process, so builds go on.
 const SERVICE: &str = "nix-daemon.service";
@@ -22,21 +22,18 @@ pub fn prepare(installer: &mut Installer, settings: &NixSettings, slots: u64) ->
         let total = (slots * USERS_PER_SLOT).min(MOST_USERS);
         installer.add_build_users(&group, "nixbld", total as usize)?;
     }
-    let (paths, own) = (Paths::system(), std::fs::read_to_string(NIX_CONF).unwrap_or_default());
+    let own = std::fs::read_to_string(NIX_CONF).unwrap_or_default();
+    let slots_file = Paths::system().nix_job_slots().display().to_string();
     let mut lines =
         "# Added by `buildgovernor setup`. Keep it last, so that it adds to the settings above.\n"
             .to_owned();
-    let stated = stated_job_slots(&own);
-    let leaves_slots_to_us = match stated {
+    // If this file states no slots, another may.
+    let leaves_slots_to_us = match stated_job_slots(&own) {
         Some(value) => value == "auto",
-        // Another file may state them.
-        None => {
-            settings.job_slots() == Some(1)
-                || own.contains(&*paths.nix_job_slots().to_string_lossy())
-        }
+        None => settings.job_slots() == Some(1) || own.contains(&slots_file),
     };
     if leaves_slots_to_us {
-        lines += &format!("!include {}\n", paths.nix_job_slots().display());
+        lines += &format!("!include {slots_file}\n");
     } else if let Some(few) = settings.job_slots().filter(|stated| (1..slots).contains(stated)) {
         installer.say(format_args!(
             "Nix has max-jobs = {few}, and a build that waits keeps its slot; take that out of {NIX_CONF} and run setup again, for {slots}"
@@ -81,9 +78,8 @@ fn has_include(text: &str) -> bool {
 
 fn stated_job_slots(text: &str) -> Option<&str> {
     let mut settings = text.lines().filter_map(|line| line.split('#').next()?.split_once('='));
-    settings
-        .rfind(|(key, _)| ["max-jobs", "build-max-jobs"].contains(&key.trim()))
-        .map(|(_, value)| value.trim())
+    let last = settings.rfind(|(key, _)| ["max-jobs", "build-max-jobs"].contains(&key.trim()));
+    last.map(|(_, value)| value.trim())
 }
 
 #[cfg(test)]

@@ -30,19 +30,13 @@ fn follow(path: &Path, links_left: &mut usize) -> PathBuf {
 /// The store that has the file, or the directory in which the file would be replaced.
 pub fn store_of(path: &Path) -> Option<&'static str> {
     let paths = [real_path(path), real_path(path.parent()?)];
-    STORES.into_iter().find(|store| {
-        let store = real_path(Path::new(store));
-        paths.iter().any(|path| path.starts_with(&store))
-    })
+    let has = |store: PathBuf| paths.iter().any(|path| path.starts_with(&store));
+    STORES.into_iter().find(|store| has(real_path(Path::new(store))))
 }
 
 /// `remedy` is what to do in whatever put the file there.
 pub fn ensure_outside(path: &Path, remedy: &str) -> Result<()> {
-    if let Some(store) = store_of(path) {
-        bail!(
-            "{} leads into {store}, so nothing was changed; where it is configured, {remedy}",
-            path.display()
-        );
-    }
-    Ok(())
+    let Some(store) = store_of(path) else { return Ok(()) };
+    let path = path.display();
+    bail!("{path} leads into {store}, so nothing was changed; where it is configured, {remedy}")
 }

@@ -4,14 +4,13 @@
 //! connection's messages as they come.
 
 use std::collections::HashMap;
+use std::future::ready;
 
 use futures_util::StreamExt;
+use governor::{DIRECTORY_VARIABLE, State};
 use tokio::sync::mpsc;
 use zbus::zvariant::{OwnedObjectPath, OwnedValue};
-use zbus::{Connection, Message, MessageStream};
-
-use crate::agent::State;
-use crate::gate::DIRECTORY_VARIABLE;
+use zbus::{Message, MessageStream};
 
 #[derive(Debug, PartialEq)]
 pub enum GrantEvent {
@@ -26,11 +25,11 @@ pub enum GrantEvent {
 pub struct GrantEvents(mpsc::UnboundedReceiver<Message>);
 
 impl GrantEvents {
-    /// They are queued without bound, since zbus stalls a call behind a full queue.
-    pub(super) fn of(connection: &Connection) -> Self {
+    /// From now on. They are queued without bound, since zbus stalls a call behind a full queue.
+    pub fn of(client: &super::Client) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
-        let messages = MessageStream::from(connection).map(move |it| sender.send(it.ok()?).ok());
-        tokio::spawn(messages.all(|sent| std::future::ready(sent.is_some())));
+        let pass_on = move |it: zbus::Result<_>| ready(it.is_ok_and(|it| sender.send(it).is_ok()));
+        tokio::spawn(MessageStream::from(client.connection()).all(pass_on));
         Self(events)
     }
 

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::{Stream, StreamExt};
+use governor::history::Entry;
+use governor::{HostView, Request, Status, Verdict};
 use tokio::net::UnixStream;
 use zbus::connection::Builder;
 use zbus::fdo::{DBusProxy, PropertiesProxy};
@@ -18,10 +20,10 @@ use zbus::{Connection, Guid, MessageStream};
 pub use events::{GrantEvent, GrantEvents};
 pub use proxies::GrantProxy;
 
-use super::objects::grant_path;
 use super::{BUSY, NAME, PATH, TOO_FAST};
-use crate::agent::{Acquisition, Booking, HostView, Status, Verdict};
-use crate::history::{Entry, MAX_PAGE, Page};
+use crate::format::Stores;
+use crate::format::history::Page;
+use crate::history::MAX_PAGE;
 use proxies::{GovernorProxy, Options};
 
 const TOO_FAST_PAUSE: Duration = Duration::from_millis(200);
@@ -88,17 +90,12 @@ impl Client {
 
     pub async fn call_grant<T>(
         &self,
-        id: u64,
+        grant: &OwnedObjectPath,
         method: impl AsyncFn(&GrantProxy<'static>) -> zbus::Result<T>,
     ) -> Result<T, Refusal> {
-        let grant = GrantProxy::new(self.connection(), grant_path(id)).await?;
-        self.call(|_| method(&grant)).await
-    }
-
-    pub async fn place(&self, grant: &OwnedObjectPath) -> Result<u32, Refusal> {
-        let builder = GrantProxy::builder(self.connection()).path(grant)?;
+        let builder = GrantProxy::builder(self.connection()).path(grant.clone())?;
         let grant = builder.cache_properties(zbus::proxy::CacheProperties::No).build().await?;
-        self.call(|_| grant.place()).await
+        self.call(|_| method(&grant)).await
     }
 
     pub async fn status(&self) -> Result<Status> {
@@ -110,7 +107,7 @@ impl Client {
         let (mut entries, mut before) = (Vec::<Entry>::new(), 0);
         loop {
             let json = self.call(|agent| agent.history(before, MAX_PAGE)).await?;
-            let Page { builds, .. } = serde_json::from_str(&json)?;
+            let builds = serde_json::from_str::<Page>(&json)?.builds.live();
             before = builds.last().filter(|it| it.ended_ms >= since_ms).map_or(0, |it| it.id);
             entries.extend(builds.into_iter().filter(|entry| entry.ended_ms >= since_ms));
             if before == 0 {
@@ -122,22 +119,23 @@ impl Client {
     /// Returns the grant and its lease.
     pub async fn acquire_and_follow(
         &self,
-        request: &Acquisition,
+        request: &Request,
+        pidfd: Option<&std::os::fd::OwnedFd>,
     ) -> Result<(OwnedObjectPath, OwnedFd), Refusal> {
-        let Acquisition { name, group, reservation, hints, pidfd, .. } = request;
+        let Request { name, group, reservation, hints, .. } = request;
         let mut options = texts([("name", name), ("group", group), ("reservation", reservation)]);
         options.insert("follow", true.into());
         options.insert("wait", (!request.must_not_wait).into());
         options.insert("learn", (!request.must_not_learn).into());
         options.extend((!hints.is_empty()).then(|| ("hints", hints.clone().into())));
-        options.extend(pidfd.as_ref().map(|pidfd| ("pidfd", Fd::from(pidfd).into())));
+        options.extend(pidfd.map(|pidfd| ("pidfd", Fd::from(pidfd).into())));
         self.call(|agent| agent.acquire(&request.needs, &options)).await
     }
 
     /// Its needs are taken as a derivation's features.
-    pub async fn fits(&self, booking: &Booking) -> Result<Verdict, Refusal> {
-        let name = booking.name.as_deref().unwrap_or_default();
-        let (verdict, why) = self.call(|agent| agent.fits_derivation(name, &booking.needs)).await?;
+    pub async fn fits(&self, request: &Request) -> Result<Verdict, Refusal> {
+        let name = request.name.as_deref().unwrap_or_default();
+        let (verdict, why) = self.call(|agent| agent.fits_derivation(name, &request.needs)).await?;
         Ok(match verdict.as_str() {
             "now" => Verdict::Now,
             "never" => Verdict::Never(why),
@@ -146,11 +144,11 @@ impl Client {
     }
 
     /// Returns the token.
-    pub async fn reserve(&self, booking: &Booking) -> Result<String, Refusal> {
-        let mut options = texts([("name", &booking.name), ("key", &booking.key)]);
-        options.insert("derivation", booking.is_derivation.into());
-        let lifetime_ms = u32::try_from(booking.lifetime.as_millis()).unwrap_or(u32::MAX);
-        self.call(|agent| agent.reserve(&booking.needs, lifetime_ms, &options)).await
+    pub async fn reserve(&self, request: &Request) -> Result<String, Refusal> {
+        let mut options = texts([("name", &request.name), ("key", &request.key)]);
+        options.insert("derivation", request.is_derivation.into());
+        let lifetime_ms = u32::try_from(request.lifetime.as_millis()).unwrap_or(u32::MAX);
+        self.call(|agent| agent.reserve(&request.needs, lifetime_ms, &options)).await
     }
 
     pub async fn host(&self) -> Result<HostView> {
@@ -185,11 +183,6 @@ impl Client {
                 let header = message.as_ref().ok()?.header();
                 (*header.path()? == PATH && *header.member()? == "PropertiesChanged").then_some(())
             })
-    }
-
-    /// From now on.
-    pub fn events(&self) -> GrantEvents {
-        GrantEvents::of(self.connection())
     }
 
     fn connection(&self) -> &Connection {
@@ -227,7 +220,7 @@ mod tests {
             assert_eq!(second.header().member().unwrap(), "Get");
             peer.reply(&second.header(), &Value::from(3u32)).await.unwrap();
         };
-        let grant = grant_path(7);
-        assert_eq!(tokio::join!(client.place(&grant), agent).0.unwrap(), 3);
+        let grant = crate::dbus::grant_path(7);
+        assert_eq!(tokio::join!(client.call_grant(&grant, GrantProxy::place), agent).0.unwrap(), 3);
     }
 }

@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use governor::Verdict;
+
 use super::wire::Attempt;
-use crate::agent::{Booking, Verdict};
 use crate::dbus::Client;
 use crate::fleet::patience::Patience;
 use crate::host;
@@ -20,17 +21,10 @@ const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// reservation is never renewed: it could keep the room from builds that are waiting already.
 const ARRIVAL: Duration = Duration::from_secs(3);
 
-#[derive(Debug, PartialEq)]
-enum Outlook {
-    Starts,
-    /// With the length of the agent's line.
-    Waits {
-        why: String,
-        line: u32,
-    },
-    Never,
-}
+/// The agent's verdict, and the length of its line if the build would wait.
+type Outlook = (Verdict, u32);
 
+#[derive(Default)]
 pub struct Local {
     agent: Option<PathBuf>,
     max_jobs: u32,
@@ -43,13 +37,8 @@ pub struct Local {
 impl Local {
     /// Unless `max_waiting` says otherwise, half of the client's slots stay for builds that can run.
     pub fn new(agent: Option<PathBuf>, max_jobs: u32, max_waiting: Option<u32>) -> Self {
-        Self {
-            agent,
-            max_jobs,
-            max_waiting: max_waiting.unwrap_or(max_jobs.div_ceil(2)),
-            patience: Patience::default(),
-            on_their_way: HashMap::new(),
-        }
+        let max_waiting = max_waiting.unwrap_or(max_jobs.div_ceil(2));
+        Self { agent, max_jobs, max_waiting, ..Self::default() }
     }
 
     /// `remote` is why the remote machines that could take it do not now.
@@ -72,54 +61,43 @@ impl Local {
     fn decide(
         &mut self,
         build: &str,
-        outlook: Outlook,
+        (verdict, line): Outlook,
         remote: Option<String>,
         now: Duration,
     ) -> Option<String> {
-        let waits = match outlook {
-            Outlook::Never => return remote,
-            Outlook::Starts => false,
-            Outlook::Waits { why, line } => {
-                let unseen = self.on_their_way.values().filter(|(_, waits)| *waits).count();
-                let line = line.saturating_add(unseen as u32);
-                let tolerance = self.patience.tolerance(build, now);
-                match remote {
-                    // While another machine may yet take it, it does not bind itself to this one.
-                    Some(remote) if line >= tolerance => {
-                        return Some(format!("{remote}; here: {why}"));
-                    }
-                    None if line >= self.max_waiting.saturating_add(tolerance) => {
-                        return Some(format!("it would be {why}, and would idle in a job slot"));
-                    }
-                    _ => true,
+        if let Verdict::Never(_) = verdict {
+            return remote;
+        }
+        if let Verdict::Later(why) = &verdict {
+            let unseen = self.on_their_way.values().filter(|(_, waits)| *waits).count();
+            let line = line.saturating_add(unseen as u32);
+            let tolerance = self.patience.tolerance(build, now);
+            match remote {
+                // While another machine may yet take it, it does not bind itself to this one.
+                Some(remote) if line >= tolerance => return Some(format!("{remote}; here: {why}")),
+                None if line >= self.max_waiting.saturating_add(tolerance) => {
+                    return Some(format!("it would be {why}, and would idle in a job slot"));
                 }
+                _ => {}
             }
-        };
-        self.on_their_way.insert(build.to_owned(), (now, waits));
+        }
+        self.on_their_way.insert(build.to_owned(), (now, verdict != Verdict::Now));
         None
     }
 
     async fn ask_agent(&self, attempt: &Attempt) -> Option<Outlook> {
         let agent = Client::connect(self.agent.as_ref()?).await.ok()?;
-        let (hash, name) = attempt.hash_and_name();
-        let booking = Booking {
-            needs: attempt.features.clone(),
-            lifetime: ARRIVAL,
-            name: Some(name.to_owned()),
-            key: Some(hash.to_owned()),
-            is_derivation: true,
-        };
-        Some(match agent.fits(&booking).await.ok()? {
-            Verdict::Now => {
-                // Nix cannot start more than it has slots for.
-                if self.on_their_way.len() < self.max_jobs as usize {
-                    let _ = agent.reserve(&booking).await;
-                }
-                Outlook::Starts
+        let request = attempt.request(ARRIVAL);
+        let verdict = agent.fits(&request).await.ok()?;
+        match verdict {
+            Verdict::Later(_) => return Some((verdict, agent.host().await.ok()?.waiting)),
+            // Nix cannot start more than it has slots for.
+            Verdict::Now if self.on_their_way.len() < self.max_jobs as usize => {
+                let _ = agent.reserve(&request).await;
             }
-            Verdict::Later(why) => Outlook::Waits { why, line: agent.host().await.ok()?.waiting },
-            Verdict::Never(_) => Outlook::Never,
-        })
+            _ => {}
+        }
+        Some((verdict, 0))
     }
 }
 
@@ -130,7 +108,7 @@ mod tests {
     use super::*;
 
     fn waits(line: u32) -> Outlook {
-        Outlook::Waits { why: "waiting".to_owned(), line }
+        (Verdict::Later("waiting".to_owned()), line)
     }
 
     #[test]
@@ -140,10 +118,10 @@ mod tests {
             let busy = Some("full".to_owned());
             local.decide("a", outlook, busy, Duration::from_secs(seconds))
         };
-        assert_eq!(postponed(Outlook::Never, 0).unwrap(), "full");
+        assert_eq!(postponed((Verdict::Never(String::new()), 0), 0).unwrap(), "full");
         assert_eq!(postponed(waits(0), 0).unwrap(), "full; here: waiting");
         assert_eq!(postponed(waits(0), 60), None);
-        assert_eq!(postponed(Outlook::Starts, 61), None);
+        assert_eq!(postponed((Verdict::Now, 0), 61), None);
     }
 
     proptest! {
@@ -156,7 +134,7 @@ mod tests {
                 .filter(|build| local.decide(&build.to_string(), waits(line), None, Duration::ZERO).is_none())
                 .count();
             prop_assert_eq!(let_through as u32, slots.div_ceil(2).saturating_sub(line));
-            prop_assert_eq!(local.decide("fits", Outlook::Starts, None, Duration::ZERO), None);
+            prop_assert_eq!(local.decide("fits", (Verdict::Now, 0), None, Duration::ZERO), None);
         }
     }
 }

@@ -10,33 +10,41 @@ mod wire;
 
 use std::collections::HashSet;
 use std::io::{self, Write};
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use clap::{Args, ValueHint};
 use governor::text::{join, label};
+use tokio::net::UnixStream;
 
-use super::Machine;
-use super::control::{self, Answer, Question};
+pub(super) use wire::Attempt;
+
+use super::control::{Answer, ask};
 use super::machines::Reader;
+use super::{DIRECTORY, Machine, NoRoom};
 use local::Local;
 use stock::{Reply, StockHook};
-use wire::{Attempt, Settings};
+use wire::Settings;
 
 /// Nix's hook must find a slot free, and looks at every one. The agent has done the counting.
 const SPARE_SLOTS: u32 = 8;
 const MAX_SLOTS: u32 = 4096;
 const NIX_INFO_LEVEL: u8 = 3;
 
+#[derive(Debug, Args)]
 pub struct Options {
-    /// That of `fleet serve`.
-    pub directory: PathBuf,
-    pub agent: Option<PathBuf>,
-    /// How many may wait at the local agent before more are postponed.
-    pub max_waiting: Option<u32>,
-    pub next: Option<PathBuf>,
-    pub verbosity: String,
+    /// That of `fleet serve`. Where none runs, Nix chooses among its machines
+    #[arg(long, default_value = DIRECTORY, value_hint = ValueHint::DirPath)]
+    directory: PathBuf,
+    /// Postpone a local build that would have to wait, once this many wait at the agent [default: half of Nix's max-jobs]
+    #[arg(long, value_name = "COUNT")]
+    max_waiting: Option<u32>,
+    /// The hook that does the transfer [default: Nix's own]
+    #[arg(long, value_name = "PROGRAM", value_hint = ValueHint::ExecutablePath)]
+    next: Option<PathBuf>,
+    /// Nix adds this
+    verbosity: u8,
 }
 
 /// Whether a remote machine takes a build.
@@ -54,27 +62,19 @@ struct Hook {
     machines: Option<Vec<Machine>>,
     /// The machines that `fleet serve` does not follow, and the hook of Nix's that knows them.
     stock: Option<(String, StockHook)>,
-    local: Local,
     explained: HashSet<String>,
 }
 
-pub async fn serve(options: Options) -> Result<ExitCode> {
+pub async fn serve(options: Options, agent: Option<PathBuf>) -> Result<ExitCode> {
     let settings = Settings::read(&mut io::stdin()).context("cannot read Nix's settings")?;
-    let machines = Reader::new(|_| Ok(())).setting(&settings.get("builders"));
+    let machines = Reader::new(Ok).setting(&settings.get("builders"));
     let machines =
-        machines.inspect_err(|error| say(&format!("{error:#}; Nix chooses the builder")));
+        machines.inspect_err(|why| say(&format!("{why:#}; Nix chooses the builder"))).ok();
     let max_jobs = settings.get("max-jobs").parse().unwrap_or(1);
-    let local = Local::new(options.agent.clone(), max_jobs, options.max_waiting);
-    let mut hook = Hook {
-        options,
-        settings,
-        machines: machines.ok(),
-        stock: None,
-        local,
-        explained: HashSet::new(),
-    };
+    let mut local = Local::new(agent, max_jobs, options.max_waiting);
+    let mut hook = Hook { options, settings, machines, stock: None, explained: HashSet::new() };
     while let Some(attempt) = Attempt::read(&mut io::stdin())? {
-        let mut wait: Option<String> = match hook.try_remote(&attempt) {
+        let mut wait: Option<String> = match hook.try_remote(&attempt).await {
             Remote::Accepted(stock, _reservation) => {
                 drop(hook);
                 return Ok(stock.hand_over()?);
@@ -83,12 +83,11 @@ pub async fn serve(options: Options) -> Result<ExitCode> {
             Remote::Never => None,
         };
         if attempt.has_local_slot && hook.can_build_here(&attempt) {
-            wait = hook.local.reason_to_postpone(&attempt, wait).await;
+            wait = local.reason_to_postpone(&attempt, wait).await;
         }
-        if let Some(reason) =
-            wait.as_ref().filter(|_| hook.explained.insert(attempt.derivation.clone()))
-        {
-            say(&format!("{} is postponed: {reason}", label(attempt.hash_and_name().1)));
+        let name = label(attempt.hash_and_name().1);
+        if let Some(reason) = wait.as_ref().filter(|_| hook.explained.insert(attempt.derivation)) {
+            say(&format!("{name} is postponed: {reason}"));
         }
         io::stderr().write_all(if wait.is_some() { b"# postpone\n" } else { b"# decline\n" })?;
     }
@@ -96,7 +95,7 @@ pub async fn serve(options: Options) -> Result<ExitCode> {
 }
 
 impl Hook {
-    fn try_remote(&mut self, attempt: &Attempt) -> Remote {
+    async fn try_remote(&mut self, attempt: &Attempt) -> Remote {
         let (system, all) = (self.settings.get("system"), self.settings.get("builders"));
         let Some(machines) = &self.machines else { return self.leave_to_nix(attempt, all) };
         let takes = |machine: &&Machine| machine.takes(&attempt.system, &system, &attempt.features);
@@ -108,41 +107,35 @@ impl Hook {
         }
         let (hash, name) = attempt.hash_and_name();
         let mut reasons: Vec<String> = Vec::new();
-        let unfollowed = loop {
-            let question = Question {
-                uris: suitable.iter().map(|machine| machine.uri.clone()).collect(),
-                name: name.to_owned(),
-                hash: hash.to_owned(),
-                features: attempt.features.clone(),
-            };
-            match control::ask(&self.options.directory, &question) {
-                Err(_) => return self.leave_to_nix(attempt, all),
-                Ok((Answer::Wait { reason, refusal, unfollowed }, _)) => {
-                    if let Some(refusal) =
-                        refusal.filter(|_| self.explained.insert(hash.to_owned()))
-                    {
-                        say(&format!("no builder can ever take {}: {refusal}", label(name)));
-                    }
-                    reasons.extend(reason);
-                    break unfollowed;
-                }
-                Ok((Answer::Go { uri, sent }, reservation)) => {
-                    let Some(chosen) = suitable.iter().find(|machine| machine.uri == uri) else {
-                        return self.leave_to_nix(attempt, all);
-                    };
-                    let max_jobs = Some(sent.min(MAX_SLOTS) + SPARE_SLOTS);
-                    let line = Machine { max_jobs, speed: None, ..(*chosen).clone() }.to_string();
-                    match self.offer(None, &line, attempt) {
-                        Some((stock, Reply::Accept)) => {
-                            return Remote::Accepted(stock, Some(reservation));
+        let followed = loop {
+            let uris: Vec<&str> = suitable.iter().map(|machine| machine.uri.as_str()).collect();
+            let (uri, sent, reservation) = match ask(&self.options.directory, &uris, attempt).await
+            {
+                None => return self.leave_to_nix(attempt, all),
+                Some((Answer::Go { uri, sent }, reservation)) => (uri, sent, reservation),
+                Some((Answer::Wait { why, followed }, _)) => {
+                    match why {
+                        NoRoom::Now(reason) => reasons.push(reason),
+                        NoRoom::Ever(Some(refusal)) if self.explained.insert(hash.to_owned()) => {
+                            say(&format!("no builder can ever take {}: {refusal}", label(name)))
                         }
-                        _ => reasons.push(format!("{}: Nix cannot use it", label(&uri))),
+                        NoRoom::Ever(_) => {}
                     }
-                    suitable.retain(|machine| machine.uri != uri);
+                    break followed;
                 }
+            };
+            let Some(chosen) = suitable.iter().find(|machine| machine.uri == uri) else {
+                return self.leave_to_nix(attempt, all);
+            };
+            let max_jobs = Some(sent.min(MAX_SLOTS) + SPARE_SLOTS);
+            let line = Machine { max_jobs, speed: None, ..(*chosen).clone() }.to_string();
+            if let Some((stock, Reply::Accept)) = self.offer(None, &line, attempt) {
+                return Remote::Accepted(stock, Some(reservation));
             }
+            reasons.push(format!("{}: Nix cannot use it", label(&uri)));
+            suitable.retain(|machine| machine.uri != uri);
         };
-        let rest = join(suitable.iter().filter(|machine| unfollowed.contains(&machine.uri)), "\n");
+        let rest = join(suitable.iter().filter(|machine| !followed.contains(&machine.uri)), "\n");
         match if rest.is_empty() { Remote::Never } else { self.leave_to_nix(attempt, rest) } {
             Remote::Never | Remote::Later(_) if !reasons.is_empty() => {
                 Remote::Later(reasons.join("; "))
@@ -174,8 +167,7 @@ impl Hook {
         builders: &str,
         attempt: &Attempt,
     ) -> Option<(StockHook, Reply)> {
-        let Options { next, verbosity, .. } = &self.options;
-        let start = || StockHook::start(next.as_deref(), verbosity, &self.settings, builders);
+        let start = || StockHook::start(&self.options, &self.settings, builders);
         let unusable =
             |why: &_| say(&format!("cannot run Nix's own hook; name it with --next: {why}"));
         let mut stock = running.map_or_else(start, Ok).inspect_err(unusable).ok()?;

@@ -3,9 +3,10 @@
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStderr, ChildStdin, Command, ExitCode, Stdio};
+use std::path::PathBuf;
+use std::process::{Child, ChildStderr, Command, ExitCode, Stdio};
 
+use super::Options;
 use super::wire::{Attempt, Settings};
 use crate::dbus::pass_on;
 
@@ -17,41 +18,37 @@ pub enum Reply {
 }
 
 pub struct StockHook {
-    process: Reaped,
-    input: ChildStdin,
+    process: Child,
     output: BufReader<ChildStderr>,
 }
 
-struct Reaped(Child);
-
-impl Drop for Reaped {
+impl Drop for StockHook {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.process.kill();
+        let _ = self.process.wait();
     }
 }
 
 impl StockHook {
     /// It is to know only these `builders`.
-    pub fn start(
-        program: Option<&Path>,
-        verbosity: &str,
-        settings: &Settings,
-        builders: &str,
-    ) -> io::Result<Self> {
-        let mut command = program.map_or_else(nix_own_hook, Command::new);
-        command.arg(verbosity).stdin(Stdio::piped()).stderr(Stdio::piped());
-        let mut process = Reaped(command.spawn()?);
-        let pipes = process.0.stdin.take().zip(process.0.stderr.take());
-        let (mut input, output) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
-        // If it has ended already, its output says why.
-        let _ = input.write_all(&settings.encode_with_builders(builders));
-        Ok(Self { process, input, output: BufReader::new(output) })
+    pub fn start(options: &Options, settings: &Settings, builders: &str) -> io::Result<Self> {
+        let mut command = options.next.as_ref().map_or_else(nix_own_hook, Command::new);
+        command.arg(options.verbosity.to_string()).stdin(Stdio::piped()).stderr(Stdio::piped());
+        let mut process = command.spawn()?;
+        let output = BufReader::new(process.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?);
+        let hook = Self { process, output };
+        hook.send(&settings.encode_with_builders(builders));
+        Ok(hook)
+    }
+
+    /// If it has ended already, its output says why.
+    fn send(&self, bytes: &[u8]) {
+        let _ = self.process.stdin.as_ref().map(|mut input| input.write_all(bytes));
     }
 
     /// Its log is passed on. `decline-permanently` would keep Nix from ever asking us again.
     pub fn offer(&mut self, attempt: &Attempt) -> io::Result<Reply> {
-        let _ = self.input.write_all(&attempt.encode());
+        self.send(&attempt.encode());
         loop {
             let mut line: Vec<u8> = Vec::new();
             if self.output.read_until(b'\n', &mut line)? == 0 {
@@ -67,12 +64,12 @@ impl StockHook {
     }
 
     /// After it has accepted: joins it to Nix, and ends as it does.
-    pub fn hand_over(self) -> io::Result<ExitCode> {
-        let Self { mut process, mut input, mut output } = self;
+    pub fn hand_over(mut self) -> io::Result<ExitCode> {
+        let mut input = self.process.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
         io::stderr().write_all(b"# accept\n")?;
         std::thread::spawn(move || pass_on(&mut io::stdin(), &mut input));
-        pass_on(&mut output, &mut io::stderr())?;
-        let code = process.0.wait()?.code().and_then(|code| u8::try_from(code).ok());
+        pass_on(&mut self.output, &mut io::stderr())?;
+        let code = self.process.wait()?.code().and_then(|code| u8::try_from(code).ok());
         Ok(ExitCode::from(code.unwrap_or(1)))
     }
 }

@@ -2,6 +2,10 @@
 //! its bytes, padded to 8; a list is its length and its strings.
 
 use std::io::{self, Read};
+use std::time::Duration;
+
+use governor::Request;
+use serde::{Deserialize, Serialize};
 
 const MAX_STRING_BYTES: u64 = 64 << 20;
 const MAX_ITEMS: u64 = 1 << 16;
@@ -11,7 +15,7 @@ const MAX_ITEMS: u64 = 1 << 16;
 pub struct Settings(Vec<(Vec<u8>, Vec<u8>)>);
 
 /// Nix's question about one derivation.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub has_local_slot: bool,
     pub system: String,
@@ -34,16 +38,10 @@ impl Settings {
     }
 
     pub fn encode_with_builders(&self, builders: &str) -> Vec<u8> {
+        let setting = |name: &[u8], value: &[u8]| [number(1), string(name), string(value)].concat();
         let others = self.0.iter().filter(|(name, _)| name != b"builders");
-        let others = others.map(|(name, value)| (name.as_slice(), value.as_slice()));
-        let mut bytes: Vec<u8> = Vec::new();
-        for (name, value) in others.chain([(b"builders".as_slice(), builders.as_bytes())]) {
-            put_number(&mut bytes, 1);
-            put_bytes(&mut bytes, name);
-            put_bytes(&mut bytes, value);
-        }
-        put_number(&mut bytes, 0);
-        bytes
+        let others = others.flat_map(|(name, value)| setting(name, value));
+        others.chain(setting(b"builders", builders.as_bytes())).chain(number(0)).collect()
     }
 }
 
@@ -55,25 +53,25 @@ impl Attempt {
             Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error),
             _ => return Ok(None),
         }
-        Ok(Some(Self {
-            has_local_slot: read_number(input, 1)? == 1,
-            system: read_text(input)?,
-            derivation: read_text(input)?,
-            features: (0..read_number(input, MAX_ITEMS)?)
-                .map(|_| read_text(input))
-                .collect::<io::Result<_>>()?,
-        }))
+        let has_local_slot = read_number(input, 1)? == 1;
+        let (system, derivation) = (read_text(input)?, read_text(input)?);
+        let features = (0..read_number(input, MAX_ITEMS)?).map(|_| read_text(input));
+        let features = features.collect::<io::Result<_>>()?;
+        Ok(Some(Self { has_local_slot, system, derivation, features }))
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes: Vec<u8> = Vec::new();
-        put_bytes(&mut bytes, b"try");
-        put_number(&mut bytes, self.has_local_slot.into());
-        put_bytes(&mut bytes, self.system.as_bytes());
-        put_bytes(&mut bytes, self.derivation.as_bytes());
-        put_number(&mut bytes, self.features.len() as u64);
-        self.features.iter().for_each(|feature| put_bytes(&mut bytes, feature.as_bytes()));
-        bytes
+        let Self { has_local_slot, system, derivation, features } = self;
+        let start = [string("try"), number((*has_local_slot).into()), string(system)];
+        let rest = [string(derivation), number(features.len())];
+        start.into_iter().chain(rest).chain(features.iter().map(string)).flatten().collect()
+    }
+
+    /// For a reservation that lasts this long.
+    pub fn request(&self, lifetime: Duration) -> Request {
+        let (key, name) = self.hash_and_name();
+        let (key, name, needs) = (Some(key.into()), Some(name.into()), self.features.clone());
+        Request { name, needs, key, lifetime, is_derivation: true, ..Request::default() }
     }
 
     /// From `/nix/store/HASH-NAME.drv`.
@@ -87,9 +85,8 @@ impl Attempt {
 fn read_number(input: &mut impl Read, most: u64) -> io::Result<u64> {
     let mut bytes = [0u8; 8];
     input.read_exact(&mut bytes)?;
-    Some(u64::from_le_bytes(bytes))
-        .filter(|number| *number <= most)
-        .ok_or_else(|| io::Error::other("this is not the protocol of Nix's `build-hook`"))
+    let number = Some(u64::from_le_bytes(bytes)).filter(|number| *number <= most);
+    number.ok_or_else(|| io::Error::other("this is not the protocol of Nix's `build-hook`"))
 }
 
 fn read_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
@@ -104,14 +101,14 @@ fn read_text(input: &mut impl Read) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&read_bytes(input)?).into_owned())
 }
 
-fn put_number(bytes: &mut Vec<u8>, number: u64) {
-    bytes.extend(number.to_le_bytes());
+fn number(number: usize) -> Vec<u8> {
+    (number as u64).to_le_bytes().into()
 }
 
-fn put_bytes(bytes: &mut Vec<u8>, string: &[u8]) {
-    put_number(bytes, string.len() as u64);
-    bytes.extend(string);
+fn string(text: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut bytes = [&number(text.as_ref().len()), text.as_ref()].concat();
     bytes.resize(bytes.len().next_multiple_of(8), 0);
+    bytes
 }
 
 #[cfg(test)]

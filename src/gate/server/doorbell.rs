@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::state::{Agent, Shared};
+use crate::freezer::freeze_for_next_agent;
 use crate::gate::Helper;
 use crate::gate::protocol::{GRACE, LONGEST_RING, Report};
 use crate::host::Process;
@@ -18,17 +19,16 @@ pub(super) struct Doorbell {
     waiting: BTreeMap<u64, (u32, oneshot::Sender<bool>)>,
     rings: u64,
     agents: u64,
-    given_up: bool,
+    pub given_up: bool,
     /// A sandbox looks again as it mounts the doorbell, and the agent need not hear of that.
     last_caught: Option<Process>,
 }
 
 impl Doorbell {
     pub fn answer(&mut self, ring: u64, proceed: bool) {
-        if let Some((pid, answer)) = self.waiting.remove(&ring) {
-            self.last_caught = Process::open(pid).ok().filter(|_| proceed);
-            let _ = answer.send(proceed);
-        }
+        let Some((pid, answer)) = self.waiting.remove(&ring) else { return };
+        self.last_caught = Process::open(pid).ok().filter(|_| proceed);
+        let _ = answer.send(proceed);
     }
 
     pub fn holds_rings(&self) -> bool {
@@ -39,16 +39,12 @@ impl Doorbell {
         self.last_caught.as_ref().is_some_and(|caught| caught.pid() == pid && caught.is_alive())
     }
 
-    pub fn heard_from_agent(&mut self) {
-        self.given_up = false;
-    }
-
     pub fn agent_joined(&mut self, agent: &Agent) {
         self.agents += 1;
         self.given_up = false;
-        self.waiting
-            .iter()
-            .for_each(|(ring, (pid, _))| agent.report(Report::Rang { ring: *ring, pid: *pid }));
+        for (&ring, &(pid, _)) in &self.waiting {
+            agent.report(Report::Rang { ring, pid });
+        }
     }
 
     pub fn give_up_on_agent(&mut self) {
@@ -80,12 +76,11 @@ pub(super) async fn ring(shared: &Shared, pid: u32) -> bool {
 
 /// A sandbox that the agent was tracing would now run on unchecked, so it is frozen for the next.
 pub(super) fn agent_left(shared: &Arc<Shared>) {
-    let (lobby, agents) = {
-        let mut state = shared.lock();
-        state.doorbell.last_caught = None;
-        (state.tree.lobby(), state.doorbell.agents)
-    };
-    lobby.children().iter().for_each(|(_, sandbox)| drop(sandbox.freeze()));
+    let mut state = shared.lock();
+    state.doorbell.last_caught = None;
+    let (lobby, agents) = (state.tree.lobby(), state.doorbell.agents);
+    drop(state);
+    lobby.children().iter().for_each(|(_, sandbox)| freeze_for_next_agent(sandbox));
     let shared = shared.clone();
     tokio::spawn(async move {
         // A caretaker joins as an agent does. One that finds an agent starting leaves at once.

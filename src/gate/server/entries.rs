@@ -3,30 +3,31 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::cgroup::DeviceNumber;
-use crate::device::GrantedNode;
+use crate::gate::protocol::{DeviceNumber, GrantedNode};
 use crate::gate::{DEVICES, Directory, GRANT_FILE, GROUPS, JOBS, JOBSERVER};
 
+/// The kernel makes the pipe of `Jobserver`, and FUSE never sees what passes through it.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Entry {
     Top,
     GrantFile,
     Jobs,
-    /// The kernel makes the pipe, and FUSE never sees what passes through it.
     Jobserver,
     Devices,
     Feature(String),
-    Node {
-        feature: String,
-        name: String,
-        number: DeviceNumber,
-    },
-    Proxy {
-        feature: String,
-    },
+    Node { feature: String, name: String, number: DeviceNumber },
+    Proxy { feature: String },
     Groups,
     Group(String),
 }
+
+const TOP: [(&str, Entry); 5] = [
+    (GRANT_FILE, Entry::GrantFile),
+    (JOBS, Entry::Jobs),
+    (JOBSERVER, Entry::Jobserver),
+    (DEVICES, Entry::Devices),
+    (GROUPS, Entry::Groups),
+];
 
 #[derive(Debug, Default)]
 pub(super) struct Listing {
@@ -72,10 +73,9 @@ impl Listing {
 
     /// Of a file that is only read.
     pub fn text(&self, entry: &Entry) -> Arc<str> {
-        if *entry == Entry::Jobs {
-            format!("{}\n", self.jobs).into()
-        } else {
-            self.grant_file.clone()
+        match entry {
+            Entry::Jobs => format!("{}\n", self.jobs).into(),
+            _ => self.grant_file.clone(),
         }
     }
 
@@ -85,35 +85,16 @@ impl Listing {
 
     fn children(&self, parent: &Entry) -> BTreeMap<String, Entry> {
         let Directory { nodes, groups, .. } = &self.directory;
+        let named = |name: &String, entry: fn(String) -> Entry| (name.clone(), entry(name.clone()));
         match parent {
-            Entry::Top => [
-                (GRANT_FILE, Entry::GrantFile),
-                (JOBS, Entry::Jobs),
-                (JOBSERVER, Entry::Jobserver),
-                (DEVICES, Entry::Devices),
-                (GROUPS, Entry::Groups),
-            ]
-            .into_iter()
-            .map(|(name, entry)| (name.to_owned(), entry))
-            .collect(),
-            Entry::Devices => nodes
-                .iter()
-                .map(|node| (node.feature.clone(), Entry::Feature(node.feature.clone())))
-                .collect(),
-            Entry::Feature(feature) => nodes
-                .iter()
-                .filter(|node| node.feature == *feature)
-                .map(|node| (node.name(), entry_for(node)))
-                .collect(),
-            Entry::Groups => {
-                groups.iter().map(|group| (group.clone(), Entry::Group(group.clone()))).collect()
+            Entry::Top => TOP.map(|(name, entry)| (name.to_owned(), entry)).into(),
+            Entry::Devices => nodes.iter().map(|it| named(&it.feature, Entry::Feature)).collect(),
+            Entry::Feature(feature) => {
+                let own = nodes.iter().filter(|node| node.feature == *feature);
+                own.map(|node| (node.name(), entry_for(node))).collect()
             }
-            Entry::GrantFile
-            | Entry::Jobs
-            | Entry::Jobserver
-            | Entry::Node { .. }
-            | Entry::Proxy { .. }
-            | Entry::Group(_) => BTreeMap::new(),
+            Entry::Groups => groups.iter().map(|group| named(group, Entry::Group)).collect(),
+            _ => BTreeMap::new(),
         }
     }
 }

@@ -14,7 +14,7 @@ use fuser::{
 
 use super::entries::Entry;
 use super::inodes::{Caller, is_doorbell};
-use super::open_files::{Interruption, OpenFile, OpenFiles};
+use super::open_files::{OpenFile, OpenFiles};
 use super::state::Shared;
 use super::throttle::{self, Throttle};
 use super::{doorbell, groups, proxy, terminal};
@@ -66,12 +66,11 @@ impl FileSystem {
         reply: impl FnOnce(Result<FileAttr, Errno>) + Send + 'static,
     ) {
         let attributes = inode.and_then(|inode| self.shared.lock().attributes(inode));
-        let may_be_sandbox = || {
-            caller.build.is_none()
-                && !self.shared.lock().doorbell.has_caught(caller.thread)
-                && is_first_of_its_namespace(caller.thread)
-        };
-        if !(inode.is_ok_and(is_doorbell) && may_be_sandbox()) {
+        let is_ring = inode.is_ok_and(is_doorbell)
+            && caller.build.is_none()
+            && !self.shared.lock().doorbell.has_caught(caller.thread)
+            && is_first_of_its_namespace(caller.thread);
+        if !is_ring {
             return reply(attributes);
         }
         let shared = self.shared.clone();
@@ -79,62 +78,6 @@ impl FileSystem {
             let may_go_on = doorbell::ring(&shared, caller.thread).await;
             reply(if may_go_on { attributes } else { Err(Errno::EHOSTDOWN) });
         });
-    }
-
-    fn list(&self, caller: Caller, inode: INodeNo, offset: u64, mut reply: ReplyDirectory) {
-        let state = self.shared.lock();
-        let children = match state.children(caller, inode) {
-            Ok(children) => children,
-            Err(errno) => return reply.error(errno),
-        };
-        let entries = [".", ".."].map(|name| (name.to_owned(), inode)).into_iter().chain(children);
-        for (next_offset, (name, child)) in (1..).zip(entries).skip(offset as usize) {
-            let attributes = state.attributes(child);
-            if attributes.is_ok_and(|it| reply.add(child, next_offset, it.kind, name)) {
-                break;
-            }
-        }
-        reply.ok();
-    }
-
-    fn open_entry(
-        &self,
-        caller: Caller,
-        inode: INodeNo,
-        flags: OpenFlags,
-        interruption: Interruption,
-        reply: ReplyOpen,
-    ) {
-        let (shared, files) = (self.shared.clone(), self.files.clone());
-        let state = self.shared.lock();
-        match state.reach(caller, inode) {
-            Ok((id, file @ (Entry::GrantFile | Entry::Jobs)))
-                if flags.0 & libc::O_ACCMODE == libc::O_RDONLY =>
-            {
-                files.finish_open(state.listing(id).map(|it| OpenFile::Text(it.text(file))), reply);
-            }
-            Ok((id, Entry::Group(group))) => {
-                let is_inside = state.grants.get(&id).is_some_and(|grant| grant.is_visiting(group));
-                if !is_inside {
-                    self.throttle.delay(caller, throttle::GROUP_ENTRY);
-                }
-                let entered =
-                    interruption.or(groups::enter(shared, id, group.clone(), may_wait(flags)));
-                self.runtime.spawn(async move {
-                    let file =
-                        entered.await.map(|opener| OpenFile::Group { _opener: Arc::new(opener) });
-                    files.finish_open(file, reply);
-                });
-            }
-            Ok((id, Entry::Proxy { feature })) => {
-                let opened = interruption.or(proxy::open(shared, id, feature.clone(), flags.0));
-                self.runtime.spawn(async move {
-                    files.finish_open(opened.await.map(|it| OpenFile::Proxy(Arc::new(it))), reply);
-                });
-            }
-            Ok(_) => reply.error(Errno::EACCES),
-            Err(errno) => reply.error(errno),
-        }
     }
 }
 
@@ -154,7 +97,7 @@ impl Filesystem for FileSystem {
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_string_lossy().into_owned();
         self.throttled(request, move |gate, caller| {
-            let inode = gate.shared.lock().lookup(caller, parent, &name);
+            let inode = gate.shared.lock().find(caller, parent, &name);
             gate.describe(caller, inode, |attributes| match attributes {
                 Ok(attributes) => reply.entry(&NO_CACHING, &attributes, Generation(0)),
                 Err(errno) => reply.error(errno),
@@ -215,15 +158,55 @@ impl Filesystem for FileSystem {
         inode: INodeNo,
         _: FileHandle,
         offset: u64,
-        reply: ReplyDirectory,
+        mut reply: ReplyDirectory,
     ) {
-        self.throttled(request, move |gate, caller| gate.list(caller, inode, offset, reply));
+        self.throttled(request, move |gate, caller| {
+            let state = gate.shared.lock();
+            let children = match state.children(caller, inode) {
+                Ok(children) => children,
+                Err(errno) => return reply.error(errno),
+            };
+            let entries =
+                [".", ".."].map(|name| (name.to_owned(), inode)).into_iter().chain(children);
+            for (next_offset, (name, child)) in (1..).zip(entries).skip(offset as usize) {
+                let attributes = state.attributes(child);
+                if attributes.is_ok_and(|it| reply.add(child, next_offset, it.kind, name)) {
+                    break;
+                }
+            }
+            reply.ok();
+        });
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let interruption = self.files.interruption(request);
         self.throttled(request, move |gate, caller| {
-            gate.open_entry(caller, inode, flags, interruption, reply)
+            let FileSystem { shared, files, throttle, runtime } = gate.clone();
+            let state = gate.shared.lock();
+            match state.reach(caller, inode) {
+                Ok((id, file @ (Entry::GrantFile | Entry::Jobs)))
+                    if flags.0 & libc::O_ACCMODE == libc::O_RDONLY =>
+                {
+                    let text = state.listing(id).map(|it| OpenFile::Text(it.text(file)));
+                    files.finish_open(text, reply);
+                }
+                Ok((id, Entry::Group(group))) => {
+                    if !state.grants.get(&id).is_some_and(|grant| grant.is_visiting(group)) {
+                        throttle.delay(caller, throttle::GROUP_ENTRY);
+                    }
+                    let entered =
+                        interruption.or(groups::enter(shared, id, group.clone(), may_wait(flags)));
+                    let file = |opener| OpenFile::Group { _opener: Arc::new(opener) };
+                    runtime.spawn(async move { files.finish_open(entered.await.map(file), reply) });
+                }
+                Ok((id, Entry::Proxy { feature })) => {
+                    let opened = interruption.or(proxy::open(shared, id, feature.clone(), flags.0));
+                    let file = |handle| OpenFile::Proxy(Arc::new(handle));
+                    runtime.spawn(async move { files.finish_open(opened.await.map(file), reply) });
+                }
+                Ok(_) => reply.error(Errno::EACCES),
+                Err(errno) => reply.error(errno),
+            }
         });
     }
 
@@ -306,17 +289,12 @@ impl Filesystem for FileSystem {
         output_bytes: u32,
         reply: ReplyIoctl,
     ) {
-        let Some(OpenFile::Proxy(proxied)) =
-            self.files.get(handle).filter(|_| !flags.contains(IoctlFlags::FUSE_IOCTL_DIR))
-        else {
+        let file = self.files.get(handle).filter(|_| !flags.contains(IoctlFlags::FUSE_IOCTL_DIR));
+        let Some(OpenFile::Proxy(proxied)) = file else {
             return self.throttled(request, |_, _| reply.error(Errno::ENOTTY));
         };
-        let call = terminal::Call {
-            thread: request.pid(),
-            request: command,
-            input: input.to_vec(),
-            output_bytes: output_bytes as usize,
-        };
+        let (thread, output_bytes) = (request.pid(), output_bytes as usize);
+        let call = terminal::Call { thread, request: command, input: input.to_vec(), output_bytes };
         let forwarded =
             self.files.interruption(request).or(terminal::forward(proxied.device.clone(), call));
         self.runtime.spawn(async move {
@@ -364,9 +342,8 @@ impl Filesystem for FileSystem {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let file = self.files.close(handle);
         // Closing a serial port waits for its output to drain.
-        if let Some(OpenFile::Proxy(device)) = file {
+        if let Some(OpenFile::Proxy(device)) = self.files.close(handle) {
             self.runtime.spawn_blocking(move || drop(device));
         }
         reply.ok();

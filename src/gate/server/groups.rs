@@ -53,10 +53,7 @@ pub(super) async fn enter(
     let opener = Opener { shared, id, group };
     opener.count(|openers| openers + 1);
     let outcome = opener.shared.wait_for(|state| {
-        let Some(visits) = state.grants.get(&id).and_then(|grant| grant.visits.get(&opener.group))
-        else {
-            return Some(Err(Errno::ENOENT));
-        };
+        let Some(visits) = state.visits(id, &opener.group) else { return Some(Err(Errno::ENOENT)) };
         match visits.entrance? {
             Entrance::Inside => Some(Ok(())),
             Entrance::MustWait => (!may_wait).then_some(Err(Errno::EBUSY)),

@@ -10,8 +10,8 @@ use fuser::{Errno, FileAttr, FileType, INodeNo};
 
 use super::entries::{Entry, Listing};
 use super::state::State;
-use crate::cgroup::DeviceNumber;
 use crate::gate;
+use crate::gate::protocol::DeviceNumber;
 
 pub(super) const ROOT: u64 = 1;
 pub(super) const DOORBELL: u64 = 2;
@@ -21,6 +21,9 @@ const GRANTS: u64 = 4;
 const ENTRY_BITS: u32 = 20;
 
 pub(super) const FULL_NUMBER: DeviceNumber = DeviceNumber { block: false, major: 1, minor: 7 };
+
+/// Names with their inodes.
+type Children = BTreeMap<String, INodeNo>;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Caller {
@@ -63,11 +66,7 @@ impl State {
         if caller.may_reach(id) { Ok((id, entry)) } else { Err(Errno::EACCES) }
     }
 
-    pub fn children(
-        &self,
-        caller: Caller,
-        parent: INodeNo,
-    ) -> Result<BTreeMap<String, INodeNo>, Errno> {
+    pub fn children(&self, caller: Caller, parent: INodeNo) -> Result<Children, Errno> {
         Ok(match parent.0 {
             ROOT => [(gate::DOORBELL, DOORBELL), (gate::FULL, FULL), (gate::GRANTS, GRANTS)]
                 .map(|(name, inode)| (name.to_owned(), INodeNo(inode)))
@@ -85,12 +84,7 @@ impl State {
         })
     }
 
-    pub fn lookup(
-        &mut self,
-        caller: Caller,
-        parent: INodeNo,
-        name: &str,
-    ) -> Result<INodeNo, Errno> {
+    pub fn find(&mut self, caller: Caller, parent: INodeNo, name: &str) -> Result<INodeNo, Errno> {
         if parent.0 == GRANTS {
             let is_known = |id: &u64| self.grants.contains_key(id) && id.to_string() == name;
             let id = name.parse().ok().filter(is_known).ok_or(Errno::ENOENT)?;
@@ -127,15 +121,14 @@ impl State {
                 }
             }
         };
-        let time = UNIX_EPOCH;
         Ok(FileAttr {
             ino: inode,
             size,
             blocks: 0,
-            atime: time,
-            mtime: time,
-            ctime: time,
-            crtime: time,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
             kind,
             perm,
             nlink: 1,

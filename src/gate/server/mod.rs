@@ -20,18 +20,20 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fuser::{Session, SessionACL};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::mpsc;
 use tracing::warn;
+
+pub use mount::{detach, is_served};
+pub use stand_in::stand_in;
 
 use super::protocol::{self, Command, Greeting, Report};
 use crate::host::AtPath;
 use file_system::FileSystem;
-pub use mount::{detach, is_served};
 use stand_in::StandIn;
-pub use stand_in::stand_in;
 use state::Shared;
 
 /// Standard input is the listening socket, and a byte on standard output says when to mount. A
@@ -52,21 +54,20 @@ pub async fn serve(mount_point: &Path, private: bool) -> io::Result<()> {
     let mut terminated = signal(SignalKind::terminate())?;
 
     let agent_directory = mount_point.parent().filter(|_| !private).map(Path::to_owned);
-    let (shared, finished) = (Arc::new(Shared::new(agent_directory)), Arc::new(Notify::new()));
-    let mounted = start_file_system(mount_point, socket, &shared, finished.clone());
-    let mount_error: Option<String> = mounted.as_ref().err().map(io::Error::to_string);
-    if mount_error.is_some() {
+    let shared = Arc::new(Shared::new(agent_directory));
+    let mounted = start_file_system(mount_point, socket, &shared);
+    if let Err(error) = &mounted {
+        shared.lock().mount_error = Some(error.to_string());
         // The last gate's mount would fail every build once its stand-in has left.
         detach(mount_point);
     }
     let mut stand_in = mounted.ok().flatten();
     doorbell::agent_left(&shared);
-    let hung_up = private.then(|| finished.clone());
     tokio::select! {
-        error = accept(&listener, mount_error, &shared, hung_up) => return Err(error),
+        Err(error) = accept(&listener, &shared, private) => return Err(error),
         Some(never) = async { Some(stand_in.as_mut()?.keep(&shared).await) } => match never {},
         _ = terminated.recv() => {}
-        () = finished.notified() => return Ok(()),
+        () = shared.finished.notified() => return Ok(()),
     }
     detach(mount_point);
     if let Some(stand_in) = &mut stand_in {
@@ -82,61 +83,41 @@ fn start_file_system(
     mount_point: &Path,
     socket: Option<PathBuf>,
     shared: &Arc<Shared>,
-    finished: Arc<Notify>,
 ) -> io::Result<Option<StandIn>> {
     let device = mount::open_device()?;
     let tree = mount::create(&device).at(mount_point)?;
-    let session = fuser::Session::from_fd(
-        FileSystem::new(shared.clone()),
-        device.try_clone()?.into(),
-        fuser::SessionACL::All,
-        fuser::Config::default(),
-    )?;
+    let (gate, descriptor) = (FileSystem::new(shared.clone()), device.try_clone()?.into());
+    let session = Session::from_fd(gate, descriptor, SessionACL::All, fuser::Config::default())?;
     let stand_in = socket.map(|socket| StandIn::start(device, socket));
     mount::attach(&tree, mount_point).at(mount_point)?;
+    let shared = shared.clone();
     std::thread::Builder::new().name("fuse".to_owned()).spawn(move || {
         if let Err(error) = session.run() {
             warn!("the gate's mount failed: {error}");
         }
-        finished.notify_one();
+        shared.finished.notify_one();
     })?;
     Ok(stand_in)
 }
 
-async fn accept(
-    listener: &UnixListener,
-    mount_error: Option<String>,
-    shared: &Arc<Shared>,
-    hung_up: Option<Arc<Notify>>,
-) -> io::Error {
+async fn accept(listener: &UnixListener, shared: &Arc<Shared>, private: bool) -> io::Result<()> {
     loop {
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
-            Err(error) => return error,
-        };
-        let greeting = Greeting {
-            version: protocol::VERSION,
-            pid: std::process::id(),
-            mount_error: mount_error.clone(),
-            holds_rings: shared.lock().doorbell.holds_rings(),
-        };
-        let (shared, hung_up) = (shared.clone(), hung_up.clone());
+        let ((stream, _), shared) = (listener.accept().await?, shared.clone());
         tokio::spawn(async move {
-            if let Err(error) = serve_connection(stream, &greeting, &shared).await {
+            if let Err(error) = serve_connection(stream, &shared).await {
                 warn!("the gate lost the agent: {error}");
             }
-            hung_up.inspect(|hung_up| hung_up.notify_one());
+            private.then(|| shared.finished.notify_one());
         });
     }
 }
 
-async fn serve_connection(
-    mut stream: UnixStream,
-    greeting: &Greeting,
-    shared: &Arc<Shared>,
-) -> io::Result<()> {
+async fn serve_connection(mut stream: UnixStream, shared: &Arc<Shared>) -> io::Result<()> {
+    let (pid, mount_error) = (std::process::id(), shared.lock().mount_error.clone());
+    let holds_rings = shared.lock().doorbell.holds_rings();
+    let greeting = Greeting { version: protocol::VERSION, pid, mount_error, holds_rings };
     let (reader, mut writer) = stream.split();
-    writer.write_all(&protocol::line(greeting)?).await?;
+    writer.write_all(&protocol::line(&greeting)?).await?;
     let mut lines = BufReader::new(reader).lines();
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line)? {

@@ -42,10 +42,7 @@ pub(super) fn create(device: &File) -> io::Result<OwnedFd> {
 }
 
 pub(super) fn attach(tree: &OwnedFd, mount_point: &Path) -> io::Result<()> {
-    match fs::create_dir(mount_point) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-        _ => {}
-    }
+    host::unless(ErrorKind::AlreadyExists, fs::create_dir(mount_point))?;
     let own = Process::open(std::process::id())?;
     // The kernel lists a mount by its real path, and a dead one cannot be asked for that.
     let parent = mount_point.parent().unwrap_or(mount_point).canonicalize()?;

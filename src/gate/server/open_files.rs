@@ -43,17 +43,16 @@ impl Interruption {
         mut self,
         work: impl Future<Output = Result<T, E>>,
     ) -> Result<T, Errno> {
+        let signalled = async {
+            let _ = (&mut self.interrupted).await;
+            while !is_signalled(self.thread) {
+                tokio::time::sleep(SIGNAL_POLL).await;
+            }
+        };
         tokio::select! {
             biased;
             outcome = work => outcome.map_err(Into::into),
-            () = self.signalled() => Err(Errno::EINTR),
-        }
-    }
-
-    async fn signalled(&mut self) {
-        let _ = (&mut self.interrupted).await;
-        while !is_signalled(self.thread) {
-            tokio::time::sleep(SIGNAL_POLL).await;
+            () = signalled => Err(Errno::EINTR),
         }
     }
 }

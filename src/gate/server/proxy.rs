@@ -39,12 +39,6 @@ pub(super) struct Handle {
     pub device: Arc<Device>,
 }
 
-impl Device {
-    fn register(&self) -> io::Result<AsyncFd<File>> {
-        crate::host::register(self.file.try_clone()?, Interest::READABLE | Interest::WRITABLE)
-    }
-}
-
 pub(super) async fn open(
     shared: Arc<Shared>,
     id: u64,
@@ -72,7 +66,11 @@ pub(super) async fn open(
     options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
     let open_device = move || options.open(path).map(|file| Arc::new(Device { file, _slot: slot }));
     let device = spawn_blocking(open_device).await.map_err(|_| Errno::EIO)??;
-    Ok(Handle { readiness: device.register().ok(), poll_relay: OnceLock::new(), device })
+    Ok(Handle { readiness: register(&device).ok(), poll_relay: OnceLock::new(), device })
+}
+
+fn register(device: &Device) -> io::Result<AsyncFd<File>> {
+    crate::host::register(device.file.try_clone()?, Interest::READABLE | Interest::WRITABLE)
 }
 
 impl Drop for Slot {
@@ -107,10 +105,8 @@ impl Handle {
 
     pub async fn read(&self, size: usize) -> io::Result<Vec<u8>> {
         let read = self.when_ready(Interest::READABLE, || self.try_read(size));
-        match self.terminal_read_timeout() {
-            Some(timeout) => tokio::time::timeout(timeout, read).await.unwrap_or(Ok(Vec::new())),
-            None => read.await,
-        }
+        let Some(timeout) = self.terminal_read_timeout() else { return read.await };
+        tokio::time::timeout(timeout, read).await.unwrap_or(Ok(Vec::new()))
     }
 
     /// Counts in `written`, which the caller still has if this is interrupted.
@@ -134,7 +130,7 @@ impl Handle {
     pub fn relay_changes(&self, notifier: PollNotifier, runtime: &tokio::runtime::Handle) {
         let relay = |device: Arc<Device>| async move {
             // A registration of its own, so that clearing readiness takes none from a reader.
-            let changes = device.register()?;
+            let changes = register(&device)?;
             loop {
                 let mut change = changes.ready(Interest::READABLE | Interest::WRITABLE).await?;
                 let hung_up = change.ready().is_read_closed() || change.ready().is_write_closed();
@@ -153,10 +149,8 @@ impl Handle {
         interest: Interest,
         mut attempt: impl FnMut() -> io::Result<T>,
     ) -> io::Result<T> {
-        match &self.readiness {
-            Some(readiness) => readiness.async_io(interest, |_| attempt()).await,
-            None => attempt(),
-        }
+        let Some(readiness) = &self.readiness else { return attempt() };
+        readiness.async_io(interest, |_| attempt()).await
     }
 
     /// The time after which a terminal that is set to `min 0` returns nothing.
@@ -164,8 +158,7 @@ impl Handle {
         let settings = tcgetattr(&self.device.file).ok()?;
         let is_timed = !settings.local_modes.contains(LocalModes::ICANON)
             && settings.special_codes[SpecialCodeIndex::VMIN] == 0;
-        is_timed.then(|| {
-            Duration::from_millis(100) * settings.special_codes[SpecialCodeIndex::VTIME].into()
-        })
+        let tenths: u32 = settings.special_codes[SpecialCodeIndex::VTIME].into();
+        is_timed.then(|| Duration::from_millis(100) * tenths)
     }
 }

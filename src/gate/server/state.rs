@@ -12,18 +12,23 @@ use super::doorbell::Doorbell;
 use super::entries::Listing;
 use super::groups::Visits;
 use crate::cgroup::Tree;
+use crate::format::Stores;
 use crate::gate::protocol::{Command, Report};
 use crate::host::lock;
 
+#[derive(Default)]
 pub(super) struct Shared {
     /// Absent for a private gate.
     pub agent_directory: Option<PathBuf>,
+    /// The mount has ended, or the agent of a private gate has.
+    pub finished: Notify,
     state: Mutex<State>,
     changed: Notify,
 }
 
 #[derive(Default)]
 pub(super) struct State {
+    pub mount_error: Option<String>,
     pub tree: Tree,
     pub when_stopped: WhenStopped,
     pub agent: Agent,
@@ -65,7 +70,7 @@ impl Agent {
 
 impl Shared {
     pub fn new(agent_directory: Option<PathBuf>) -> Self {
-        Self { agent_directory, state: Mutex::default(), changed: Notify::new() }
+        Self { agent_directory, ..Self::default() }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -88,10 +93,11 @@ impl Shared {
 
     pub fn apply(&self, command: Command) {
         let mut state = self.lock();
-        state.doorbell.heard_from_agent();
+        state.doorbell.given_up = false;
         match command {
-            Command::Configure { tree, when_stopped } => {
-                (state.tree, state.when_stopped) = (tree, when_stopped)
+            Command::Configure { tree, is_closed_when_stopped: is_closed } => {
+                state.tree = tree.live();
+                state.when_stopped = if is_closed { WhenStopped::Closed } else { WhenStopped::Open }
             }
             Command::Publish(directory) => {
                 state.grants.entry(directory.id).or_default().listing.show(directory)
@@ -102,11 +108,7 @@ impl Shared {
             }
             Command::Answer { ring, proceed } => state.doorbell.answer(ring, proceed),
             Command::Entrance { id, group, visit, entrance } => {
-                if let Some(visits) =
-                    state.grants.get_mut(&id).and_then(|grant| grant.visits.get_mut(&group))
-                {
-                    visits.decide(visit, entrance);
-                }
+                state.visits(id, &group).into_iter().for_each(|it| it.decide(visit, entrance));
             }
             Command::Listen | Command::Sync | Command::Ring { .. } => {}
         }
@@ -115,6 +117,10 @@ impl Shared {
 }
 
 impl State {
+    pub fn visits(&mut self, id: u64, group: &str) -> Option<&mut Visits> {
+        self.grants.get_mut(&id)?.visits.get_mut(group)
+    }
+
     /// Tells a new agent what happened while there was none.
     pub fn agent_joined(&mut self, reports: UnboundedSender<Report>) {
         self.agent = Agent(Some(reports));

@@ -5,7 +5,7 @@
 //! no data. We then find the caller's argument in /proc and copy it ourselves, with the caller's
 //! own page permissions, while it sleeps in the call.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use super::proxy::Device;
 /// The kernel's `struct termios`, wherever its requests have no size in them, but for MIPS.
 const TERMIOS_BYTES: usize = 36;
 /// More than any listed request reads or writes.
-const BUFFER_BYTES: usize = 128;
+type Buffer = [u8; 128];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Argument {
@@ -32,24 +32,14 @@ enum Argument {
 fn argument_of(request: libc::Ioctl) -> Option<Argument> {
     Some(match request {
         libc::TCGETS | libc::TCGETS2 => Argument::Out(TERMIOS_BYTES),
-        libc::TCSETS
-        | libc::TCSETSW
-        | libc::TCSETSF
-        | libc::TCSETS2
-        | libc::TCSETSW2
-        | libc::TCSETSF2 => Argument::In(TERMIOS_BYTES),
+        libc::TCSETS | libc::TCSETSW | libc::TCSETSF => Argument::In(TERMIOS_BYTES),
+        libc::TCSETS2 | libc::TCSETSW2 | libc::TCSETSF2 => Argument::In(TERMIOS_BYTES),
         libc::TIOCGWINSZ => Argument::Out(size_of::<libc::winsize>()),
         libc::TIOCSWINSZ => Argument::In(size_of::<libc::winsize>()),
         libc::TIOCMGET | libc::TIOCOUTQ => Argument::Out(size_of::<libc::c_int>()),
         libc::TIOCMSET | libc::TIOCMBIS | libc::TIOCMBIC => Argument::In(size_of::<libc::c_int>()),
-        libc::TCFLSH
-        | libc::TCXONC
-        | libc::TCSBRK
-        | libc::TCSBRKP
-        | libc::TIOCSBRK
-        | libc::TIOCCBRK
-        | libc::TIOCEXCL
-        | libc::TIOCNXCL => Argument::Value,
+        libc::TCSBRK | libc::TCSBRKP | libc::TIOCSBRK | libc::TIOCCBRK => Argument::Value,
+        libc::TCFLSH | libc::TCXONC | libc::TIOCEXCL | libc::TIOCNXCL => Argument::Value,
         _ => return None,
     })
 }
@@ -68,7 +58,7 @@ pub(super) async fn forward(device: Arc<Device>, call: Call) -> io::Result<Vec<u
         .filter(|_| rustix::termios::isatty(&device.file))
         .ok_or(Errno::NOTTY)?;
     let caller = Pid::from_raw(call.thread as i32);
-    let mut buffer = [0u8; BUFFER_BYTES];
+    let mut buffer: Buffer = [0; size_of::<Buffer>()];
     buffer.iter_mut().zip(&call.input).for_each(|(byte, given)| *byte = *given);
     let is_copied_by_fuse = !call.input.is_empty() || call.output_bytes > 0;
     let value = if is_copied_by_fuse { 0 } else { callers_argument(&call).await? };
@@ -79,7 +69,8 @@ pub(super) async fn forward(device: Arc<Device>, call: Call) -> io::Result<Vec<u
         whole(process_vm_readv(caller, ours, &theirs(len)), len)?;
     }
     // Some of these wait for the output to drain.
-    let make_call = move || ioctl(&device, call.request, argument, value, buffer);
+    let number = (argument == Argument::Value).then_some(value);
+    let make_call = move || ioctl(&device.file, call.request, number, &mut buffer).map(|()| buffer);
     let buffer = tokio::task::spawn_blocking(make_call).await??;
     if let (Argument::Out(len), false) = (argument, is_copied_by_fuse) {
         whole(process_vm_writev(caller, &[IoSlice::new(&buffer[..len])], &theirs(len)), len)?;
@@ -87,25 +78,14 @@ pub(super) async fn forward(device: Arc<Device>, call: Call) -> io::Result<Vec<u
     Ok(buffer.into_iter().take(call.output_bytes).collect())
 }
 
+/// For a listed request. Its argument is `number`, or else `buffer`.
 #[allow(unsafe_code)]
-fn ioctl(
-    device: &Device,
-    request: u32,
-    argument: Argument,
-    value: usize,
-    mut buffer: [u8; BUFFER_BYTES],
-) -> io::Result<[u8; BUFFER_BYTES]> {
-    let third: *mut u8 = if argument == Argument::Value {
-        std::ptr::without_provenance_mut(value)
-    } else {
-        buffer.as_mut_ptr()
-    };
+fn ioctl(file: &File, request: u32, number: Option<usize>, buffer: &mut Buffer) -> io::Result<()> {
+    let third: *mut u8 = number.map_or(buffer.as_mut_ptr(), std::ptr::without_provenance_mut);
     // SAFETY: the request is one of those listed. It either takes its argument as a number, or
     // touches fewer bytes than `buffer` has.
-    match unsafe { libc::ioctl(device.file.as_raw_fd(), request as libc::Ioctl, third) } {
-        ..0 => Err(io::Error::last_os_error()),
-        _ => Ok(buffer),
-    }
+    let result = unsafe { libc::ioctl(file.as_raw_fd(), request as libc::Ioctl, third) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 async fn callers_argument(call: &Call) -> io::Result<usize> {
@@ -121,12 +101,11 @@ async fn callers_argument(call: &Call) -> io::Result<usize> {
 
 /// Nothing, unless the second is `request`.
 fn third_argument(registers: &str, request: u32) -> Option<usize> {
-    let mut arguments = registers
-        .split_whitespace()
-        .skip(2)
-        .map(|word| usize::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-    arguments.next()?.filter(|second| *second as u32 == request)?;
-    arguments.next()?
+    let argument = |index: usize| {
+        let word = registers.split_whitespace().nth(index)?;
+        usize::from_str_radix(word.strip_prefix("0x")?, 16).ok()
+    };
+    argument(3).filter(|_| argument(2).is_some_and(|second| second as u32 == request))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::track::{Member, Track};
-use super::{Hold, LATEST_LOOK, Observation, Plan, SOONEST_LOOK};
+use super::{FreezeCause, LATEST_LOOK, Plan, Readings, SOONEST_LOOK};
 use crate::feature::{GIB, MEM};
 use crate::scheduler::{Grant, Id};
 
@@ -40,7 +40,7 @@ struct Pool {
     room: u64,
     bytes: u64,
     leader: Option<Member>,
-    /// What the other wild builds have, and may have.
+    /// What the other unpredictable builds have, and may have.
     followers: u64,
     follower_share: Option<u64>,
     /// What the builds that keep to their estimates may still grow by.
@@ -48,42 +48,44 @@ struct Pool {
 }
 
 impl Pool {
-    fn new(members: Vec<Member>, seen: &Observation) -> Self {
+    fn new(members: Vec<Member>, seen: &Readings) -> Self {
         let resident: u64 = members.iter().map(|member| member.usage.resident).sum();
         let own_room = seen.pool_bytes.saturating_sub(resident + seen.left_behind);
         let room = own_room.min(seen.host_room.unwrap_or(u64::MAX));
         let bytes = resident + room;
-        let wild = || members.iter().filter(|member| member.is_wild);
-        let leader =
-            wild().filter(|member| member.is_active).max_by_key(|member| member.size).copied();
+        let unpredictable = || members.iter().filter(|member| member.is_unpredictable);
+        let leader = unpredictable().filter(|it| it.is_active).max_by_key(|it| it.size).copied();
         let room_to_lead =
             |size: u64| size.saturating_mul(3).max(LEAST_ROOM_TO_LEAD).min(bytes - bytes / 4);
-        let tame = members.iter().filter(|member| !member.is_wild && member.is_active);
+        let predictable =
+            members.iter().filter(|member| !member.is_unpredictable && member.is_active);
         Self {
             own_room,
             room,
             bytes,
             leader,
-            followers: wild().map(|member| member.size).sum::<u64>()
+            followers: unpredictable().map(|member| member.size).sum::<u64>()
                 - leader.map_or(0, |leader| leader.size),
             follower_share: leader.map(|leader| bytes - room_to_lead(leader.size)),
-            promised: tame.map(|member| member.estimate.saturating_sub(member.size)).sum(),
+            promised: predictable.map(|member| member.estimate.saturating_sub(member.size)).sum(),
             members,
         }
     }
 
-    fn hold_on(&self, member: &Member) -> Option<Hold> {
+    fn freeze_cause(&self, member: &Member) -> Option<FreezeCause> {
         // A frozen build is thawed only well below the mark, or it would flutter there.
-        let slack = if member.was_held { self.bytes / 32 + member.usage.swapped } else { 0 };
-        let is_large = member.is_wild && member.size > self.bytes / SMALL_PART;
+        let slack = if member.was_frozen { self.bytes / 32 + member.usage.swapped } else { 0 };
+        let is_large = member.is_unpredictable && member.size > self.bytes / SMALL_PART;
         let to_double =
             if is_large { member.size.min(self.promised.max(self.bytes / 8)) } else { 0 };
         match self.leader.filter(|leader| is_large && leader.id != member.id) {
             _ if !member.wants_more => None,
             Some(leader) if Some(self.followers + slack) > self.follower_share => {
-                Some(Hold::Behind(leader.id))
+                Some(FreezeCause::Behind(leader.id))
             }
-            _ => (self.room < to_double.max(self.bytes / 32) + slack).then_some(Hold::NoRoom),
+            _ => {
+                (self.room < to_double.max(self.bytes / 32) + slack).then_some(FreezeCause::NoRoom)
+            }
         }
     }
 
@@ -96,13 +98,13 @@ impl Pool {
 
     /// One that keeps to its estimate is left alone until the pool is nearly full.
     fn is_crowded_by(&self, member: &Member) -> bool {
-        let is_unforeseen = member.is_wild || member.size > member.estimate;
+        let is_unforeseen = member.is_unpredictable || member.size > member.estimate;
         member.size > self.room && (is_unforeseen || self.room < self.bytes / 16)
     }
 
     /// Short of the pool's limit, so that it is met first. It never closes in on what the build has
     /// already, and moves out only as others make room.
-    fn fence_around(&self, member: &Member, earlier: Option<(Id, u64)>) -> Option<(Id, u64)> {
+    fn kill_limit_for(&self, member: &Member, earlier: Option<(Id, u64)>) -> Option<(Id, u64)> {
         let resident = member.usage.resident;
         let earlier =
             earlier.filter(|(id, _)| *id == member.id).map_or(u64::MAX, |(_, bytes)| bytes);
@@ -116,15 +118,10 @@ impl Pool {
     fn newcomer_room(&self) -> Option<u64> {
         let leader = self.leader?;
         let followers =
-            self.members.iter().filter(|member| member.is_wild && member.id != leader.id);
-        let expected = |member: &Member| {
-            if member.is_active {
-                (member.size * 2).max(self.bytes / SMALL_PART)
-            } else {
-                member.size
-            }
-        };
-        Some(self.follower_share?.saturating_sub(followers.map(expected).sum()))
+            self.members.iter().filter(|member| member.is_unpredictable && member.id != leader.id);
+        let doubled = |member: &Member| (member.size * 2).max(self.bytes / SMALL_PART);
+        let expected = followers.map(|it| if it.is_active { doubled(it) } else { it.size });
+        Some(self.follower_share?.saturating_sub(expected.sum()))
     }
 
     /// How soon builds that grow as fast as they can would reach the next mark.
@@ -132,50 +129,46 @@ impl Pool {
         if self.members.is_empty() {
             return LATEST_LOOK;
         }
-        let for_followers = self
-            .follower_share
-            .filter(|_| self.followers > 0)
-            .map(|share| share.saturating_sub(self.followers));
-        let distance =
-            self.room.saturating_sub(self.bytes / 8).min(for_followers.unwrap_or(u64::MAX));
+        let share = self.follower_share.filter(|_| self.followers > 0);
+        let for_followers = share.map_or(u64::MAX, |share| share.saturating_sub(self.followers));
+        let distance = self.room.saturating_sub(self.bytes / 8).min(for_followers);
         // Of those that keep to their estimates, only one is taken to run away at a time.
-        let wild = self.members.iter().filter(|member| member.is_wild).count();
-        let rate = FASTEST_GROWTH_PER_SECOND * (wild + 1).min(self.members.len()).min(16) as u64;
+        let unpredictable = self.members.iter().filter(|member| member.is_unpredictable).count();
+        let rate =
+            FASTEST_GROWTH_PER_SECOND * (unpredictable + 1).min(self.members.len()).min(16) as u64;
         Duration::from_secs_f64(distance as f64 / rate as f64).clamp(SOONEST_LOOK, LATEST_LOOK)
     }
 }
 
 impl Ladder {
-    pub fn look(&mut self, seen: &Observation, grants: &BTreeMap<Id, Grant>, now: Duration) {
+    pub fn look(&mut self, seen: &Readings, grants: &BTreeMap<Id, Grant>, now: Duration) {
         let (members, others_are_active) = self.follow(seen, grants, now);
         let pool = Pool::new(members, seen);
-        let mut held: BTreeMap<Id, Hold> = pool
-            .members
-            .iter()
-            .filter_map(|member| Some((member.id, pool.hold_on(member)?)))
-            .collect();
+        let to_freeze = |member: &Member| Some((member.id, pool.freeze_cause(member)?));
+        let mut frozen: BTreeMap<Id, FreezeCause> =
+            pool.members.iter().filter_map(to_freeze).collect();
         let active = pool.members.iter().filter(|member| member.is_active).count();
-        if active == held.len() {
-            let frozen = pool.members.iter().filter(|member| held.contains_key(&member.id));
-            let first = frozen.max_by_key(|member| (member.is_wild, member.size));
+        if active == frozen.len() {
+            let stopped = pool.members.iter().filter(|member| frozen.contains_key(&member.id));
+            let first = stopped.max_by_key(|member| (member.is_unpredictable, member.size));
             // What the others return may still save it, so it waits for them at the very end.
             let goes_on = |member: &&Member| {
-                let since = self.tracks.get(&member.id).and_then(|track| track.first_held);
+                let since = self.tracks.get(&member.id).and_then(|track| track.first_frozen);
                 !others_are_active
                     || pool.room > pool.bytes / 16
                     || since.is_some_and(|since| now >= since + LONGEST_WAIT_FOR_OTHERS)
             };
             if let Some(member) = first.filter(goes_on) {
-                held.remove(&member.id);
+                frozen.remove(&member.id);
             }
         }
         // The leader, or else the largest build while it alone runs.
         let largest =
             pool.members.iter().filter(|member| member.is_active).max_by_key(|member| member.size);
-        let alone = largest.filter(|_| active == held.len() + 1).copied();
+        let alone = largest.filter(|_| active == frozen.len() + 1).copied();
         let front =
-            pool.leader.into_iter().chain(alone).find(|member| !held.contains_key(&member.id));
-        for member in pool.members.iter().filter(|member| !held.contains_key(&member.id)) {
+            pool.leader.into_iter().chain(alone).find(|member| !frozen.contains_key(&member.id));
+        for member in pool.members.iter().filter(|member| !frozen.contains_key(&member.id)) {
             self.tracks.entry(member.id).and_modify(|track| track.allow(member));
         }
         self.foreign_cores = seen.foreign_cores;
@@ -183,26 +176,23 @@ impl Ladder {
         self.has_progress = active > 0;
         self.is_stalling = seen.stalled >= STALLING;
 
-        let runs_alone = !others_are_active && active == held.len() + 1;
+        let runs_alone = !others_are_active && active == frozen.len() + 1;
         // A build that rereads its own code from disk for ever is never killed by the kernel.
         let is_lost = |member: &Member| {
             let can_swap = seen.has_swap && member.usage.swapped <= pool.bytes;
             runs_alone && seen.stalled >= THRASHING && pool.room < pool.bytes / 32 && !can_swap
         };
+        let must_swap = seen.has_swap && pool.room < pool.bytes / 4;
         self.plan = Plan {
             pool_bytes: pool.bytes,
             room: pool.room,
             is_squeezed: pool.room < pool.own_room,
             withheld: pool.shortage().max(if self.is_stalling { 0.5 } else { 0.0 }),
-            thinned: front.filter(|member| pool.is_crowded_by(member)).map(|member| member.id),
-            swap_out: held
-                .keys()
-                .copied()
-                .filter(|_| seen.has_swap && pool.room < pool.bytes / 4)
-                .collect(),
-            fence: front.and_then(|member| pool.fence_around(&member, self.plan.fence)),
+            takes_turns: front.filter(|member| pool.is_crowded_by(member)).map(|member| member.id),
+            swap_out: frozen.keys().copied().filter(|_| must_swap).collect(),
+            kill_limit: front.and_then(|member| pool.kill_limit_for(&member, self.plan.kill_limit)),
             kill: front.filter(is_lost).map(|member| member.id),
-            held,
+            frozen,
             look_again: pool.time_to_next_mark(),
         };
     }
@@ -210,7 +200,7 @@ impl Ladder {
     /// Returns the builds of the pool, and whether any other is getting on.
     fn follow(
         &mut self,
-        seen: &Observation,
+        seen: &Readings,
         grants: &BTreeMap<Id, Grant>,
         now: Duration,
     ) -> (Vec<Member>, bool) {
@@ -221,10 +211,10 @@ impl Ladder {
         let mut others_are_active = unseen.any(|(_, grant)| grant.cap(MEM).is_some());
         for (id, usage) in &seen.builds {
             let Some(grant) = grants.get(id) else { continue };
-            let mut member = Member::new(*id, *usage, grant, self.plan.held.contains_key(id));
+            let mut member = Member::new(*id, *usage, grant, self.plan.frozen.contains_key(id));
             let track = self.tracks.entry(*id).or_insert_with(|| Track::new(usage, now));
             track.follow(&mut member, seen.pool_bytes, now);
-            if grant.request.is_elastic() {
+            if grant.ticket.is_pooled() {
                 members.push(member);
             } else {
                 track.allow(&member);

@@ -2,17 +2,17 @@
 //!
 //! Without swap, freezing frees nothing. So builds must be stopped while one can still finish: two
 //! that each need two thirds of the pool are both lost once each has half. A build that is unknown,
-//! or far past its estimate, is *wild* until its size settles. The largest wild build *leads*, and
-//! the other wild ones may grow only while they leave it room to multiply. Whatever does not grow
-//! is never frozen.
+//! or far past its estimate, is *unpredictable* until its size settles. The largest of those *leads*,
+//! and the others may grow only while they leave it room to multiply. Whatever does not grow is
+//! never frozen.
 //!
-//! When nothing else can run, one frozen build goes on regardless, behind a fence that makes it the
-//! only one that the kernel can kill.
+//! When nothing else can run, one frozen build goes on regardless, with a *kill limit* of its own
+//! that makes it the only one that the kernel can kill.
 
 mod ladder;
 mod restraints;
-mod thinning;
 mod track;
+mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,7 +20,7 @@ use std::time::Duration;
 pub(super) use ladder::Ladder;
 pub use restraints::Restraint;
 pub(super) use restraints::Restraints;
-pub use thinning::thin;
+pub use turns::processes_to_freeze;
 
 use super::Id;
 
@@ -30,20 +30,24 @@ pub const LATEST_LOOK: Duration = Duration::from_millis(500);
 
 /// What one running build uses now.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
+pub struct Reading {
     /// What cannot be reclaimed without swap, and what is in swap already.
     pub resident: u64,
     pub swapped: u64,
     /// So far: the CPU time that it has had, and the time that it has waited for a core. Not every
-    /// look reads it.
+    /// sample reads it.
     pub cpu_demand: Option<Duration>,
+    pub peak_bytes: u64,
+    pub cores: f64,
+    /// The governor fills this in.
     pub paused: bool,
 }
 
+/// One sample: what the builds and the rest of the host use.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Observation {
-    pub builds: BTreeMap<Id, Usage>,
-    /// The limit around the builds that declare no memory.
+pub struct Readings {
+    pub builds: BTreeMap<Id, Reading>,
+    /// The limit around the builds that declare no memory. The governor fills it in.
     pub pool_bytes: u64,
     /// What finished builds left in a tmpfs, which stays charged to the pool.
     pub left_behind: u64,
@@ -51,14 +55,18 @@ pub struct Observation {
     pub host_room: Option<u64>,
     /// The cores that are busy with work that is not ours.
     pub foreign_cores: f64,
+    pub all_cores: u64,
     /// The part of the time in which every build of the pool is stalled on memory.
     pub stalled: f64,
     pub has_swap: bool,
+    pub free_disk: Option<u64>,
+    /// Of the build that takes turns: its processes that are at work or frozen, with their sizes.
+    pub processes: Option<(Id, Vec<(u32, u64)>)>,
 }
 
 /// Why a build is frozen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hold {
+pub enum FreezeCause {
     Behind(Id),
     NoRoom,
 }
@@ -72,12 +80,12 @@ pub struct Plan {
     pub is_squeezed: bool,
     /// The part of the job slots that is withheld.
     pub withheld: f64,
-    pub held: BTreeMap<Id, Hold>,
+    pub frozen: BTreeMap<Id, FreezeCause>,
     /// The build whose processes must take turns.
-    pub thinned: Option<Id>,
+    pub takes_turns: Option<Id>,
     pub swap_out: BTreeSet<Id>,
     /// A build, and the limit at which it has exhausted the pool.
-    pub fence: Option<(Id, u64)>,
+    pub kill_limit: Option<(Id, u64)>,
     pub kill: Option<Id>,
     pub look_again: Duration,
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::ladder::SMALL_PART;
-use super::{Hold, Ladder};
+use super::{FreezeCause, Ladder};
 use crate::feature::{CPU, MEM};
-use crate::scheduler::{Grant, Id, Request};
+use crate::scheduler::{Grant, Id, Ticket};
 
 /// Builds that share a core end together, where a line leaves cores idle beside its last build.
 const BUILDS_PER_CORE: f64 = 2.0;
@@ -40,21 +40,21 @@ pub struct Restraints {
 impl Ladder {
     pub fn restraints(&self, grants: &BTreeMap<Id, Grant>, cores: u64) -> Restraints {
         let (mut promised, mut unseen_unknowns, mut has_progress): (u64, u64, bool) = (0, 0, false);
-        for (id, grant) in grants.iter().filter(|(_, grant)| grant.request.is_elastic()) {
+        for (id, grant) in grants.iter().filter(|(_, grant)| grant.ticket.is_pooled()) {
             let track = self.tracks.get(id);
             let unused = grant.held.get(MEM).saturating_sub(track.map_or(0, |track| track.allowed));
             promised += unused;
             has_progress |= self.has_progress || track.is_none();
-            if grant.request.prediction.is_none() && track.is_none() {
+            if grant.ticket.prediction.is_none() && track.is_none() {
                 unseen_unknowns += unused.max(self.plan.pool_bytes / SMALL_PART);
             }
         }
-        let holds = || self.plan.held.iter().filter(|(id, _)| grants.contains_key(id));
+        let frozen = || self.plan.frozen.iter().filter(|(id, _)| grants.contains_key(id));
         let for_newcomers = |room: u64| {
-            if holds().next().is_some() { 0 } else { room.saturating_sub(unseen_unknowns) }
+            if frozen().next().is_some() { 0 } else { room.saturating_sub(unseen_unknowns) }
         };
         Restraints {
-            is_short: holds().any(|(_, hold)| *hold == Hold::NoRoom),
+            is_short: frozen().any(|(_, cause)| *cause == FreezeCause::NoRoom),
             has_progress,
             is_stalling: self.is_stalling,
             host_room: self.plan.is_squeezed.then(|| self.plan.room.saturating_sub(promised)),
@@ -69,10 +69,10 @@ impl Ladder {
         for (id, grant) in grants {
             let track = self.tracks.get(id);
             // A build that declares no cores runs at least one job, and gives way with the others.
-            let has_processes = grant.request.is_elastic() || track.is_some();
+            let has_processes = grant.ticket.is_pooled() || track.is_some();
             let own = grant.cap(CPU).unwrap_or(u64::from(has_processes)) as f64;
             let used =
-                track.and_then(|track| track.cores).unwrap_or(own.max(grant.request.parallelism()));
+                track.and_then(|track| track.cores).unwrap_or(own.max(grant.ticket.parallelism()));
             taken += used.min(own);
             in_use += used.min(own.max(cores * WIDEST_SHARE));
             charged += grant.charged(MEM);
@@ -85,23 +85,23 @@ impl Ladder {
 }
 
 impl Restraints {
-    /// None of them holds a build back while the pool has nothing to wait for.
-    pub fn on(&self, request: &Request) -> Option<Restraint> {
-        let estimate = request.estimate.get(MEM);
-        if self.is_short && (request.is_elastic() || request.needs.base.amount(MEM).is_some()) {
+    /// None of them delays a build while the pool has nothing to wait for.
+    pub fn on(&self, ticket: &Ticket) -> Option<Restraint> {
+        let estimate = ticket.estimate.get(MEM);
+        if self.is_short && (ticket.is_pooled() || ticket.needs.base.amount(MEM).is_some()) {
             Some(Restraint::Pressure)
-        } else if !request.is_elastic() || !self.has_progress {
+        } else if !ticket.is_pooled() || !self.has_progress {
             None
         } else if self.is_stalling {
             Some(Restraint::Pressure)
         } else if let Some(room) = self.host_room.filter(|room| estimate > *room) {
             Some(Restraint::ForeignMemory(room))
-        } else if request.prediction.is_none()
+        } else if ticket.prediction.is_none()
             && self.newcomer_room.is_some_and(|room| estimate > room)
         {
             Some(Restraint::Unknowns)
         } else {
-            self.no_core.filter(|_| request.needs.base.amount(CPU).is_none())
+            self.no_core.filter(|_| ticket.needs.base.amount(CPU).is_none())
         }
     }
 }

@@ -1,10 +1,16 @@
-mod histories;
 mod pressure;
 mod scenarios;
 mod sizing;
 
 use super::*;
 use crate::feature::{Needs, Offer};
+use crate::history::{Outcome, Sample};
+
+impl Scheduler {
+    fn handle(&mut self, event: Event, now: Duration) -> Vec<Action> {
+        [self.note(event, now), self.serve()].concat()
+    }
+}
 
 /// `gpu` comes in units.
 fn capacity(offer: &str) -> Capacity {
@@ -20,15 +26,15 @@ fn capacity(offer: &str) -> Capacity {
     }
 }
 
-fn request(scheduler: &Scheduler, needs: &str) -> Request {
-    scheduler.size(Needs::of(needs), Applicant::default())
+fn ticket(scheduler: &Scheduler, needs: &str) -> Ticket {
+    scheduler.size(Needs::of(needs), Turn::default(), &[])
 }
 
 /// In a pool so large that only the ledger minds.
 fn using(builds: impl IntoIterator<Item = (Id, u64)>) -> Event {
-    let usage = |(id, resident)| (id, Usage { resident, ..Usage::default() });
+    let usage = |(id, resident)| (id, Reading { resident, ..Reading::default() });
     let builds = builds.into_iter().map(usage).collect();
-    Event::Observed(Observation { builds, pool_bytes: 1 << 50, ..Observation::default() })
+    Event::Observed(Readings { builds, pool_bytes: 1 << 50, ..Readings::default() })
 }
 
 /// A build that ran on one core of four.

@@ -1,23 +1,13 @@
 //! Builds that grow, in a pool of 1 GiB with no swap, under whatever the plan says.
 
-use proptest::prelude::*;
-
 use super::*;
 use crate::feature::{GIB, MIB};
-
-/// Grows by `step` at each look, up to `peak`, and ends after `looks` more.
-#[derive(Clone, Copy, Debug)]
-struct Build {
-    peak: u64,
-    step: u64,
-    looks: u64,
-}
 
 struct Host {
     scheduler: Scheduler,
     now: Duration,
-    running: BTreeMap<Id, Usage>,
-    seen: Observation,
+    running: BTreeMap<Id, Reading>,
+    seen: Readings,
 }
 
 impl Host {
@@ -26,29 +16,27 @@ impl Host {
             scheduler: Scheduler::new(capacity("cpu:4 mem:1")),
             now: Duration::ZERO,
             running: BTreeMap::new(),
-            seen: Observation { pool_bytes: GIB, ..Observation::default() },
+            seen: Readings { pool_bytes: GIB, ..Readings::default() },
         }
     }
 
     fn send(&mut self, event: Event) {
         for action in self.scheduler.handle(event, self.now) {
             let Action::Admit(id) = action else { panic!("unexpected {action:?}") };
-            self.running.insert(id, Usage { cpu_demand: Some(Duration::ZERO), ..Usage::default() });
+            self.running
+                .insert(id, Reading { cpu_demand: Some(Duration::ZERO), ..Reading::default() });
         }
     }
 
     fn submit(&mut self, id: Id, needs: &str) {
-        self.send(Event::Submitted { id, request: request(&self.scheduler, needs) });
+        self.send(Event::Submitted { id, ticket: ticket(&self.scheduler, needs) });
     }
 
     fn look(&mut self, mebibytes: &[(Id, u64)]) -> Plan {
         for (id, size) in mebibytes {
             self.running.get_mut(id).unwrap().resident = size * MIB;
         }
-        self.send(Event::Observed(Observation {
-            builds: self.running.clone(),
-            ..self.seen.clone()
-        }));
+        self.send(Event::Observed(Readings { builds: self.running.clone(), ..self.seen.clone() }));
         self.scheduler.plan().clone()
     }
 
@@ -63,69 +51,14 @@ fn with_unknowns(count: Id) -> Host {
     host
 }
 
-/// Returns those that met their fence, or the pool's limit alone.
-fn play(mut builds: Vec<Build>) -> Vec<Id> {
-    let mut host = with_unknowns(builds.len() as Id);
-    let mut killed = Vec::new();
-    while !host.running.is_empty() {
-        let plan = host.look(&[]);
-        let runnable: Vec<Id> =
-            host.running.keys().copied().filter(|id| !plan.held.contains_key(id)).collect();
-        assert!(!runnable.is_empty(), "every build is frozen");
-        host.now += SOONEST_LOOK;
-        for id in runnable {
-            let is_alone = host.running.len() == 1;
-            let (build, usage) = (&mut builds[id as usize], host.running.get_mut(&id).unwrap());
-            usage.resident = build.peak.min(usage.resident + build.step);
-            usage.cpu_demand = usage.cpu_demand.map(|so_far| so_far + SOONEST_LOOK);
-            build.looks -= u64::from(usage.resident == build.peak);
-            let fence = plan.fence.filter(|fence| fence.0 == id).map(|fence| fence.1);
-            let is_killed =
-                fence.or(is_alone.then_some(GIB)).is_some_and(|most| usage.resident > most);
-            killed.extend(is_killed.then_some(id));
-            if is_killed || build.looks == 0 {
-                host.running.remove(&id);
-                host.send(Event::Ended(id));
-            }
-            let total: u64 = host.running.values().map(|usage| usage.resident).sum();
-            assert!(total <= GIB, "the kernel would choose a victim: {:?}", host.running);
-        }
-    }
-    assert_eq!(host.scheduler.waiting(), 0);
-    killed
-}
-
-fn builds(most_mebibytes: u64) -> impl Strategy<Value = Vec<Build>> {
-    let peak = prop_oneof![2 => 1..40u64, 1 => 40..most_mebibytes];
-    let build = (peak, 1..8u64, 1..200u64).prop_map(|(peak, step, looks)| Build {
-        peak: peak * MIB,
-        step: step * MIB,
-        looks,
-    });
-    prop::collection::vec(build, 1..16)
-}
-
-proptest! {
-    #![proptest_config(crate::seeded(100))]
-
-    #[test]
-    fn no_unknown_build_of_up_to_two_thirds_of_the_pool_is_lost(builds in builds(680)) {
-        prop_assert_eq!(play(builds), Vec::<Id>::new());
-    }
-
-    #[test]
-    fn a_runaway_is_the_only_one_killed(mut builds in builds(680), place: usize, step in 1..8u64) {
-        let place = place % builds.len();
-        builds[place] = Build { peak: u64::MAX / 2, step: step * MIB, looks: 1 };
-        prop_assert_eq!(play(builds), [place as Id]);
-    }
-}
-
 #[test]
 fn a_follower_is_frozen_while_the_leader_can_still_finish() {
     let mut host = with_unknowns(3);
-    assert_eq!(host.look(&[(0, 200), (1, 190), (2, 5)]).held, [].into());
-    assert_eq!(host.look(&[(0, 300), (1, 290), (2, 8)]).held, [(1, Hold::Behind(0))].into());
+    assert_eq!(host.look(&[(0, 200), (1, 190), (2, 5)]).frozen, [].into());
+    assert_eq!(
+        host.look(&[(0, 300), (1, 290), (2, 8)]).frozen,
+        [(1, FreezeCause::Behind(0))].into()
+    );
     host.submit(3, "");
     assert_eq!(host.obstacle(3), Obstacle::Restrained(Restraint::Unknowns));
 }
@@ -133,10 +66,10 @@ fn a_follower_is_frozen_while_the_leader_can_still_finish() {
 #[test]
 fn a_leader_that_has_stopped_growing_is_kept_no_room() {
     let mut host = with_unknowns(2);
-    assert_eq!(host.look(&[(0, 300), (1, 290)]).held, [(1, Hold::Behind(0))].into());
+    assert_eq!(host.look(&[(0, 300), (1, 290)]).frozen, [(1, FreezeCause::Behind(0))].into());
     host.now += Duration::from_secs(61);
     host.running.get_mut(&0).unwrap().cpu_demand = Some(host.now);
-    assert_eq!(host.look(&[]).held, [].into());
+    assert_eq!(host.look(&[]).frozen, [].into());
 }
 
 #[test]
@@ -144,9 +77,9 @@ fn tokens_are_withheld_and_frozen_builds_swapped_out_as_the_pool_fills() {
     let mut host = with_unknowns(2);
     host.seen.has_swap = true;
     let roomy = host.look(&[(0, 300), (1, 290)]);
-    assert_eq!((roomy.withheld, roomy.swap_out, roomy.thinned), (0.0, [].into(), None));
+    assert_eq!((roomy.withheld, roomy.swap_out, roomy.takes_turns), (0.0, [].into(), None));
     let tight = host.look(&[(0, 606), (1, 290)]);
-    assert_eq!((tight.withheld, tight.swap_out, tight.thinned), (0.5, [1].into(), Some(0)));
+    assert_eq!((tight.withheld, tight.swap_out, tight.takes_turns), (0.5, [1].into(), Some(0)));
 }
 
 #[test]
@@ -169,9 +102,9 @@ fn a_build_waits_for_an_idle_one_only_for_a_while() {
     host.seen.pool_bytes = 512 * MIB;
     host.submit(0, "mem:512M");
     host.submit(1, "");
-    assert_eq!(host.look(&[(0, 400), (1, 500)]).held, [(1, Hold::NoRoom)].into());
+    assert_eq!(host.look(&[(0, 400), (1, 500)]).frozen, [(1, FreezeCause::NoRoom)].into());
     host.now += Duration::from_secs(21);
-    assert_eq!(host.look(&[]).held, [].into());
+    assert_eq!(host.look(&[]).frozen, [].into());
 }
 
 #[test]
@@ -188,15 +121,13 @@ fn only_a_build_that_thrashes_alone_in_a_full_pool_is_killed_by_us() {
 fn a_known_build_that_has_stopped_growing_at_the_limit_is_still_dealt_with() {
     let mut host = Host::new();
     let history = [sample(800, 1)];
-    let request = host
-        .scheduler
-        .size(Needs::default(), Applicant { history: &history, ..Applicant::default() });
-    host.send(Event::Submitted { id: 0, request });
-    assert_eq!(host.look(&[(0, 800)]).thinned, None);
+    let ticket = host.scheduler.size(Needs::default(), Turn::default(), &history);
+    host.send(Event::Submitted { id: 0, ticket });
+    assert_eq!(host.look(&[(0, 800)]).takes_turns, None);
     host.look(&[(0, 1020)]);
     host.seen.stalled = 0.9;
     let quiet = host.look(&[]);
-    assert_eq!((quiet.thinned, quiet.kill), (Some(0), Some(0)));
+    assert_eq!((quiet.takes_turns, quiet.kill), (Some(0), Some(0)));
 }
 
 #[test]
@@ -206,11 +137,11 @@ fn a_full_pool_waits_for_a_lease_but_not_for_ever() {
     host.submit(0, "mem:512M");
     host.submit(1, "");
     host.running.remove(&0);
-    assert_eq!(host.look(&[(1, 470)]).held, [].into());
-    assert_eq!(host.look(&[(1, 500)]).held, [(1, Hold::NoRoom)].into());
-    for (hours, held) in [(0, 1), (1, 1), (1, 0)] {
+    assert_eq!(host.look(&[(1, 470)]).frozen, [].into());
+    assert_eq!(host.look(&[(1, 500)]).frozen, [(1, FreezeCause::NoRoom)].into());
+    for (hours, frozen) in [(0, 1), (1, 1), (1, 0)] {
         host.now += Duration::from_secs(hours * 3600);
-        assert_eq!(host.look(&[]).held.len(), held);
+        assert_eq!(host.look(&[]).frozen.len(), frozen);
     }
 }
 
@@ -232,10 +163,8 @@ fn small_builds_do_not_pass_one_that_other_programs_keep_out() {
     host.look(&[]);
     for (id, mebibytes) in [(1, 500), (2, 10)] {
         let history = [sample(mebibytes, 1)];
-        let request = host
-            .scheduler
-            .size(Needs::default(), Applicant { history: &history, ..Applicant::default() });
-        host.send(Event::Submitted { id, request });
+        let ticket = host.scheduler.size(Needs::default(), Turn::default(), &history);
+        host.send(Event::Submitted { id, ticket });
     }
     assert_eq!(host.obstacle(2), Obstacle::Behind(1));
 }

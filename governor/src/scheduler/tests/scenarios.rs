@@ -1,6 +1,7 @@
+use Action::Admit;
+
 use super::*;
 use crate::feature::{GIB, MIB};
-use Action::Admit;
 
 struct Host(Scheduler);
 
@@ -14,12 +15,12 @@ impl Host {
     }
 
     fn submit(&mut self, id: Id, needs: &str) -> Vec<Action> {
-        self.send(Event::Submitted { id, request: request(&self.0, needs) })
+        self.send(Event::Submitted { id, ticket: ticket(&self.0, needs) })
     }
 
     fn beget(&mut self, parent: Id, id: Id, needs: &str) -> Vec<Action> {
-        let request = Request { parent: Some(parent), ..request(&self.0, needs) };
-        self.send(Event::Submitted { id, request })
+        let ticket = Ticket { parent: Some(parent), ..ticket(&self.0, needs) };
+        self.send(Event::Submitted { id, ticket })
     }
 
     fn enter(&mut self, id: Id, group: &str) -> Vec<Action> {
@@ -144,15 +145,14 @@ fn a_unit_out_of_service_is_waited_for_without_idling_the_host() {
 fn a_reservation_is_claimed_ahead_of_the_line_or_expires() {
     let reserved = || {
         let mut host = Host::new("gpu:1");
-        let request =
-            Request { expires: Some(Duration::from_secs(5)), ..request(&host.0, "gpu:1") };
-        host.send(Event::Submitted { id: 1, request });
+        let ticket = Ticket { expires: Some(Duration::from_secs(5)), ..ticket(&host.0, "gpu:1") };
+        host.send(Event::Submitted { id: 1, ticket });
         assert_eq!(host.submit(2, "gpu:1"), []);
         host
     };
     let mut host = reserved();
     assert_eq!(
-        host.send(Event::Claimed { id: 3, request: request(&host.0, "gpu:1"), reservation: 1 }),
+        host.send(Event::Claimed { id: 3, ticket: ticket(&host.0, "gpu:1"), reservation: 1 }),
         [Admit(3)]
     );
     assert_eq!(host.0.next_expiry(), None);
@@ -182,10 +182,10 @@ fn a_running_build_grows_only_into_what_is_free() {
     host.submit(1, "cpu:1");
     host.submit(2, "cpu:1");
     assert_eq!(
-        host.0.resize(1, request(&host.0, "cpu:4")).unwrap_err().to_string(),
+        host.0.resize(1, ticket(&host.0, "cpu:4")).unwrap_err().to_string(),
         "only cpu:2 is free"
     );
-    assert_eq!(host.0.resize(1, request(&host.0, "cpu:3")), Ok(()));
+    assert_eq!(host.0.resize(1, ticket(&host.0, "cpu:3")), Ok(()));
     assert_eq!(host.0.grant(1).unwrap().holding.cores, [0, 2, 3]);
     assert_eq!(host.0.remaining().get("cpu"), 0);
 }
@@ -253,8 +253,8 @@ fn a_large_guess_does_not_strand_a_child_in_a_small_parent() {
     let mut host = Host::new("mem:8");
     host.submit(1, "mem:1");
     let estimate = Amounts::from_iter([("mem", 8 * GIB)]);
-    let request = Request { estimate, parent: Some(1), ..Request::default() };
-    assert_eq!(host.send(Event::Submitted { id: 2, request }), [Admit(2)]);
+    let ticket = Ticket { estimate, parent: Some(1), ..Ticket::default() };
+    assert_eq!(host.send(Event::Submitted { id: 2, ticket }), [Admit(2)]);
 }
 
 #[test]
@@ -271,9 +271,9 @@ fn room_is_held_for_a_child_beside_its_parent() {
 fn a_daemons_builds_share_its_limit_and_hold_up_no_others() {
     let mut host = Host::new("mem:8");
     let mut submit_limited = |id, needs| {
-        let mut request = request(&host.0, needs);
-        request.shared_limits.insert("daemon".into(), Offer::of("mem:3").counted());
-        host.send(Event::Submitted { id, request })
+        let mut ticket = ticket(&host.0, needs);
+        ticket.shared_limits.insert("daemon".into(), Offer::of("mem:3").counted());
+        host.send(Event::Submitted { id, ticket })
     };
     assert_eq!(submit_limited(1, "mem:2"), [Admit(1)]);
     assert_eq!(submit_limited(2, "mem:4"), []);
@@ -288,8 +288,8 @@ fn a_request_that_several_builds_await_does_not_wait_for_any_of_them() {
     let mut host = Host::new("mem:6");
     (1..=3).for_each(|id| drop(host.submit(id, "mem:2")));
     let mut submit_awaited = |awaited_by: &[Id]| {
-        let request = Request { awaited_by: awaited_by.to_vec(), ..request(&host.0, "mem:2") };
-        host.send(Event::Submitted { id: 4, request })
+        let ticket = Ticket { awaited_by: awaited_by.to_vec(), ..ticket(&host.0, "mem:2") };
+        host.send(Event::Submitted { id: 4, ticket })
     };
     assert_eq!(submit_awaited(&[]), []);
     assert_eq!(submit_awaited(&[1, 2]), [], "the third can still end");
@@ -301,8 +301,8 @@ fn a_request_that_several_builds_await_does_not_wait_for_any_of_them() {
 fn builds_of_a_pinned_daemon_get_different_cores_of_its_set() {
     let mut host = Host::new("cpu:4");
     for (id, core) in [(1, 2), (2, 3)] {
-        let request = Request { cores: vec![2, 3], ..request(&host.0, "cpu:1") };
-        host.send(Event::Submitted { id, request });
+        let ticket = Ticket { cores: vec![2, 3], ..ticket(&host.0, "cpu:1") };
+        host.send(Event::Submitted { id, ticket });
         assert_eq!(host.0.grant(id).unwrap().holding.cores, [core]);
     }
 }

@@ -1,10 +1,36 @@
 //! Estimates, the order of the line, and backfill by duration.
 
+use Action::Admit;
 use proptest::prelude::*;
 
 use super::*;
 use crate::feature::{GIB, MIB};
-use Action::Admit;
+use crate::history::{DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_memory};
+
+fn submit(
+    scheduler: &mut Scheduler,
+    id: Id,
+    needs: &str,
+    turn: Turn,
+    history: &[Sample],
+) -> Vec<Action> {
+    let ticket = scheduler.size(Needs::of(needs), turn, history);
+    scheduler.handle(Event::Submitted { id, ticket }, turn.arrived)
+}
+
+/// The order in which requests for the one licence are served, by user and priority.
+fn order_of(tickets: &[(u32, i32)]) -> Vec<Id> {
+    let mut scheduler = Scheduler::new(capacity("licence:1"));
+    for (id, (user, priority)) in (0..).zip([&(9, 0)].into_iter().chain(tickets).copied()) {
+        let turn = Turn { user, priority, arrived: Duration::from_secs(id), rank: 0 };
+        submit(&mut scheduler, id, "licence:1", turn, &[]);
+    }
+    let next = |id: &Id| match scheduler.handle(Event::Ended(*id), Duration::ZERO)[..] {
+        [Admit(next)] => Some(next),
+        _ => None,
+    };
+    std::iter::successors(Some(0), next).skip(1).collect()
+}
 
 fn estimate(history: &[Sample]) -> u64 {
     estimate_memory(history, 4).unwrap() / MIB
@@ -12,26 +38,6 @@ fn estimate(history: &[Sample]) -> u64 {
 
 fn killed(mebibytes: u64) -> Sample {
     Sample { outcome: Outcome::OutOfMemory, ..sample(mebibytes, 1) }
-}
-
-fn submit(scheduler: &mut Scheduler, id: Id, needs: &str, applicant: Applicant) -> Vec<Action> {
-    let request = scheduler.size(Needs::of(needs), applicant);
-    scheduler.handle(Event::Submitted { id, request }, applicant.arrived)
-}
-
-/// The order in which requests for the one licence are served, by user and priority.
-fn order_of(requests: &[(u32, i32)]) -> Vec<Id> {
-    let mut scheduler = Scheduler::new(capacity("licence:1"));
-    for (id, (user, priority)) in (0..).zip([&(9, 0)].into_iter().chain(requests).copied()) {
-        let applicant =
-            Applicant { user, priority, arrived: Duration::from_secs(id), history: &[] };
-        submit(&mut scheduler, id, "licence:1", applicant);
-    }
-    let next = |id: &Id| match scheduler.handle(Event::Ended(*id), Duration::ZERO)[..] {
-        [Admit(next)] => Some(next),
-        _ => None,
-    };
-    std::iter::successors(Some(0), next).skip(1).collect()
 }
 
 #[test]
@@ -43,7 +49,23 @@ fn the_margin_grows_after_a_kill() {
 
 #[test]
 fn one_huge_sample_has_a_bounded_effect() {
-    assert_eq!(estimate(&[sample(100_000, 1), sample(80, 1)]), 360);
+    assert_eq!(estimate(&[sample(80, 1), sample(100_000, 1), sample(80, 1)]), 360);
+}
+
+#[test]
+fn failures_do_not_make_the_last_success_an_outlier() {
+    let failed = |mebibytes| Sample { outcome: Outcome::Failed, ..sample(mebibytes, 1) };
+    assert_eq!(estimate(&[sample(2400, 1), failed(295), failed(294)]), 2700);
+    assert_eq!(estimate(&[sample(2400, 1), sample(295, 1), sample(294, 1)]), 2700);
+}
+
+#[test]
+fn a_build_of_unknown_end_does_not_pass_for_a_small_one() {
+    let interrupted = Sample { outcome: Outcome::Ended, ..sample(1, 1) };
+    assert!(!interrupted.is_telling());
+    let scheduler = Scheduler::new(capacity("mem:64"));
+    let ticket = scheduler.size(Needs::default(), Turn::default(), &[killed(10)]);
+    assert_eq!(ticket.estimate.get("mem"), DEFAULT_ESTIMATE);
 }
 
 #[test]
@@ -51,20 +73,20 @@ fn cores_are_lowered_only_where_memory_grows_with_them() {
     let scheduler = Scheduler::new(capacity("cpu:4 mem:4"));
     let size = |needs, large_processes, largest_process_bytes| {
         let history = [Sample { large_processes, largest_process_bytes, ..sample(4096, 1) }];
-        scheduler.size(Needs::of(needs), Applicant { history: &history, ..Applicant::default() })
+        scheduler.size(Needs::of(needs), Turn::default(), &history)
     };
     let compile = size("", 4, GIB);
     assert_eq!((compile.job_limit(), compile.estimate.get("mem")), (Some(2), 2304 * MIB));
     let link = size("", 1, 4 * GIB);
     assert_eq!((link.job_limit(), link.estimate.get("mem")), (None, 4 * GIB));
     assert_eq!(size("cpu:4", 4, GIB).job_limit(), None);
-    let thinned = Sample {
+    let takes_turns = Sample {
         large_processes: 1,
         largest_process_bytes: GIB,
-        was_thinned: true,
+        took_turns: true,
         ..sample(1024, 1)
     };
-    assert_eq!(estimate_memory(&[thinned], 2), Some(2304 * MIB));
+    assert_eq!(estimate_memory(&[takes_turns], 2), Some(2304 * MIB));
 }
 
 #[test]
@@ -78,12 +100,7 @@ fn only_a_build_that_ends_in_time_takes_the_room_of_the_first_in_line() {
     let mut scheduler = Scheduler::new(capacity("mem:8"));
     let mut lasting = |id, needs, seconds| {
         let (history, arrived) = ([sample(1, seconds)], Duration::from_secs(100 * id));
-        submit(
-            &mut scheduler,
-            id,
-            needs,
-            Applicant { history: &history, arrived, ..Applicant::default() },
-        )
+        submit(&mut scheduler, id, needs, Turn { arrived, ..Turn::default() }, &history)
     };
     assert_eq!(lasting(0, "mem:4", 1000), [Admit(0)]);
     assert_eq!(lasting(1, "mem:8", 10), []);
@@ -95,15 +112,14 @@ fn only_a_build_that_ends_in_time_takes_the_room_of_the_first_in_line() {
 #[test]
 fn an_estimate_that_has_grown_does_not_forfeit_a_reservation() {
     let mut scheduler = Scheduler::new(capacity("gpu:1 mem:8"));
-    let reservation = Request { expires: Some(Duration::MAX), ..request(&scheduler, "gpu:1") };
-    scheduler.handle(Event::Submitted { id: 1, request: reservation }, Duration::ZERO);
-    submit(&mut scheduler, 2, "mem:7", Applicant::default());
-    assert_eq!(submit(&mut scheduler, 3, "gpu:1", Applicant::default()), []);
+    let reservation = Ticket { expires: Some(Duration::MAX), ..ticket(&scheduler, "gpu:1") };
+    scheduler.handle(Event::Submitted { id: 1, ticket: reservation }, Duration::ZERO);
+    submit(&mut scheduler, 2, "mem:7", Turn::default(), &[]);
+    assert_eq!(submit(&mut scheduler, 3, "gpu:1", Turn::default(), &[]), []);
     let history = [sample(2000, 1)];
-    let request =
-        scheduler.size(Needs::of("gpu:1"), Applicant { history: &history, ..Applicant::default() });
+    let ticket = scheduler.size(Needs::of("gpu:1"), Turn::default(), &history);
     assert_eq!(
-        scheduler.handle(Event::Claimed { id: 4, request, reservation: 1 }, Duration::ZERO),
+        scheduler.handle(Event::Claimed { id: 4, ticket, reservation: 1 }, Duration::ZERO),
         [Admit(4)]
     );
     assert_eq!(scheduler.remaining().get("mem"), 0);
@@ -112,22 +128,31 @@ fn an_estimate_that_has_grown_does_not_forfeit_a_reservation() {
 #[test]
 fn disk_is_admitted_against_free_space() {
     let mut scheduler = Scheduler::new(capacity("disk:100"));
-    scheduler.handle(Event::DiskFree(10 * GIB), Duration::ZERO);
-    assert_eq!(submit(&mut scheduler, 1, "disk:6", Applicant::default()), [Admit(1)]);
-    assert_eq!(submit(&mut scheduler, 2, "disk:6", Applicant::default()), []);
-    assert_eq!(scheduler.handle(Event::DiskFree(12 * GIB), Duration::ZERO), [Admit(2)]);
+    scheduler.handle(
+        Event::Observed(Readings { free_disk: Some(10 * GIB), ..Readings::default() }),
+        Duration::ZERO,
+    );
+    assert_eq!(submit(&mut scheduler, 1, "disk:6", Turn::default(), &[]), [Admit(1)]);
+    assert_eq!(submit(&mut scheduler, 2, "disk:6", Turn::default(), &[]), []);
+    assert_eq!(
+        scheduler.handle(
+            Event::Observed(Readings { free_disk: Some(12 * GIB), ..Readings::default() }),
+            Duration::ZERO
+        ),
+        [Admit(2)]
+    );
 }
 
 fn samples() -> impl Strategy<Value = Sample> {
     let one = (0..1u64 << 62, 0..1u64 << 40, 0..1u64 << 40, 0..100u64, 1..70u64, any::<bool>());
     one.prop_map(
-        |(peak, tmpfs_bytes, largest_process_bytes, large_processes, cores, was_thinned)| Sample {
+        |(peak, tmpfs_bytes, largest_process_bytes, large_processes, cores, took_turns)| Sample {
             peak_bytes: peak >> (peak % 40),
             tmpfs_bytes,
             largest_process_bytes,
             large_processes,
             cores,
-            was_thinned,
+            took_turns,
             ..Sample::default()
         },
     )
@@ -143,9 +168,26 @@ proptest! {
     }
 
     #[test]
+    fn only_a_success_lowers_an_estimate_and_never_under_its_peak(builds in prop::collection::vec((1..4000u64, 0..5usize), 1..30)) {
+        use Outcome::*;
+        let (mut history, mut last_success) = (Vec::new(), 0);
+        for (mebibytes, kind) in builds {
+            let outcome = [Succeeded, Failed, OutOfMemory, Stopped, Ended][kind];
+            let before = estimate_memory(&history, 4);
+            add_sample(&mut history, Sample { outcome, ..sample(mebibytes, 1) });
+            if outcome == Succeeded {
+                last_success = mebibytes;
+            } else {
+                prop_assert!(estimate_memory(&history, 4) >= before, "{history:?}");
+            }
+            prop_assert!(estimate(&history) >= last_success);
+            prop_assert!(history.len() <= 3 * SAMPLES_USED);
+        }
+    }
+
+    #[test]
     fn no_history_keeps_a_build_off_an_empty_host(history in prop::collection::vec(samples(), 0..=SAMPLES_USED)) {
         let mut scheduler = Scheduler::new(capacity("cpu:4 mem:4"));
-        let applicant = Applicant { history: &history, ..Applicant::default() };
-        prop_assert_eq!(submit(&mut scheduler, 1, "", applicant), [Admit(1)]);
+        prop_assert_eq!(submit(&mut scheduler, 1, "", Turn::default(), &history), [Admit(1)]);
     }
 }

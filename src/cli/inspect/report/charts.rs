@@ -1,11 +1,11 @@
 //! Drawing in SVG. Every chart has the same time axis.
 
+use governor::history::Entry;
 use governor::text::{briefly, join, size};
 
 use super::escape;
 use super::series::{COLUMNS, Span};
 use crate::cli::inspect::history::timestamp;
-use crate::history::Entry;
 
 const LEFT: f64 = 56.0;
 const WIDTH: f64 = 900.0;
@@ -52,17 +52,17 @@ pub fn areas(
 pub fn bars(span: Span, mut entries: Vec<&Entry>) -> String {
     entries.sort_by_key(|entry| entry.started_ms());
     let mut lane_ends: Vec<u64> = Vec::new();
-    let mut lanes: Vec<usize> = Vec::new();
-    for entry in &entries {
-        let lane =
-            lane_ends.iter().position(|end| *end <= entry.started_ms()).unwrap_or(lane_ends.len());
-        lane_ends.resize(lane_ends.len().max(lane + 1), 0);
-        lane_ends[lane] = entry.ended_ms;
-        lanes.push(lane);
+    let mut placed: Vec<(&Entry, usize)> = Vec::new();
+    for entry in entries {
+        let free = lane_ends.iter().position(|end| *end <= entry.started_ms());
+        placed.push((entry, free.unwrap_or(lane_ends.len())));
+        match free {
+            Some(lane) => lane_ends[lane] = entry.ended_ms,
+            None => lane_ends.push(entry.ended_ms),
+        }
     }
     let height = LANE_HEIGHT.min(MOST_BARS_HEIGHT / lane_ends.len().max(1) as f64);
-    let draw = |(entry, lane)| bar(span, entry, TOP + lane as f64 * height, height);
-    let shapes = entries.into_iter().zip(lanes).map(draw);
+    let shapes = placed.iter().map(|(it, lane)| bar(span, it, TOP + *lane as f64 * height, height));
     frame(span, height * lane_ends.len() as f64, &join(shapes, "\n"))
 }
 
@@ -71,27 +71,17 @@ fn bar(span: Span, entry: &Entry, y: f64, height: f64) -> String {
     let width = (LEFT + span.fraction(entry.ended_ms) * WIDTH - x - 1.0).max(1.0);
     let letters = if height < LANE_HEIGHT { 0 } else { ((width - 6.0) / LETTER_WIDTH) as usize };
     let label: String = entry.name.chars().take(if letters < 3 { 0 } else { letters }).collect();
-    let details = format!(
-        "{} ({}): {}\npeak {}, granted {}\nwaited {}, took {}, frozen for {}, CPU time {}",
-        entry.name,
-        entry.source,
-        sample.outcome.name(),
-        size(sample.peak_bytes),
-        size(entry.granted_bytes),
-        briefly(entry.wait_ms),
-        briefly(sample.duration_ms),
-        briefly(sample.frozen_ms),
-        briefly(sample.cpu_ms),
-    );
+    let (outcome, Entry { name, source, .. }) = (sample.outcome.name(), entry);
+    let [peak, granted] = [sample.peak_bytes, entry.granted_bytes].map(size);
+    let [waited, took, frozen, cpu] =
+        [entry.wait_ms, sample.duration_ms, sample.frozen_ms, sample.cpu_ms].map(briefly);
+    let details = escape(&format!(
+        "{name} ({source}): {outcome}\npeak {peak}, granted {granted}\nwaited {waited}, took {took}, frozen for {frozen}, CPU time {cpu}"
+    ));
+    let (height, label, label_x, label_y) = (height * 0.9, escape(&label), x + 4.0, y + 13.0);
     format!(
-        "<g><title>{}</title><rect class=\"{}\" x=\"{x:.1}\" y=\"{y:.1}\" width=\"{width:.1}\" height=\"{:.1}\" rx=\"2\"/>\
-         <text class=\"name\" x=\"{:.1}\" y=\"{:.1}\">{}</text></g>",
-        escape(&details),
-        sample.outcome.name(),
-        height * 0.9,
-        x + 4.0,
-        y + 13.0,
-        escape(&label),
+        "<g><title>{details}</title><rect class=\"{outcome}\" x=\"{x:.1}\" y=\"{y:.1}\" width=\"{width:.1}\" height=\"{height:.1}\" rx=\"2\"/>\
+         <text class=\"name\" x=\"{label_x:.1}\" y=\"{label_y:.1}\">{label}</text></g>"
     )
 }
 
@@ -106,10 +96,7 @@ fn frame(span: Span, height: f64, shapes: &str) -> String {
             TOP + height + 16.0
         )
     };
-    format!(
-        "<svg viewBox=\"0 0 {} {:.0}\">\n{}\n{shapes}\n</svg>",
-        LEFT + WIDTH + 44.0,
-        TOP + height + 22.0,
-        join((0..=TICKS).map(tick), "\n")
-    )
+    let (width, height) = (LEFT + WIDTH + 44.0, TOP + height + 22.0);
+    let ticks = join((0..=TICKS).map(tick), "\n");
+    format!("<svg viewBox=\"0 0 {width} {height:.0}\">\n{ticks}\n{shapes}\n</svg>")
 }

@@ -7,12 +7,11 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use governor::scheduler::{Outcome, Sample};
+use governor::history::{Entry, Outcome, Sample};
 use governor::text::{briefly, join, size};
 
 use super::history::{finished_within, timestamp};
 use crate::cli::{arguments, complain};
-use crate::history::Entry;
 use crate::host::AtPath;
 use series::{Series, Span};
 
@@ -90,7 +89,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::history::Point;
+    use governor::history::Point;
 
     proptest! {
         #![proptest_config(governor::seeded(32))]

@@ -1,8 +1,7 @@
 //! Adding builds up over time. Each column has the mean over its slice.
 
 use governor::feature::MIB;
-
-use crate::history::{Entry, Point};
+use governor::history::{Entry, Point};
 
 pub const COLUMNS: usize = 300;
 
@@ -74,7 +73,7 @@ impl Series {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use governor::scheduler::Sample;
+    use governor::history::Sample;
 
     #[test]
     fn builds_that_overlap_add_up() {

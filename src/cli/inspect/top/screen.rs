@@ -1,30 +1,31 @@
 //! What `top` draws.
 
-use governor::feature::{CPU, DISK, MEM};
+use governor::feature::{CPU, MEM, counts_bytes};
 use governor::text::{briefly, ordinal, size};
+use governor::{GrantView, State, Status};
 use ratatui::Frame;
-use ratatui::layout::{Constraint, Layout};
+use ratatui::layout::Constraint::{self, Fill, Length};
+use ratatui::layout::Layout;
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Row, Table, TableState, Wrap};
 
-use crate::agent::{GrantView, State, Status};
 use crate::cli::inspect::status::summary;
 
 const MOST_METERS: usize = 6;
 const METER_NAME: usize = 8;
 const METER_FIGURES: usize = 38;
 const COLUMNS: [(&str, Constraint); 10] = [
-    ("ID", Constraint::Length(5)),
-    ("NAME", Constraint::Fill(1)),
-    ("FROM", Constraint::Length(6)),
-    ("STATE", Constraint::Length(7)),
-    ("MEM", Constraint::Length(6)),
-    ("OF", Constraint::Length(7)),
-    ("CPU", Constraint::Length(4)),
-    ("JOBS", Constraint::Length(4)),
-    ("TIME", Constraint::Length(7)),
-    ("LEFT", Constraint::Length(7)),
+    ("ID", Length(5)),
+    ("NAME", Fill(1)),
+    ("FROM", Length(6)),
+    ("STATE", Length(7)),
+    ("MEM", Length(6)),
+    ("OF", Length(7)),
+    ("CPU", Length(4)),
+    ("JOBS", Length(4)),
+    ("TIME", Length(7)),
+    ("LEFT", Length(7)),
 ];
 
 pub struct Screen {
@@ -34,11 +35,9 @@ pub struct Screen {
 }
 
 impl Screen {
-    pub fn new(status: Status) -> Self {
-        let mut screen =
-            Self { status: status.clone(), is_stale: false, selection: TableState::new() };
-        screen.update(Some(status));
-        screen
+    pub fn new(mut status: Status) -> Self {
+        status.grants.sort_by_key(|grant| (grant.place, grant.id));
+        Self { status, is_stale: false, selection: TableState::new() }
     }
 
     /// With nothing, the last status stays, marked as old.
@@ -60,11 +59,7 @@ impl Screen {
 
     pub fn draw(&mut self, frame: &mut Frame<'_>) {
         let heading = self.heading(frame.area().width.into());
-        let parts = [
-            Constraint::Length(heading.len() as u16 + 1),
-            Constraint::Fill(1),
-            Constraint::Length(3),
-        ];
+        let parts = [Length(heading.len() as u16 + 1), Fill(1), Length(3)];
         let [top, middle, bottom] = Layout::vertical(parts).areas(frame.area());
         frame.render_widget(Paragraph::new(heading), top);
         frame.render_widget(Paragraph::new(self.footing()).wrap(Wrap { trim: true }), bottom);
@@ -102,12 +97,9 @@ impl Screen {
             MEM => Some(usages.fold(0.0, |sum, usage| sum + usage.memory_bytes as f64)),
             _ => None,
         };
-        let spell = |amount: f64| {
-            if [MEM, DISK].contains(&name) {
-                size(amount as u64)
-            } else {
-                ((amount * 10.0).round() / 10.0).to_string()
-            }
+        let spell = |amount: f64| match name {
+            _ if counts_bytes(name) => size(amount as u64),
+            _ => ((amount * 10.0).round() / 10.0).to_string(),
         };
         let in_use = used.map(|used| format!("{} in use, ", spell(used))).unwrap_or_default();
         let length = width.saturating_sub(METER_NAME + METER_FIGURES + 1);
@@ -127,14 +119,13 @@ impl Screen {
     /// Why the selected build waits, or else the first that does.
     fn footing(&self) -> Vec<Line<'static>> {
         let first_waiter = || self.status.grants.iter().find(|grant| !grant.reason.is_empty());
-        let account = self.selected().or_else(first_waiter).map(|grant| {
-            match (&grant.reason, &grant.needs[..]) {
-                (reason, _) if !reason.is_empty() => format!("{}: {reason}", grant.name),
-                (_, []) => format!("{} declares nothing", grant.name),
-                (_, needs) => format!("{} has {}", grant.name, needs.join(",")),
-            }
-        });
-        vec!["↑↓ select   q quit".dark_gray().into(), account.unwrap_or_default().into()]
+        let account = match self.selected().or_else(first_waiter) {
+            Some(it) if !it.reason.is_empty() => format!("{}: {}", it.name, it.reason),
+            Some(it) if it.needs.is_empty() => format!("{} declares nothing", it.name),
+            Some(it) => format!("{} has {}", it.name, it.needs.join(",")),
+            None => String::new(),
+        };
+        vec!["↑↓ select   q quit".dark_gray().into(), account.into()]
     }
 }
 

@@ -73,9 +73,7 @@ impl StandIn {
 
 fn spawn(device: &File, socket: &Path) -> Option<Child> {
     let mut command = tokio::process::Command::from(Helper::StandIn { socket }.command());
-    device
-        .try_clone()
-        .and_then(|device| command.stdin(Stdio::piped()).stdout(device).spawn())
-        .inspect_err(|error| warn!("cannot start a stand-in for the gate: {error}"))
-        .ok()
+    let started =
+        device.try_clone().and_then(|it| command.stdin(Stdio::piped()).stdout(it).spawn());
+    started.inspect_err(|error| warn!("cannot start a stand-in for the gate: {error}")).ok()
 }

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use fuser::Errno;
 
-use super::wire::{self, Answer, Question};
-use crate::gate::link::{is_listening, ring};
+use super::wire::{self, Question};
+use crate::gate::link::{connect, ring};
 use crate::gate::protocol::GRACE;
 use crate::gate::server::file_system::MAX_WRITE_BYTES;
 use crate::gate::server::mount::open_device;
@@ -46,9 +46,8 @@ fn take_over_device() -> io::Result<File> {
     let _ = rustix::io::write(io::stdout().as_fd(), &wire::resend());
     let (clone, original) = (open_device()?, libc::STDOUT_FILENO as u32);
     // SAFETY: this request only reads a 32-bit number, and `original` outlives the call.
-    if unsafe { libc::ioctl(clone.as_raw_fd(), FUSE_DEV_IOC_CLONE, &raw const original) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
+    let result = unsafe { libc::ioctl(clone.as_raw_fd(), FUSE_DEV_IOC_CLONE, &raw const original) };
+    nix::errno::Errno::result(result)?;
     rustix::stdio::dup2_stdout(&clone)?;
     Ok(clone)
 }
@@ -61,12 +60,11 @@ fn answer_kernel(mut device: &File, rings: &Sender<Question>) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EINTR | libc::ENOENT)) => None,
             Err(_) => return,
         };
-        match question {
-            Some(it) if it.is_look_at_doorbell() && is_first_of_its_namespace(it.thread) => {
-                drop(rings.send(it))
-            }
-            Some(it) => reply(device, &it),
-            None => {}
+        let Some(question) = question else { continue };
+        if question.is_look_at_doorbell && is_first_of_its_namespace(question.thread) {
+            let _ = rings.send(question);
+        } else {
+            reply(device, &question);
         }
     }
 }
@@ -78,12 +76,12 @@ fn pass_on_rings(device: &File, rung: &Receiver<Question>, socket: &Path, is_ope
             Ok(mut question) => {
                 let verdict = ring_until(socket, question.thread, last_gate_seen + GRACE);
                 if !verdict.unwrap_or(is_open) {
-                    question.answer = Answer::Error(Errno::EHOSTDOWN);
+                    question.answer = Err(Errno::EHOSTDOWN);
                 }
                 reply(device, &question);
                 verdict.is_some()
             }
-            Err(RecvTimeoutError::Timeout) => is_listening(socket, GREETING_TIMEOUT),
+            Err(RecvTimeoutError::Timeout) => connect(socket, GREETING_TIMEOUT).is_ok(),
             Err(RecvTimeoutError::Disconnected) => return,
         };
         if has_gate {

@@ -23,16 +23,9 @@ const STATFS_BYTES: usize = 80;
 pub(super) struct Question {
     unique: u64,
     pub thread: u32,
-    pub answer: Answer,
-}
-
-#[derive(Debug)]
-pub(super) enum Answer {
-    Entry(u64),
-    Attributes(u64),
-    Statistics,
-    Allowed,
-    Error(Errno),
+    pub is_look_at_doorbell: bool,
+    /// The body of the reply.
+    pub answer: Result<Vec<u8>, Errno>,
 }
 
 impl Question {
@@ -42,35 +35,29 @@ impl Question {
         let word = |at: usize| Some(u32::from_ne_bytes(*header.get(at..)?.first_chunk()?));
         let long = |at: usize| Some(u64::from_ne_bytes(*header.get(at..)?.first_chunk()?));
         let is_named = |name: &str| body.strip_suffix(b"\0") == Some(name.as_bytes());
-        let answer = match (word(4)?, long(16)?) {
+        // The zeroes are generations and lifetimes: nothing may be cached.
+        let entry = |inode: u64| [&inode.to_ne_bytes()[..], &[0; 32], &attributes(inode)].concat();
+        let (opcode, inode) = (word(4)?, long(16)?);
+        let answer = match (opcode, inode) {
             (FORGET | BATCH_FORGET | INTERRUPT, _) => return None,
-            (LOOKUP, ROOT) if is_named(gate::DOORBELL) => Answer::Entry(DOORBELL),
-            (LOOKUP, ROOT) if is_named(gate::FULL) => Answer::Entry(FULL),
-            (LOOKUP, DOORBELL) => Answer::Error(Errno::ENOENT),
-            (GETATTR, inode @ (ROOT | DOORBELL | FULL)) => Answer::Attributes(inode),
-            (STATFS, ROOT | DOORBELL | FULL) => Answer::Statistics,
-            (ACCESS, ROOT | DOORBELL | FULL) => Answer::Allowed,
-            _ => Answer::Error(Errno::ENOTCONN),
+            (LOOKUP, ROOT) if is_named(gate::DOORBELL) => Ok(entry(DOORBELL)),
+            (LOOKUP, ROOT) if is_named(gate::FULL) => Ok(entry(FULL)),
+            (LOOKUP, DOORBELL) => Err(Errno::ENOENT),
+            (GETATTR, ROOT | DOORBELL | FULL) => Ok([vec![0; 16], attributes(inode)].concat()),
+            (STATFS, ROOT | DOORBELL | FULL) => Ok(vec![0; STATFS_BYTES]),
+            (ACCESS, ROOT | DOORBELL | FULL) => Ok(Vec::new()),
+            _ => Err(Errno::ENOTCONN),
         };
-        Some(Self { unique: long(8)?, thread: word(32)?, answer })
+        let is_look_at_doorbell =
+            answer.is_ok() && matches!((opcode, inode), (LOOKUP, _) | (GETATTR, DOORBELL | FULL));
+        Some(Self { unique: long(8)?, thread: word(32)?, is_look_at_doorbell, answer })
     }
 
-    pub fn is_look_at_doorbell(&self) -> bool {
-        matches!(self.answer, Answer::Entry(DOORBELL | FULL) | Answer::Attributes(DOORBELL | FULL))
-    }
-
-    /// The zeroes are generations and lifetimes: nothing may be cached.
     pub fn reply(&self) -> Vec<u8> {
-        let body: Vec<u8> = match self.answer {
-            Answer::Entry(inode) => {
-                [&inode.to_ne_bytes()[..], &[0; 32], &attributes(inode)].concat()
-            }
-            Answer::Attributes(inode) => [&[0; 16][..], &attributes(inode)].concat(),
-            Answer::Statistics => vec![0; STATFS_BYTES],
-            Answer::Allowed => Vec::new(),
-            Answer::Error(errno) => return message(self.unique, -errno.code(), &[]),
-        };
-        message(self.unique, 0, &body)
+        match &self.answer {
+            Ok(body) => message(self.unique, 0, body),
+            Err(errno) => message(self.unique, -errno.code(), &[]),
+        }
     }
 }
 
@@ -108,7 +95,7 @@ mod tests {
     #[test]
     fn only_a_doorbell_rings_and_no_grant_is_shown() {
         let ring = Question::parse(&request(LOOKUP, ROOT, b"doorbell\0")).unwrap();
-        assert!(ring.is_look_at_doorbell() && ring.thread == 77);
+        assert!(ring.is_look_at_doorbell && ring.thread == 77);
         for other in [request(LOOKUP, ROOT, b"grants\0"), request(GETATTR, 1 << 20, &[0; 16])] {
             let reply = Question::parse(&other).unwrap().reply();
             assert_eq!(reply, message(9, -libc::ENOTCONN, &[]));

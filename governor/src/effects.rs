@@ -1,0 +1,50 @@
+//! What comes of one step.
+
+use std::time::Duration;
+
+use crate::history::Entry;
+use crate::{Denial, GrantView, Id, Orders};
+
+#[derive(Debug, Default)]
+pub struct Effects {
+    pub orders: Orders,
+    /// Only if it has changed.
+    pub sampling: Option<Sampling>,
+    pub finished: Vec<Entry>,
+    pub changes: Vec<Change>,
+    /// For the agent's own log.
+    pub log: Vec<String>,
+    /// One for each `Input::Called`, in their order.
+    pub replies: Vec<Reply>,
+}
+
+pub type Reply = Result<Option<Issued>, Denial>;
+
+/// What a command to acquire, reserve or renew gets.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Issued {
+    Grant(Id),
+    Token(String),
+}
+
+/// For those who follow grants.
+#[derive(Debug)]
+pub enum Change {
+    Added(GrantView),
+    Updated(GrantView),
+    Notice(Id, String),
+    Removed(Id),
+}
+
+/// What the governor wants of the sampler.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sampling {
+    /// The longest pause between two checks, while builds of the pool run.
+    pub pause: Option<Duration>,
+    /// While the host has room, a check that finds the pool far from this size and little changed
+    /// needs no sample.
+    pub pool_bytes: Option<u64>,
+    pub processes_of: Option<Id>,
+    /// Whether something waits for what a build's end will free.
+    pub is_room_awaited: bool,
+}

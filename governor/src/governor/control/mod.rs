@@ -1,0 +1,11 @@
+//! Changing what the host offers, and what running builds have.
+
+mod groups;
+mod job_slots;
+mod offer;
+mod pressure;
+mod steering;
+
+type Done = Result<(), crate::Denial>;
+/// Absent for what lasts until it is set again.
+type Lifetime = Option<std::time::Duration>;

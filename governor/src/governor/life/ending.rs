@@ -1,0 +1,132 @@
+//! Killing a build, its end, and what is learnt from it.
+
+use crate::feature::{Feature, MEM, MIB, spell_amount};
+use crate::history::{Entry, Outcome, Point, Sample};
+use crate::scheduler::Event;
+use crate::{Build, Denial, Governor, Id, Location, MemoryKill, Stage};
+
+const ENDED_BUILDS_KEPT: usize = 256;
+/// A second try gets a multiple of this.
+const RETRY_STEP: u64 = 64 * MIB;
+
+impl Governor {
+    /// The `mem` to declare after a kill for want of it. Nothing, if that is not how it ended.
+    pub fn next_try(&self, id: Id) -> Result<Option<u64>, Denial> {
+        let build = self.live_or_ended(id).ok_or(Denial::NoSuchGrant(id))?;
+        let (Stage::Killed { memory_had: Some(had), .. }, Some(ticket)) =
+            (&build.stage, build.stage.ticket())
+        else {
+            return Ok(None);
+        };
+        let offered = self.offered_memory();
+        let more = had.saturating_mul(2).next_multiple_of(RETRY_STEP).min(offered);
+        let mut larger = ticket.needs.clone();
+        larger.insert(Feature { group: None, name: MEM.to_owned(), amount: Some(more) });
+        let is_declared = ticket.needs.base.amount(MEM).is_some();
+        let after_rules = self.host.config.apply_rules(&build.origin.name, &larger);
+        if *had >= if is_declared { offered } else { offered - offered / 16 } {
+            let offered = spell_amount(MEM, offered);
+            Err(Denial::Invalid(format!("it had all of mem:{offered} that this host offers")))
+        } else if after_rules.base.amount(MEM) != Some(more) {
+            Err(Denial::Invalid("a [[rule]] sets its mem; raise it there".to_owned()))
+        } else {
+            Ok(Some(more))
+        }
+    }
+
+    pub(crate) fn live_or_ended(&self, id: Id) -> Option<&Build> {
+        self.builds.get(&id).or_else(|| self.ended.iter().rfind(|build| build.origin.id == id))
+    }
+
+    /// Says why, and ends the build.
+    pub(crate) fn kill(&mut self, id: Id, reason: impl ToString) {
+        self.kill_having(id, reason.to_string(), None);
+    }
+
+    pub(crate) fn kill_for_memory(&mut self, id: Id, kill: &MemoryKill) {
+        let had = self.scheduler.grant(id).map(|grant| grant.cap(MEM).unwrap_or(kill.peak_bytes));
+        self.kill_having(id, self.explain_out_of_memory(id, kill), had);
+    }
+
+    /// For what the enforcer could not do.
+    pub(crate) fn fail(&mut self, id: Id, reason: String) {
+        match self.builds.get_mut(&id).map(|build| &mut build.stage) {
+            // Its parent ended just then, which has made room for it.
+            Some(Stage::Joining { ticket, parent }) if self.scheduler.grant(*parent).is_none() => {
+                let ticket = ticket.clone();
+                self.builds.entry(id).and_modify(|build| build.stage = Stage::Waiting(ticket));
+                self.submit(id, None);
+            }
+            _ => self.kill(id, reason),
+        }
+    }
+
+    fn kill_having(&mut self, id: Id, reason: String, memory_had: Option<u64>) {
+        let live = self.builds.get_mut(&id).filter(|it| !matches!(it.stage, Stage::Killed { .. }));
+        let Some(build) = live else { return };
+        self.output.effects.log.push(format!("{} ({id}): {reason}", build.origin.name));
+        let (has_processes, has_grant) = (build.location().is_some(), build.stage.run().is_some());
+        let line = reason.clone();
+        build.stage.advance(|was| Stage::Killed { was: Box::new(was), reason, memory_had });
+        build.wait = None;
+        self.say(id, line);
+        self.touch(id);
+        if !has_processes {
+            self.end(id, None);
+        } else if !has_grant {
+            self.tell(Event::Ended(id));
+        }
+    }
+
+    /// Once a process is confined, its grant lasts as long as the cgroup has processes.
+    pub(crate) fn close_lease(&mut self, id: Id) {
+        if self.builds.get(&id).is_some_and(|build| build.location().is_none()) {
+            self.end(id, None);
+        }
+    }
+
+    pub(crate) fn end(&mut self, id: Id, used: Option<(Sample, Vec<Point>)>) {
+        if let Some(entry) = used.and_then(|(sample, profile)| self.entry(id, sample, profile)) {
+            self.history.add(&entry);
+            self.output.effects.finished.push(entry);
+        }
+        self.announce_end(id);
+        let Some(build) = self.builds.remove(&id) else { return };
+        build.origin.process.map(|process| self.first_processes.remove(&process));
+        self.output.effects.orders.ended.push(id);
+        if !matches!(build.stage, Stage::Arriving) {
+            self.ended.push_back(build);
+            self.ended.drain(..self.ended.len().saturating_sub(ENDED_BUILDS_KEPT));
+        }
+        self.tell(Event::Ended(id));
+    }
+
+    /// Nothing for a build in its daemon's cgroup, where nothing has measured it.
+    fn entry(&self, id: Id, mut sample: Sample, profile: Vec<Point>) -> Option<Entry> {
+        let ended = self.admitted(id).filter(|it| it.build.location() != Some(Location::Daemon))?;
+        let (origin, grant, relief) = (&ended.build.origin, ended.grant, &ended.run.relief);
+        let offered = self.scheduler.offered_cores().len() as u64;
+        let shared = ended.core_limit().map_or(offered, |limit| limit.min(offered));
+        sample.cores = ended.own_cores().unwrap_or(shared);
+        sample.frozen_ms = relief.time_frozen(self.now.awake).as_millis() as u64;
+        sample.took_turns = relief.took_turns;
+        if let Stage::Killed { memory_had, .. } = &ended.build.stage {
+            sample.outcome = memory_had.map_or(Outcome::Stopped, |_| Outcome::OutOfMemory);
+        }
+        Some(Entry {
+            id: 0,
+            name: origin.name.clone(),
+            package: origin.package.clone().unwrap_or_default(),
+            source: origin.source.name().to_owned(),
+            user: grant.ticket.turn.user,
+            ended_ms: self.now.unix_ms,
+            wait_ms: grant.holding.since.saturating_sub(origin.arrived).as_millis() as u64,
+            granted_bytes: grant.held.get(MEM),
+            was_declared: grant.cap(MEM).is_some(),
+            offered_bytes: self.offered_memory(),
+            offered_cores: self.offered_cpu(),
+            sample,
+            profile,
+        })
+    }
+}

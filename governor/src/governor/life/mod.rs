@@ -1,0 +1,9 @@
+//! A build's way from its request to its end.
+
+mod admission;
+mod ending;
+mod nesting;
+mod requests;
+mod reservations;
+
+pub use nesting::Holdings;

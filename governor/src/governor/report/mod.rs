@@ -1,0 +1,8 @@
+//! What follows from the state: targets for the enforcer, lines for logs, and views for whoever looks.
+
+mod notices;
+mod targets;
+mod views;
+mod wording;
+
+pub use notices::REMINDER;

@@ -1,0 +1,26 @@
+//! The whole governor, driven through `step` as the loop drives it.
+
+mod histories;
+mod pressure;
+mod scenarios;
+mod world;
+
+use std::time::Duration;
+
+use crate::feature::{GIB, MEM, MIB, Offer};
+use crate::{Caller, Command, Denial, Goal, Id, Input, News, Request};
+use world::World;
+
+const ROOT: Caller = Caller { uid: 0, is_operator: true, is_acquirer: true };
+
+fn member(uid: u32) -> Caller {
+    Caller { uid, is_operator: false, is_acquirer: true }
+}
+
+fn request(name: &str, needs: &str) -> Request {
+    Request { name: Some(name.to_owned()), needs: vec![needs.to_owned()], ..Request::default() }
+}
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}

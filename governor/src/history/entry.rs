@@ -1,0 +1,62 @@
+//! One finished build.
+
+use super::Sample;
+use crate::Source;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Entry {
+    /// Rises with the time of the end.
+    pub id: u64,
+    pub name: String,
+    /// Empty for a build that nothing is learnt from.
+    pub package: String,
+    pub source: String,
+    pub user: u32,
+    /// Since 1970.
+    pub ended_ms: u64,
+    pub wait_ms: u64,
+    /// What was set aside for it, and whether that was a declaration or an estimate.
+    pub granted_bytes: u64,
+    pub was_declared: bool,
+    pub offered_bytes: u64,
+    pub offered_cores: u64,
+    pub sample: Sample,
+    pub profile: Vec<Point>,
+}
+
+/// Milliseconds since admission, MiB in use then, and milliseconds of CPU time so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Point(pub u64, pub u64, pub u64);
+
+/// Builds with the same key are sized from each other.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub package: String,
+    pub source: String,
+    /// A daemon's packages are the same for everybody. A client's names are its own.
+    pub owner: Option<u32>,
+}
+
+impl Key {
+    pub fn new(source: &str, user: u32, package: &str) -> Self {
+        Self {
+            package: package.to_owned(),
+            source: source.to_owned(),
+            owner: (source == Source::Client.name()).then_some(user),
+        }
+    }
+}
+
+impl Entry {
+    pub fn key(&self) -> Option<Key> {
+        (!self.package.is_empty()).then(|| Key::new(&self.source, self.user, &self.package))
+    }
+
+    pub fn started_ms(&self) -> u64 {
+        self.ended_ms.saturating_sub(self.sample.duration_ms)
+    }
+
+    pub fn arrived_ms(&self) -> u64 {
+        self.started_ms().saturating_sub(self.wait_ms)
+    }
+}

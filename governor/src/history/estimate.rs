@@ -1,0 +1,94 @@
+//! The memory to set aside for a package's next build.
+//!
+//! The builds that succeeded set the estimate. One that may have been cut short says only that the
+//! package needs at least as much, so it can raise the estimate and never lowers it.
+
+use super::Sample;
+use crate::feature::MIB;
+
+/// How many of a package's latest builds count.
+pub const SAMPLES_USED: usize = 5;
+pub const DEFAULT_ESTIMATE: u64 = 256 * MIB;
+const LEAST_ESTIMATE: u64 = 8 * MIB;
+/// Anyone can give a build any name, so one large sample counts as at most this many times the next.
+const MOST_OUTLYING: u64 = 4;
+
+/// With an eighth more, for the program text and files that a build cannot work without.
+pub fn with_margin(bytes: u64) -> u64 {
+    bytes.saturating_add(bytes / 8)
+}
+
+impl Sample {
+    /// Whether it says enough to size another build by. One that failed in its first seconds would
+    /// otherwise pass for a small one.
+    pub fn is_telling(&self) -> bool {
+        self.is_complete() || self.ran_out_of_memory() || self.peak_bytes > DEFAULT_ESTIMATE
+    }
+
+    /// What it would have taken with this many jobs at a time.
+    fn memory_with(&self, jobs: u64) -> u64 {
+        let width = self.large_processes.min(self.cores);
+        let largest_job = self.tmpfs_bytes.saturating_add(self.largest_process_bytes);
+        let one_job = if width > 1 { self.peak_bytes.min(largest_job) } else { self.peak_bytes };
+        let mut each_more = (width > 1).then(|| (self.peak_bytes - one_job).div_ceil(width - 1));
+        // The jobs that were frozen or never started would each have been as large as the largest.
+        if self.took_turns || self.cores == 1 {
+            each_more = each_more.max(Some(self.largest_process_bytes));
+        }
+        let Some(each_more) = each_more else { return self.peak_bytes };
+        // One that left cores unused would not use more either. Jobs that were frozen early may
+        // have been too small to be counted.
+        let jobs = if width < self.cores && !self.took_turns { jobs.min(width) } else { jobs };
+        one_job.saturating_add(each_more.saturating_mul(jobs.saturating_sub(1)))
+    }
+}
+
+/// Keeps `history` short and newest first. Only a success makes older samples leave; any other
+/// sample can push out only a smaller one of its own kind.
+pub fn add_sample(history: &mut Vec<Sample>, sample: Sample) {
+    history.reserve_exact(1);
+    history.insert(0, sample);
+    if sample.is_complete() {
+        return history.truncate(SAMPLES_USED);
+    }
+    let is_alike =
+        |it: &Sample| !it.is_complete() && it.ran_out_of_memory() == sample.ran_out_of_memory();
+    let alike = || history.iter().enumerate().filter(|(_, other)| is_alike(other));
+    let smallest = alike().rev().min_by_key(|(_, other)| other.peak_bytes);
+    if let Some((index, _)) = smallest.filter(|_| alike().count() > SAMPLES_USED) {
+        history.remove(index);
+    }
+}
+
+/// For a build with this many jobs. `history` is newest first.
+pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
+    let needs = |complete: bool| -> Vec<u64> {
+        let samples = history.iter().filter(|sample| sample.is_complete() == complete);
+        samples.map(|sample| sample.memory_with(jobs)).collect()
+    };
+    let (successes, cut_short) = (needs(true), needs(false));
+    let of_successes = match successes[..] {
+        [] => None,
+        // The first of all stands until two disagree with it, or one tiny sample would undo it.
+        [last, first] => Some(last.max(first)),
+        [last, ..] => Some(last.max(without_outlier(successes))),
+    };
+    let usual = match of_successes {
+        Some(least) => least.max(without_outlier([cut_short, vec![least]].concat())),
+        None => cut_short.into_iter().max()?,
+    };
+    let kills = history.iter().filter(|sample| sample.ran_out_of_memory()).count() as u64;
+    // A kill says only that it needs more than it had, until a build gets to the end.
+    let unfinished = history.iter().take_while(|sample| !sample.is_complete());
+    let killed = unfinished.filter(|sample| sample.ran_out_of_memory());
+    let doubled = killed.map(|sample| sample.memory_with(jobs).saturating_mul(2));
+    let estimate = with_margin(usual).saturating_add((usual / 4).saturating_mul(kills));
+    Some(doubled.fold(estimate, u64::max).max(LEAST_ESTIMATE))
+}
+
+/// The largest, as far as the next bears it out.
+fn without_outlier(mut needs: Vec<u64>) -> u64 {
+    needs.sort_unstable();
+    let largest = needs.pop().unwrap_or(0);
+    largest.min(needs.pop().map_or(u64::MAX, |next| next.saturating_mul(MOST_OUTLYING)))
+}

@@ -1,0 +1,16 @@
+//! What finished builds used, and what that says of the next.
+
+mod entry;
+mod estimate;
+mod package;
+mod recent;
+mod sample;
+
+pub use entry::{Entry, Key, Point};
+pub use estimate::{DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_memory, with_margin};
+pub use package::{package_of, pattern_for};
+pub use recent::Recent;
+pub use sample::{Outcome, Sample};
+
+/// The most builds that are remembered.
+pub const MAX_ENTRIES: usize = 50_000;

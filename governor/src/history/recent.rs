@@ -1,0 +1,38 @@
+//! The samples that each package is sized by.
+
+use std::collections::BTreeMap;
+
+use super::{Entry, Key, MAX_ENTRIES, Sample, add_sample};
+
+#[derive(Clone, Debug, Default)]
+pub struct Recent {
+    /// With the end of the newest, which is first.
+    packages: BTreeMap<Key, (u64, Vec<Sample>)>,
+    count: usize,
+}
+
+impl Recent {
+    /// Newest first.
+    pub fn samples(&self, key: &Key) -> &[Sample] {
+        self.packages.get(key).map_or(&[], |(_, samples)| samples)
+    }
+
+    pub fn add(&mut self, entry: &Entry) {
+        let Some(key) = entry.key().filter(|_| entry.sample.is_telling()) else { return };
+        let (ended_ms, samples) = self.packages.entry(key).or_default();
+        self.count -= samples.len();
+        add_sample(samples, entry.sample);
+        (*ended_ms, self.count) = (entry.ended_ms, self.count + samples.len());
+        if self.count > MAX_ENTRIES {
+            self.forget_oldest_tenth();
+        }
+    }
+
+    fn forget_oldest_tenth(&mut self) {
+        let mut ends: Vec<u64> = self.packages.values().map(|(ended_ms, _)| *ended_ms).collect();
+        ends.sort_unstable();
+        let cut = ends.get(ends.len() / 10).copied().unwrap_or(u64::MAX);
+        self.packages.retain(|_, (ended_ms, _)| *ended_ms > cut);
+        self.count = self.packages.values().map(|(_, samples)| samples.len()).sum();
+    }
+}

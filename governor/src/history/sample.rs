@@ -1,0 +1,62 @@
+//! What one build used, and how it ended.
+
+/// What one build used.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sample {
+    /// The most memory that could not be reclaimed.
+    pub peak_bytes: u64,
+    /// At about that moment: what was in a tmpfs, the largest process, and how many were large.
+    pub tmpfs_bytes: u64,
+    pub largest_process_bytes: u64,
+    pub large_processes: u64,
+    /// Whether some of those were frozen before they had their full size.
+    pub took_turns: bool,
+    /// The cores that it was given.
+    pub cores: u64,
+    pub cpu_ms: u64,
+    /// From admission to the end, and the part of that in which it was frozen.
+    pub duration_ms: u64,
+    pub frozen_ms: u64,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    OutOfMemory,
+    /// Cancelled, or killed for another reason.
+    Stopped,
+    /// The kernel did not say how, as when a daemon kills a build and collects it at once.
+    #[default]
+    Ended,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Outcome::Succeeded => "succeeded",
+            Outcome::Failed => "failed",
+            Outcome::OutOfMemory => "out-of-memory",
+            Outcome::Stopped => "stopped",
+            Outcome::Ended => "ended",
+        }
+    }
+
+    /// A name from a later version is an end of unknown kind.
+    pub fn named(name: &str) -> Self {
+        let known = [Self::Succeeded, Self::Failed, Self::OutOfMemory, Self::Stopped];
+        known.into_iter().find(|outcome| outcome.name() == name).unwrap_or_default()
+    }
+}
+
+impl Sample {
+    /// Any other may have been cut short before its peak.
+    pub fn is_complete(&self) -> bool {
+        self.outcome == Outcome::Succeeded
+    }
+
+    pub fn ran_out_of_memory(&self) -> bool {
+        self.outcome == Outcome::OutOfMemory
+    }
+}

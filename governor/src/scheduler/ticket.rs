@@ -1,0 +1,108 @@
+//! A ticket: a request that has been sized, and has its turn in line.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Id;
+use crate::feature::{Amounts, MEM, Needs};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ticket {
+    /// Declared or set by a rule: a guarantee and a cap.
+    pub needs: Needs,
+    /// Guessed for what is not declared: counted, and never a cap.
+    pub estimate: Amounts,
+    /// Set for a reservation.
+    pub expires: Option<Duration>,
+    /// Absent for a package that has no history.
+    pub prediction: Option<Prediction>,
+    pub turn: Turn,
+    /// What a build that is only observed asked for. Its `needs` then count nothing.
+    pub waived: Option<Needs>,
+    /// The running build that asked for it, and waits for it.
+    pub parent: Option<Id>,
+    /// Running builds that have asked for the same thing, and so wait for it too.
+    pub awaited_by: Vec<Id>,
+    /// By name: the limits of its daemon, which it shares with that daemon's other builds.
+    pub shared_limits: BTreeMap<String, Amounts>,
+    /// The cores that its daemon may use. Empty if that is all of them.
+    pub cores: Vec<u32>,
+}
+
+/// What history says of a build.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Prediction {
+    /// Absent until a build has run to its end.
+    pub duration: Option<Duration>,
+    pub cpu_time: Option<Duration>,
+    pub job_limit: Option<u64>,
+}
+
+/// Where a request stands in line. It is settled on arrival, and stored, so it outlives a restart.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Turn {
+    pub user: u32,
+    pub priority: i32,
+    pub arrived: Duration,
+    /// The moment at which it counts as having arrived, in microseconds.
+    pub rank: i64,
+}
+
+/// The line is in this order.
+pub(super) type Position = (i64, Id);
+
+impl Ticket {
+    /// The builds that cannot end before it has.
+    pub fn parents(&self) -> impl Iterator<Item = Id> + use<'_> {
+        self.parent.into_iter().chain(self.awaited_by.iter().copied())
+    }
+
+    pub fn asked_for(&self) -> &Needs {
+        self.waived.as_ref().unwrap_or(&self.needs)
+    }
+
+    pub fn estimated(&self) -> Vec<String> {
+        self.estimate.iter().map(|(name, _)| name.to_owned()).collect()
+    }
+
+    /// Whether it lives in the pool, on an estimate.
+    pub fn is_pooled(&self) -> bool {
+        self.estimate.stated(MEM).is_some()
+    }
+
+    /// The most jobs that it has memory for, if that is fewer than the host has cores.
+    pub fn job_limit(&self) -> Option<u64> {
+        self.prediction?.job_limit
+    }
+
+    /// What admission takes.
+    pub fn base(&self) -> Amounts {
+        let mut base = self.needs.base.counted();
+        base.add(&self.estimate);
+        base
+    }
+
+    pub(super) fn duration(&self) -> Option<Duration> {
+        self.prediction?.duration
+    }
+
+    /// The cores that it kept busy on average, or 0.
+    pub(super) fn parallelism(&self) -> f64 {
+        let times = self.prediction.and_then(|known| known.cpu_time.zip(known.duration));
+        times.map_or(0.0, |(cpu_time, duration)| {
+            cpu_time.as_secs_f64() / duration.as_secs_f64().max(0.001)
+        })
+    }
+
+    pub(super) fn position(&self, id: Id) -> Position {
+        (self.turn.rank, id)
+    }
+
+    /// The most that the build can ever hold at once.
+    pub(super) fn maximum(&self, limits: &Amounts) -> Amounts {
+        let mut maximum = self.base();
+        self.needs.groups.values().for_each(|demand| maximum.add(&demand.counted()));
+        maximum.clamp_to(limits);
+        maximum
+    }
+}

@@ -1,0 +1,143 @@
+//! The governor's state as others see it. `Status` and `GrantFile` are public JSON formats, so their
+//! names are fixed, and nothing that decides is built on them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::feature::Amounts;
+use crate::{Id, Source};
+
+pub const FORMAT: u32 = 1;
+
+/// Names a grant's directory to a command under `run`.
+pub const DIRECTORY_VARIABLE: &str = "BUILDGOVERNOR_DIR";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Waiting,
+    Granted,
+    Ended,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            State::Waiting => "waiting",
+            State::Granted => "granted",
+            State::Ended => "ended",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostView {
+    pub capacity: Amounts,
+    pub remaining: Amounts,
+    /// Those that are offered without a count.
+    pub features: Vec<String>,
+    /// The totals, whatever is set, drained or missing for now.
+    pub offer: Vec<String>,
+    pub groups: Vec<String>,
+    pub running: u32,
+    pub waiting: u32,
+    pub load: f64,
+    pub overload_threshold: Option<f64>,
+    pub overloaded: bool,
+    pub free_disk: u64,
+    pub minimum_free_disk: u64,
+    pub pressure: BTreeMap<String, f64>,
+    pub speed: f64,
+    pub accepting: bool,
+    /// Why it is not accepting.
+    pub reason: String,
+    pub drained: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GrantView {
+    pub id: Id,
+    pub name: String,
+    pub source: Source,
+    pub uid: u32,
+    pub state: State,
+    pub age_seconds: u64,
+    pub needs: Vec<String>,
+    pub held: Amounts,
+    pub estimated: Vec<String>,
+    pub groups: Vec<String>,
+    pub units: BTreeMap<String, Vec<u32>>,
+    pub handles: BTreeMap<String, u32>,
+    /// Its job slots; 0 if it has no running processes.
+    pub jobs: u64,
+    pub paused: bool,
+    pub overrides: Vec<String>,
+    pub reason: String,
+    pub environment: BTreeMap<String, String>,
+    /// 1 for the first in line; 0 once it is admitted.
+    #[serde(default)]
+    pub place: u32,
+    /// Absent unless it has running processes.
+    #[serde(default)]
+    pub usage: Option<UsageView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UsageView {
+    pub memory_bytes: u64,
+    pub peak_bytes: u64,
+    pub cores: f64,
+    pub running_seconds: u64,
+    /// By its history.
+    pub seconds_left: Option<u64>,
+    /// For want of memory.
+    pub frozen: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnitView {
+    pub feature: String,
+    pub index: usize,
+    pub nodes: Vec<PathBuf>,
+    pub state: String,
+    pub holder: Option<Id>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub version: u32,
+    #[serde(flatten)]
+    pub host: HostView,
+    pub overrides: Vec<String>,
+    pub daemon_uids: Vec<u32>,
+    pub unenforced: Vec<String>,
+    pub units: Vec<UnitView>,
+    pub grants: Vec<GrantView>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GrantFile {
+    pub version: u32,
+    pub id: Id,
+    pub name: String,
+    pub needs: Vec<String>,
+    pub held: Amounts,
+    pub groups: Vec<String>,
+    pub devices: BTreeMap<String, Vec<PathBuf>>,
+    pub environment: BTreeMap<String, String>,
+    /// It is not held to its needs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub observed: bool,
+}
+
+/// What has been said about one build.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Story {
+    pub id: Id,
+    pub name: String,
+    pub state: State,
+    pub lines: Vec<String>,
+}

@@ -1,0 +1,175 @@
+//! What the enforcer knows of one build.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use governor::device::DeviceNumber;
+use governor::{Goal, Id, Limits, Location, News, ProcessIdentity, Record};
+use rustix::process::Signal;
+use tokio::task::JoinSet;
+use tracing::warn;
+
+use super::Site;
+use super::directory::Shown;
+use super::job_slots::Jobs;
+use crate::cgroup::Cgroup;
+use crate::freezer;
+use crate::host::{self, Process};
+use crate::message::Threads;
+use crate::sampler::Task;
+use crate::sandbox::Log;
+use crate::state::{Fittings, Store};
+
+/// What should be true of a build, and what has been done towards that.
+pub(super) struct Build {
+    pub record: Record,
+    pub goal: Goal,
+    pub fittings: Fittings,
+    pub process: Option<Arc<Process>>,
+    /// Absent until it has been tried.
+    pub log: Option<Option<Log>>,
+    /// What the store has.
+    pub saved: Option<(Record, Fittings)>,
+    pub done: Done,
+    pub shown: Shown,
+    pub jobs: Option<Jobs>,
+    /// They wait for its lease to close and its sharers to exit, and end with it.
+    pub tasks: JoinSet<()>,
+    pub threads: Threads,
+}
+
+/// What is missing here is done at the next repair.
+#[derive(Default)]
+pub(super) struct Done {
+    pub is_caught: bool,
+    /// Where the sampler was last told to look, and whether it was admitted then.
+    pub followed: Option<(Option<Location>, bool)>,
+    pub is_started: bool,
+    pub limits: Option<Limits>,
+    pub denied: Option<Vec<DeviceNumber>>,
+    pub kill_limit: Option<u64>,
+    pub frozen: freezer::Frozen,
+    pub is_swapped_out: bool,
+    pub watched_sharers: BTreeSet<ProcessIdentity>,
+    /// The groups that it has left, by visit, and whether the governor knows that they are unused.
+    pub left_groups: BTreeMap<(String, u64), bool>,
+}
+
+impl Build {
+    pub fn new(record: Record, process: Option<Process>, threads: Threads) -> Self {
+        let find = || record.origin.process.and_then(Process::find);
+        Self {
+            process: process.or_else(find).map(Arc::new),
+            record,
+            goal: Goal::Wait,
+            fittings: Fittings::default(),
+            log: None,
+            saved: None,
+            done: Done { denied: Some(Vec::new()), ..Done::default() },
+            shown: Shown::default(),
+            jobs: None,
+            tasks: JoinSet::new(),
+            threads,
+        }
+    }
+
+    pub fn id(&self) -> Id {
+        self.record.origin.id
+    }
+
+    pub fn cgroup(&self, site: &Site) -> Cgroup {
+        site.tree.cgroup_of(&self.record)
+    }
+
+    pub fn live_process(&self) -> Option<Arc<Process>> {
+        self.process.clone().filter(|process| process.is_alive())
+    }
+
+    pub fn report(&self, news: News) {
+        self.threads.report(self.id(), news);
+    }
+
+    pub fn report_notice(&self, line: String) {
+        self.report(News::Notice(line));
+    }
+
+    /// Whatever is done to a build can fail because it has just ended.
+    pub fn report_failure(&self, site: &Site, outcome: anyhow::Result<()>) {
+        let is_alive = || self.live_process().is_some() || self.cgroup(site).is_populated();
+        if let Some(error) = outcome.err().filter(|_| is_alive()) {
+            let line = format!("killed, because {error:#}; see `buildgovernor doctor`");
+            self.report(News::Failed(line));
+        }
+    }
+
+    pub fn say(&mut self, line: &str) {
+        self.open_log();
+        self.log.iter().flatten().for_each(|log| log.say(line));
+    }
+
+    /// For a sandbox whose builder has not run, so that its standard error is still its daemon's.
+    fn open_log(&mut self) {
+        let origin = &self.record.origin;
+        if let (None, true) = (&self.log, origin.source.is_sandbox()) {
+            let opened = self.live_process().map(|process| Log::open(&process)).transpose();
+            let warn = |error: &std::io::Error| {
+                warn!("cannot write to the log of {}: {error}", origin.name)
+            };
+            let log = self.log.insert(opened.inspect_err(warn).ok().flatten());
+            self.fittings.log = log.as_ref().map(|log| log.identity);
+        }
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.saved.as_ref().is_some_and(|(record, _)| *record == self.record)
+    }
+
+    /// One that fails is tried again among the chores.
+    pub fn save(&mut self, store: &mut Store) {
+        if self.goal != Goal::Catch {
+            self.open_log();
+        }
+        if matches!(self.goal, Goal::Run(_)) && self.fittings.control_token.is_none() {
+            self.fittings.control_token = host::random_token().ok();
+        }
+        if self.is_saved() && self.saved.as_ref().is_some_and(|saved| saved.1 == self.fittings) {
+            return;
+        }
+        match store.save(&self.record, &self.fittings) {
+            Ok(()) => self.saved = Some((self.record.clone(), self.fittings.clone())),
+            // Its daemon would take a line in its log for a failure to set it up.
+            Err(_) if self.goal == Goal::Catch => {}
+            Err(error) => self.report_notice(format!("waiting until it can be recorded: {error}")),
+        }
+    }
+
+    pub fn have_followed(&mut self) {
+        let present = Some((self.record.location(), self.record.holding.is_some()));
+        if self.record.origin.process.is_some() && self.done.followed != present {
+            self.done.followed = present;
+            self.threads
+                .to_sampler(Task::Follow(Box::new(self.record.clone()), self.process.clone()));
+        }
+    }
+
+    pub fn kill(&self, site: &Site) {
+        if self.record.location().is_some() {
+            self.cgroup(site).kill();
+            self.process.iter().for_each(|process| process.signal(Signal::KILL));
+        }
+    }
+
+    /// Returns the cgroups that are still busy. The daemon goes on when the log closes, so that is first.
+    pub fn dismantle(mut self, site: &mut Site) -> Vec<Cgroup> {
+        (self.log, self.jobs) = (None, None);
+        if self.record.holding.is_some() && self.record.origin.process.is_some() {
+            site.gate.withdraw(self.id());
+        }
+        let is_in_lobby = self.record.origin.source.is_sandbox() && !self.done.is_started;
+        let lobby = is_in_lobby.then(|| site.tree.lobby_of(self.id()));
+        let cgroups = lobby.into_iter().chain([self.cgroup(site)]);
+        let busy: Vec<Cgroup> = cgroups.filter(|cgroup| cgroup.remove().is_err()).collect();
+        site.store.forget(self.id());
+        busy
+    }
+}

@@ -1,0 +1,100 @@
+//! Hearing from the gate: above all, catching the sandbox that rings its doorbell.
+
+use std::io;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use governor::config::WhenStopped;
+use governor::text::label;
+use governor::{Denial, Goal, Id, Input, News, Origin, Record};
+use tracing::warn;
+
+use super::{Build, Enforcer, Order};
+use crate::freezer;
+use crate::gate::Report;
+use crate::host::Process;
+use crate::sampler::requests;
+
+impl Enforcer {
+    pub(super) fn listen_to_gate(&self) -> Result<()> {
+        let (own, speaker) = (self.threads.clone(), self.site.gate.pid());
+        let relay = move |report| own.to_enforcer(Order::FromGate(speaker, report));
+        self.site.gate.listen(relay).context("cannot listen to the gate")
+    }
+
+    pub(super) fn hear(&mut self, report: Report) {
+        let (id, news) = match report {
+            Report::Rang { ring, pid } => return self.answer_doorbell(ring, pid),
+            Report::ProxyHandles { id, feature, open } => {
+                let shown = self.builds.get_mut(&id).map(|build| &mut build.shown);
+                shown.map(|shown| shown.proxy_handles.insert(feature, open));
+                return;
+            }
+            Report::Entering { id, group, visit } => (id, News::Entering(group, visit)),
+            Report::Left { id, group } => (id, News::Left(group)),
+            Report::UnknownGroup { id, name } => (id, News::Notice(unknown_group(&label(&name)))),
+            Report::ProxyFull { id, feature, limit } => (id, News::Notice(full(&feature, limit))),
+        };
+        self.threads.tell_after_sample(Input::Build(id, news));
+    }
+
+    /// The daemon's worker is blocked until the ring is answered, so this does not wait for the
+    /// governor. Its first goal for any sandbox is to catch it.
+    fn answer_doorbell(&mut self, ring: u64, pid: u32) {
+        let is_it = |it: &Arc<Process>| it.pid() == pid && it.is_alive();
+        let is_known = self.builds.values().filter_map(|build| build.process.as_ref()).any(is_it);
+        let (users, ids) = (&self.host.config.daemon_users, &self.site.store.ids);
+        let arrival =
+            if is_known { Ok(None) } else { requests::arrival(pid, users, &self.site.tree, ids) };
+        let outcome = arrival
+            .and_then(|it| it.map_or(Ok(()), |(origin, process)| self.welcome(origin, process)));
+        if let Err(error) = &outcome {
+            warn!("cannot catch the sandbox with process {pid}: {error}");
+        }
+        let is_open = self.host.config.when_stopped == WhenStopped::Open;
+        self.site.gate.answer(ring, outcome.is_ok() || is_open);
+    }
+
+    pub(super) fn welcome(&mut self, origin: Origin, process: Process) -> io::Result<()> {
+        let id: Id = origin.id;
+        let record = Record { origin: origin.clone(), ..Record::default() };
+        let mut build = Build::new(record, Some(process), self.threads.clone());
+        build.goal = Goal::Catch;
+        self.threads.tell(Input::Arrived(Box::new(origin)));
+        build.save(&mut self.site.store);
+        let outcome = self.catch(&mut build).inspect_err(|_| build.report(News::Ended(None)));
+        self.builds.insert(id, build);
+        outcome
+    }
+
+    /// Also for a sandbox that an earlier agent had begun to trace.
+    pub(super) fn catch(&self, build: &mut Build) -> io::Result<()> {
+        let untraced = build.live_process().filter(|_| !build.done.is_caught);
+        let Some(process) = untraced else { return Ok(()) };
+        build.done.is_caught = true;
+        let (id, tree, threads) = (build.id(), self.site.tree.clone(), self.threads.clone());
+        let sandbox = process.clone();
+        let done = move |outcome: io::Result<()>| {
+            let stopped = outcome.context("it could not be frozen");
+            let news = match stopped.and_then(|()| requests::declaration(&sandbox, &tree)) {
+                Ok(declaration) => News::Declared(declaration),
+                Err(_) if !sandbox.is_alive() => return,
+                Err(error) => News::Failed(Denial::Never(format!("{error:#}")).to_string()),
+            };
+            threads.tell_after_sample(Input::Build(id, news));
+        };
+        freezer::freeze_at_exec(&build.record, process, &self.site.tree, done)
+    }
+}
+
+fn unknown_group(name: &str) -> String {
+    format!(
+        "there is no group `{name}` in this build's needs; ask for one, as in {name}.gpu:1, and list it in the host's `groups`"
+    )
+}
+
+fn full(feature: &str, limit: u64) -> String {
+    format!(
+        "waiting for a handle on {feature} (all of its {feature}:{limit} are open); close one, or ask for more"
+    )
+}

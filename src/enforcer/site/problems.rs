@@ -1,0 +1,70 @@
+//! Saying what this host does not let us enforce.
+
+use std::path::Path;
+
+use governor::Host;
+use governor::feature::DISK;
+use procfs::{Current, Meminfo};
+
+use super::Site;
+use crate::cgroup::Cgroup;
+use crate::config_file;
+use crate::host::{self, AtPath};
+
+impl Site {
+    pub fn unenforced(&self, host: &Host) -> Vec<String> {
+        let (builds, config) = (self.tree.builds(), &host.config);
+        let has_swap = || Meminfo::current().is_ok_and(|memory| memory.swap_total > 0);
+        let can_swap = builds.has("memory") && !builds.limits_swap() && has_swap();
+        let gate = self.gate.unavailable.as_deref().filter(|_| self.wants_gate());
+        let filter =
+            self.device_filter_error.as_ref().filter(|_| !host.inventory.devices.is_empty());
+        let directory = config_file::build_directory(config);
+        let disk = config.features.names(DISK).then(|| host::disk_space(directory).at(directory));
+        let sentences: [Option<String>; 5] = [
+            can_swap.then(|| "a build can swap beyond its mem: the kernel does not account swap; boot with swapaccount=1".into()),
+            gate.map(no_gate),
+            filter.map(|why| format!("devices are counted, but not denied to other builds: {why}")),
+            config.observe_only.then(|| "builds are recorded, and nothing is limited: `observe_only` is set".into()),
+            disk.and_then(Result::err).map(|error| format!("no disk can be granted: {error}; correct `build_directory`")),
+        ];
+        let own = missing_controllers(&builds).into_iter().chain(sentences.into_iter().flatten());
+        own.chain(host.inventory.faults()).chain(config.hopeless_rules(&host.offer())).collect()
+    }
+}
+
+/// What an agent would lack here, as far as can be told without starting one.
+pub fn unenforced_without_agent() -> Vec<String> {
+    let top = Cgroup::of_process(std::process::id()).unwrap_or_default().at(Path::new("/"));
+    let lacks_fuse = !Path::new("/dev/fuse").exists();
+    let gate = lacks_fuse.then(|| no_gate("/dev/fuse is missing; load the fuse module"));
+    missing_controllers(&top).into_iter().chain(gate).collect()
+}
+
+fn no_gate(why: &str) -> String {
+    format!(
+        "sandboxes are not caught, and groups and proxied devices do not work: there is no gate ({why})"
+    )
+}
+
+fn missing_controllers(cgroup: &Cgroup) -> Vec<String> {
+    let remedy = match host::is_root() {
+        true => "delegate it to the agent",
+        false => "run as root, or have systemd delegate it to your user",
+    };
+    let lack = |consequence, of: &str| format!("{consequence}: there is no {of}; {remedy}");
+    if !cgroup.is_usable() {
+        return vec![lack("cpu and mem are counted, not enforced", "cgroup to write to")];
+    }
+    let consequences = [
+        ("memory", "mem is counted, not enforced"),
+        ("cpu", "cpu has no quota or weight"),
+        ("cpuset", "a build with cpu:n still sees every core"),
+        ("pids", "a build can start any number of processes"),
+    ];
+    let missing = consequences.into_iter().filter(|(controller, _)| !cgroup.has(controller));
+    let missing =
+        missing.map(|(name, consequence)| lack(consequence, &format!("{name} controller")));
+    let pure_v1 = "builds are held with SIGSTOP and watched by polling: this is pure cgroup v1; boot with cgroup v2";
+    missing.chain((!cgroup.has_unified()).then(|| pure_v1.to_owned())).collect()
+}

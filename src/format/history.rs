@@ -1,0 +1,36 @@
+//! Finished builds: the rows of the database, and the public JSON of `history --json`.
+
+use governor::history::{self as live, Outcome};
+use serde::{Deserialize, Serialize};
+
+use super::{Stores, converted, stored};
+
+const PAGE_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Page {
+    pub version: u32,
+    pub builds: Vec<Entry>,
+}
+
+stored! { Entry for Entry {
+    id: u64, name: String, package: String, source: String, user: u32, ended_ms: u64, wait_ms: u64,
+    granted_bytes: u64, was_declared: bool, offered_bytes: u64, offered_cores: u64,
+    #[serde(flatten)] sample: Sample,
+    profile: Vec<(u64, u64, u64)>,
+}}
+
+stored! { Sample for Sample {
+    peak_bytes: u64, tmpfs_bytes: u64, largest_process_bytes: u64, large_processes: u64,
+    was_thinned = took_turns: bool,
+    cores: u64, cpu_ms: u64, duration_ms: u64, frozen_ms: u64, outcome: String,
+}}
+
+impl Page {
+    pub fn of(builds: Vec<live::Entry>) -> Self {
+        Self { version: PAGE_VERSION, builds: Stores::of(builds) }
+    }
+}
+
+converted! { (u64, u64, u64) as live::Point: |it| (it.0, it.1, it.2), |it| live::Point(it.0, it.1, it.2) }
+converted! { String as Outcome: |outcome| outcome.name().to_owned(), |name| Outcome::named(&name) }

@@ -1,0 +1,139 @@
+//! The one place that freezes and thaws builds.
+//!
+//! A running build is frozen when its target says so. A sandbox is frozen from its `exec` until it
+//! is admitted, and thaws by leaving the lobby.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use governor::{Confinement, Location, Record};
+
+use crate::cgroup::{Cgroup, Tree, builds_in};
+use crate::host::Process;
+use crate::sandbox::{Moment, trace_to_exec};
+
+/// The part of a `uid-range` build's cgroup that is its own. The limits are on the level above.
+const DELEGATED: &str = "delegated";
+
+/// What has been frozen of one running build.
+#[derive(Default)]
+pub struct Frozen {
+    whole: Option<bool>,
+    processes: BTreeSet<u32>,
+}
+
+impl Frozen {
+    pub fn follow(&mut self, cgroup: &Cgroup, wanted: &Confinement) -> io::Result<()> {
+        if self.whole != Some(wanted.is_frozen) {
+            cgroup.set_frozen(wanted.is_frozen)?;
+            self.whole = Some(wanted.is_frozen);
+        }
+        if self.processes != wanted.frozen_processes {
+            cgroup.freeze_only(&wanted.frozen_processes);
+            self.processes.clone_from(&wanted.frozen_processes);
+        }
+        Ok(())
+    }
+}
+
+/// Returns once the `exec` can no longer be missed. The sandbox is frozen when `done` is called.
+pub fn freeze_at_exec(
+    record: &Record,
+    process: Arc<Process>,
+    tree: &Tree,
+    done: impl FnOnce(io::Result<()>) + Send + 'static,
+) -> io::Result<()> {
+    let (cgroup, limits) = (tree.cgroup_of(record), &record.origin.daemon_limits);
+    if !cgroup.is_usable() {
+        return Err(io::Error::other("there is no cgroup to freeze it in"));
+    }
+    let (home, time_to_move) = match record.origin.cgroup_owner {
+        // It is about to take whichever cgroup it is in for the root of its namespace.
+        Some((uid, gid)) => {
+            tree.make_copies(Location::Own, &limits.cgroups)?;
+            let home = cgroup.child(DELEGATED);
+            cgroup.create()?;
+            home.create()?;
+            cgroup.limit_nesting()?;
+            home.delegate_to(uid, gid)?;
+            (home, Moment::BeforeSetUp)
+        }
+        // A builtin builder then never moves, and keeps its daemon's limits.
+        None if limits.is_restricted => (cgroup.clone(), Moment::AtExec),
+        // A move waits for the kernel, and this hides the wait.
+        None => (cgroup.clone(), Moment::DuringSetUp),
+    };
+    cgroup.create()?;
+    let traced = process.clone();
+    let act = move |moment: Moment| {
+        if moment == time_to_move {
+            home.attach(&process)?;
+        }
+        match moment {
+            Moment::BeforeSetUp => Ok(()),
+            // Between two agents, a sandbox that is being set up is frozen.
+            Moment::DuringSetUp => cgroup.set_frozen(false),
+            Moment::AtExec => cgroup.set_frozen(true),
+            Moment::TooLate => take_back(&process, &cgroup, &home),
+        }
+    };
+    trace_to_exec(traced, act, done)
+}
+
+/// For a sandbox that should be waiting, and may have been let run while there was no agent.
+/// `home` is `cgroup`, or is beneath it.
+pub fn take_back(sandbox: &Process, cgroup: &Cgroup, home: &Cgroup) -> io::Result<()> {
+    cgroup.set_frozen(true)?;
+    home.attach_family(sandbox)?;
+    // A stop signal reaches only those that are inside when it is sent.
+    cgroup.set_frozen(true)
+}
+
+/// Lets an admitted sandbox run where its record says.
+pub fn start(record: &Record, sandbox: Option<&Process>, tree: &Tree) -> io::Result<()> {
+    let (cgroup, lobby) = (tree.cgroup_of(record), tree.lobby_of(record.origin.id));
+    match sandbox.filter(|_| record.location() == Some(Location::Daemon)) {
+        Some(sandbox) => return_to_daemon(sandbox, &lobby)?,
+        None if cgroup.is_usable() => cgroup.take_all_from(&lobby)?,
+        None => {}
+    }
+    lobby.remove().or(Ok(()))
+}
+
+/// Lifts every kill limit, and thaws every process that waits for its turn.
+pub fn lift_relief(tree: &Tree) {
+    for (_, build) in builds_in(tree.pool()) {
+        let _ = build.limit_memory(None);
+        build.freeze_only(&BTreeSet::new());
+    }
+}
+
+/// Lets what is frozen in `lobby` run in `home`.
+pub fn release(lobby: &Cgroup, home: &Cgroup) -> io::Result<()> {
+    // A stop signal would go with them.
+    if !lobby.has_unified() {
+        lobby.set_frozen(false)?;
+    }
+    home.take_all_from(lobby)
+}
+
+pub fn return_to_daemon(sandbox: &Process, lobby: &Cgroup) -> io::Result<()> {
+    if !lobby.is_populated() {
+        return Ok(());
+    }
+    match sandbox.parent()?.pid() {
+        1 => Err(io::Error::other("its daemon has gone")),
+        worker => release(lobby, &Cgroup::of_process(worker)?),
+    }
+}
+
+/// For a build that no governor looks after.
+pub fn let_go(cgroup: &Cgroup) -> io::Result<()> {
+    cgroup.set_frozen(false)
+}
+
+/// What a tracer has would run on unchecked once the agent is gone, so it waits for the next.
+pub fn freeze_for_next_agent(cgroup: &Cgroup) {
+    let _ = cgroup.set_frozen(true);
+}

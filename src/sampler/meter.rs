@@ -1,0 +1,106 @@
+//! Measuring one build, for the pressure ladder now and for history at its end.
+
+use std::time::Duration;
+
+use governor::Reading;
+use governor::feature::MIB;
+use governor::history::{Point, Sample};
+
+use crate::cgroup::Cgroup;
+use crate::host;
+
+const CPU_INTERVAL: Duration = Duration::from_millis(480);
+/// Below this it does not matter how the memory is divided among processes.
+const LEAST_CENSUS: u64 = 16 * MIB;
+const MOST_PROCESSES: usize = 4096;
+const MOST_POINTS: usize = 48;
+
+#[derive(Default)]
+pub(super) struct Meter {
+    pub sample: Sample,
+    pub profile: Vec<Point>,
+    resident: u64,
+    pub tmpfs: u64,
+    cores: f64,
+    /// The peak at which its processes were last counted.
+    census_bytes: u64,
+    most_reclaimable: u64,
+    cpu_read_ms: Option<u64>,
+    point_spacing_ms: u64,
+}
+
+/// Those of a build, with their sizes.
+pub(super) fn processes(cgroup: &Cgroup) -> Vec<(u32, u64)> {
+    let pids = cgroup.members().into_iter().take(MOST_PROCESSES);
+    pids.filter_map(|pid| Some((pid, host::private_memory(pid)?))).collect()
+}
+
+impl Meter {
+    /// What the kernel does not account for reads as nothing.
+    pub fn read(&mut self, cgroup: &Cgroup, age: Duration, may_be_swapped: bool) -> Reading {
+        let memory = cgroup.memory().unwrap_or_default();
+        let swapped = may_be_swapped.then(|| cgroup.swapped()).flatten().unwrap_or(0);
+        (self.resident, self.tmpfs) = (memory.resident, memory.tmpfs);
+        self.most_reclaimable = self.most_reclaimable.max(memory.reclaimable);
+        self.sample.peak_bytes = self.sample.peak_bytes.max(memory.resident + swapped);
+        if memory.resident > LEAST_CENSUS.max(self.census_bytes + self.census_bytes / 8) {
+            self.count_processes(cgroup);
+        }
+        let age_ms = age.as_millis() as u64;
+        let is_due =
+            self.cpu_read_ms.is_none_or(|last| age >= Duration::from_millis(last) + CPU_INTERVAL);
+        let cpu_demand =
+            is_due.then(|| self.read_cpu(cgroup, age_ms) + cgroup.cpu_stall().unwrap_or_default());
+        let (peak_bytes, cores) = (self.sample.peak_bytes, self.cores);
+        Reading { resident: memory.resident, swapped, peak_bytes, cores, cpu_demand, paused: false }
+    }
+
+    /// For a cgroup that has just emptied.
+    pub fn finish(&mut self, cgroup: &Cgroup, age: Duration) {
+        self.sample.peak_bytes = self.peak(cgroup);
+        if self.sample.peak_bytes > 2 * self.census_bytes {
+            (self.sample.largest_process_bytes, self.sample.large_processes) = (0, 0);
+        }
+        self.sample.duration_ms = age.as_millis() as u64;
+        self.point_spacing_ms = 0;
+        self.read_cpu(cgroup, self.sample.duration_ms);
+    }
+
+    /// The kernel's own mark has a peak that fell between two samples, and the page cache with it.
+    pub fn peak(&self, cgroup: &Cgroup) -> u64 {
+        let marked = cgroup.most_memory_charged().zip(cgroup.memory()).map(|(most, memory)| {
+            most.saturating_sub(self.most_reclaimable.max(memory.reclaimable))
+        });
+        self.sample.peak_bytes.max(marked.unwrap_or(0))
+    }
+
+    fn count_processes(&mut self, cgroup: &Cgroup) {
+        let sizes: Vec<u64> = processes(cgroup).into_iter().map(|(_, size)| size).collect();
+        let largest = sizes.iter().copied().max().unwrap_or(0);
+        self.census_bytes = self.resident;
+        self.sample.tmpfs_bytes = self.tmpfs;
+        self.sample.largest_process_bytes = largest;
+        self.sample.large_processes =
+            sizes.iter().filter(|size| **size > largest / 4).count() as u64;
+    }
+
+    fn read_cpu(&mut self, cgroup: &Cgroup, age_ms: u64) -> Duration {
+        let cpu_time = cgroup.cpu_time().unwrap_or(Duration::from_millis(self.sample.cpu_ms));
+        let cpu_ms = cpu_time.as_millis() as u64;
+        let interval_ms = age_ms.saturating_sub(self.cpu_read_ms.replace(age_ms).unwrap_or(0));
+        self.cores = cpu_ms.saturating_sub(self.sample.cpu_ms) as f64 / interval_ms.max(1) as f64;
+        self.sample.cpu_ms = cpu_ms;
+        self.plot(Point(age_ms, self.resident / MIB, cpu_ms));
+        cpu_time
+    }
+
+    fn plot(&mut self, point: Point) {
+        if self.profile.last().is_none_or(|last| point.0 >= last.0 + self.point_spacing_ms) {
+            if self.profile.len() == MOST_POINTS {
+                self.profile = self.profile.iter().copied().step_by(2).collect();
+                self.point_spacing_ms = point.0 / (MOST_POINTS as u64 / 2);
+            }
+            self.profile.push(point);
+        }
+    }
+}

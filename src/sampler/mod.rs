@@ -1,0 +1,197 @@
+//! The sampler: it reads cgroups, /proc and disks into the governor's inputs, and changes nothing.
+//!
+//! Whatever could admit a build comes through here, and goes on behind a fresh sample.
+
+mod awaited;
+pub mod daemon_limits;
+mod ending;
+mod meter;
+mod readings;
+pub mod requests;
+pub mod survey;
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use governor::{Caller, Command, Id, Location, News, Record, Request, Sampling};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use crate::cgroup::{Alert, Cgroup, Tree, Watch, Watcher};
+use crate::host::{self, KernelLog, Process};
+use crate::message::{Inbox, Message, Reply, Threads};
+use meter::Meter;
+use readings::Schedule;
+
+/// Builds may free memory or hit a limit, and tell nobody.
+const ROUND: Duration = Duration::from_secs(1);
+/// The operator may change a daemon's limits, and anyone may fill a disk.
+const SLOW_ROUND: Duration = Duration::from_secs(5);
+/// A round looks into builds, which can make that slow. It gets one part of the time in this many.
+const PARTS_OF_TIME: u32 = 4;
+
+pub enum Task {
+    /// Where the builds' cgroups are, and where `disk` is measured if it is counted.
+    Use(Tree, Option<PathBuf>),
+    Plan(Sampling),
+    /// Also for a build that is about to move.
+    Follow(Box<Record>, Option<Arc<Process>>),
+    Forget(Id),
+    Alert(Id, Alert),
+    /// Answers once the governor knows whether the build has ended.
+    Check(Id, oneshot::Sender<()>),
+    AfterSample(Message),
+    /// Becomes a `Command::Acquire`, with what is known of the process behind the pidfd.
+    Acquire(Caller, Id, Box<Request>, Option<OwnedFd>, Reply),
+}
+
+pub struct Sampler {
+    tree: Tree,
+    disk: Option<PathBuf>,
+    plan: Sampling,
+    schedule: Schedule,
+    /// Those that are admitted, and those that are not yet. There can be very many of the second.
+    running: BTreeMap<Id, Followed>,
+    waiting: BTreeMap<Id, Followed>,
+    watcher: Watcher,
+    kernel_log: KernelLog,
+    threads: Threads,
+}
+
+struct Followed {
+    record: Record,
+    process: Option<Arc<Process>>,
+    cgroup: Cgroup,
+    meter: Meter,
+    exit: Option<std::process::ExitStatus>,
+    has_run_out_of_memory: bool,
+    _watches: (Option<Watch>, JoinSet<()>),
+}
+
+impl Sampler {
+    pub async fn run(threads: Threads, mut inbox: Inbox<Task>) -> Result<()> {
+        let own = threads.clone();
+        let watcher = Watcher::new(move |id, alert| own.to_sampler(Task::Alert(id, alert)));
+        let (watcher, kernel_log) = (watcher.context("cannot watch cgroups")?, KernelLog::open());
+        let (tree, disk, plan, schedule, running, waiting) = Default::default();
+        let mut sampler =
+            Self { tree, disk, plan, schedule, running, waiting, watcher, kernel_log, threads };
+        loop {
+            let task = inbox.next(sampler.do_what_is_due()).await?;
+            task.into_iter().for_each(|task| sampler.perform(task));
+        }
+    }
+
+    fn perform(&mut self, task: Task) {
+        match task {
+            Task::Use(tree, disk) => {
+                (self.tree, self.disk, self.schedule) = (tree, disk, Schedule::default())
+            }
+            Task::Plan(plan) => self.plan = plan,
+            Task::Follow(record, process) => self.follow(*record, process),
+            Task::Forget(id) => drop(self.forget(id)),
+            Task::Alert(id, alert) => {
+                self.check(id);
+                if alert != Alert::MayHaveChanged {
+                    self.threads.report(id, News::MemoryAlarm(alert == Alert::Shortage));
+                }
+            }
+            Task::Check(id, done) => {
+                self.check(id);
+                self.threads.to_loop(Message::Marker(done));
+            }
+            Task::AfterSample(message) => self.send_after_sample(message),
+            Task::Acquire(caller, id, request, pidfd, reply) => {
+                let process = pidfd.map(|it| requests::client_process(&caller, &it, &self.tree));
+                match process.transpose().map(|process| Command::Acquire(id, *request, process)) {
+                    Ok(it) => self.send_after_sample(Message::Call(caller, Box::new(it), reply)),
+                    Err(denial) => drop(reply.send(Err(denial))),
+                }
+            }
+        }
+    }
+
+    /// Returns when more will be, if ever.
+    fn do_what_is_due(&mut self) -> Option<Duration> {
+        let has_builds = !(self.running.is_empty() && self.waiting.is_empty());
+        let now = host::now();
+        if now >= self.schedule.next_round && (has_builds || self.disk.is_some()) {
+            self.round();
+            let pause = if has_builds { ROUND } else { SLOW_ROUND };
+            self.schedule.next_round = now + pause + (host::now() - now).min(ROUND) * PARTS_OF_TIME;
+        }
+        let next_round = (has_builds || self.disk.is_some()).then_some(self.schedule.next_round);
+        self.watch_pool().into_iter().chain(next_round).min()
+    }
+
+    fn round(&mut self) {
+        if self.plan.pause.is_none() {
+            self.send_after_sample(Message::Inputs(Vec::new()));
+        }
+        self.running.values().for_each(|build| self.report_refused_forks(build));
+        self.find_awaited_sandboxes();
+        if host::now() >= self.schedule.next_slow_round {
+            self.schedule.next_slow_round = host::now() + SLOW_ROUND;
+            self.reread_daemon_limits();
+        }
+    }
+
+    fn follow(&mut self, record: Record, process: Option<Arc<Process>>) {
+        let (id, cgroup) = (record.origin.id, self.tree.cgroup_of(&record));
+        // Two watches on one file are one to the kernel, so the old must go first.
+        let meter = self.forget(id).map(|earlier| earlier.meter).unwrap_or_default();
+        // A sandbox in the lobby ends with its first process.
+        let needs_watch = record.location() != Some(Location::Lobby);
+        let watch = needs_watch.then(|| self.watcher.watch(id, &cgroup)).transpose();
+        if let Some(error) = watch.as_ref().err().filter(|_| cgroup.exists()) {
+            self.threads
+                .report(id, News::Failed(format!("killed, because it cannot be watched: {error}")));
+        }
+        let (mut exit_watch, own) = (JoinSet::new(), self.threads.clone());
+        if let Some(process) = process.clone() {
+            exit_watch.spawn(async move {
+                let _ = process.exited().await;
+                own.to_sampler(Task::Alert(id, Alert::MayHaveChanged));
+            });
+        }
+        self.schedule.expect_growth(record.location() == Some(Location::Pool));
+        if self.running.is_empty() && self.waiting.is_empty() {
+            self.schedule.next_round = self.schedule.next_round.min(host::now() + ROUND);
+        }
+        let builds = if record.holding.is_some() { &mut self.running } else { &mut self.waiting };
+        let (exit, has_run_out_of_memory, _watches) =
+            (None, false, (watch.ok().flatten(), exit_watch));
+        builds.insert(
+            id,
+            Followed { record, process, cgroup, meter, exit, has_run_out_of_memory, _watches },
+        );
+        self.check(id);
+    }
+
+    fn forget(&mut self, id: Id) -> Option<Followed> {
+        self.running.remove(&id).or_else(|| self.waiting.remove(&id))
+    }
+
+    fn reread_daemon_limits(&mut self) {
+        // By worker, and by whether the sandbox has the network.
+        let mut read = BTreeMap::new();
+        for Followed { record, process, .. } in self.waiting.values_mut() {
+            let in_lobby = process.as_ref().filter(|_| record.location() == Some(Location::Lobby));
+            let Some((sandbox, Ok(worker))) = in_lobby.map(|it| (it, it.parent())) else {
+                continue;
+            };
+            let limits = read
+                .entry((worker.pid(), sandbox.shares_network_with(&worker)))
+                .or_insert_with(|| daemon_limits::of_sandbox(sandbox, &self.tree).ok());
+            if let Some(limits) = limits.clone().filter(|it| *it != record.origin.daemon_limits) {
+                record.origin.daemon_limits = limits.clone();
+                let news = News::DaemonLimitsRead(Box::new(limits));
+                self.threads.report(record.origin.id, news);
+            }
+        }
+    }
+}

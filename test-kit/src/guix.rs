@@ -1,0 +1,155 @@
+//! The two kinds of stock guix-daemon, and builds that need no substitutes.
+
+use std::fs;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use super::CHECKOUT;
+use super::{Outcome, Process, agent, attempt, sh, wait_until};
+
+/// As many as Guix's manual and its installer make.
+pub const STOCK_BUILD_USERS: usize = 10;
+
+const ROOT_DROP_IN: &str = "/etc/systemd/system/guix-daemon.service.d/10-root.conf";
+const STARTED: &str = "the builder has started";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    /// Runs as root, and builds as the members of `guixbuild`.
+    Root,
+    Rootless,
+}
+
+/// An empty store for one kind of daemon, and no agent. Dropping it puts the guest's own daemon back.
+pub struct Store;
+
+impl Store {
+    pub fn new(kind: Kind) -> Store {
+        agent::uninstall();
+        let owner = match kind {
+            Kind::Root => "root",
+            Kind::Rootless => "guix-daemon",
+        };
+        sh(&empty_store_for(owner));
+        if let Kind::Root = kind {
+            add_build_users();
+            fs::create_dir_all(Path::new(ROOT_DROP_IN).parent().unwrap()).unwrap();
+            let command = "/usr/bin/guix-daemon --build-users-group=guixbuild";
+            fs::write(ROOT_DROP_IN, format!("[Service]\nUser=\nExecStart=\nExecStart={command}\n"))
+                .unwrap();
+            sh("systemctl daemon-reload");
+        }
+        Store
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        let reload = format!("if rm {ROOT_DROP_IN} 2>/dev/null; then systemctl daemon-reload; fi");
+        // `setup --undo` would take a second for each.
+        attempt("sed -i /^guixbuild/d /etc/passwd /etc/shadow /etc/group /etc/gshadow");
+        attempt(&format!(
+            "{}\n{reload}\nsystemctl start guix-daemon.service",
+            empty_store_for("guix-daemon")
+        ));
+    }
+}
+
+/// A daemon of this kind under systemd, and an agent that `setup` has connected to it.
+pub fn connect(kind: Kind, features: &str, rest: &str) -> Store {
+    let store = Store::new(kind);
+    sh("systemctl start guix-daemon.service");
+    agent::configure(features, rest);
+    wait_for_daemon();
+    store
+}
+
+pub fn wait_for_daemon() {
+    wait_until("guix-daemon listens", || {
+        UnixStream::connect("/var/guix/daemon-socket/socket").is_ok()
+    });
+}
+
+fn empty_store_for(owner: &str) -> String {
+    format!(
+        "systemctl stop guix-daemon.service gnu-store.mount
+        systemctl reset-failed
+        rm -rf /gnu/store /var/guix /var/log/guix /tmp/guix-build-*
+        install -d -o {owner} -g {owner} /gnu /gnu/store /var/guix /var/log/guix"
+    )
+}
+
+/// Writes the files directly, since `useradd` takes a second for each under emulation.
+fn add_build_users() {
+    sh(&format!(
+        "sed -i /^guixbuild/d /etc/passwd /etc/shadow /etc/group /etc/gshadow
+        for n in $(seq -w {STOCK_BUILD_USERS}); do
+            echo guixbuilder$n:*:400$n:40000::/var/empty:/usr/sbin/nologin >>/etc/passwd
+            members=${{members:+$members,}}guixbuilder$n
+        done
+        echo guixbuild:x:40000:$members >>/etc/group"
+    ));
+}
+
+/// A command that runs one of the scripts in vm-tests/guix.
+pub fn guile(script: &str) -> String {
+    format!(
+        "guile --no-auto-compile -L {CHECKOUT}/guix -L {CHECKOUT}/vm-tests/guix {CHECKOUT}/vm-tests/guix/{script}"
+    )
+}
+
+/// Where a derivation says what it needs.
+#[derive(Clone, Copy)]
+pub enum Declared<'a> {
+    Features(&'a str),
+    Property(&'a str),
+    Nothing,
+}
+
+/// One client, building a derivation of each name. `script` has no single quotes.
+pub fn client(names: &[&str], declared: Declared, script: &str) -> Process {
+    let (features, property) = match declared {
+        Declared::Features(needs) => (needs, ""),
+        Declared::Property(needs) => ("", needs),
+        Declared::Nothing => ("", ""),
+    };
+    let command =
+        format!("{} '{features}' '{property}' '{script}' {}", guile("build.scm"), names.join(" "));
+    Process::spawn(names[0], &command)
+}
+
+/// A build that lasts until it is finished. A Guix sandbox cannot be given the kit's shell.
+pub struct GuixBuild {
+    name: String,
+    pub client: Process,
+}
+
+impl GuixBuild {
+    pub fn submit(name: &str, declared: Declared) -> GuixBuild {
+        let script = format!("echo {STARTED}; until [ -e go ]; do busybox sleep 0.3; done");
+        GuixBuild { name: name.to_owned(), client: client(&[name], declared, &script) }
+    }
+
+    #[track_caller]
+    pub fn running(name: &str, declared: Declared) -> GuixBuild {
+        let mut build = GuixBuild::submit(name, declared);
+        build.client.wait_for_log(STARTED);
+        build
+    }
+
+    #[track_caller]
+    pub fn waiting(name: &str, declared: Declared) -> GuixBuild {
+        let mut build = GuixBuild::submit(name, declared);
+        build.client.wait_for_log("buildgovernor: waiting for");
+        assert_eq!(agent::status().grant(name).state, "waiting");
+        assert!(!build.client.log().contains(STARTED), "{name} began too soon");
+        build
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Outcome {
+        self.client.wait_for_log(STARTED);
+        sh(&format!("cd /tmp/guix-build-{}.drv-*/; [ ! -d top ] || cd top; : >go", self.name));
+        self.client.wait().succeeded()
+    }
+}

@@ -1,0 +1,40 @@
+//! The files that a guest mounts at `/share`, and that `guest/provision` installs.
+
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use super::cache::{Cache, GUEST_SOURCES, output_of};
+
+const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+const PACKAGING: &str = "Cargo.lock Cargo.toml default.nix guix nixos vm-tests/guix vm-tests/nixos";
+
+pub fn fill(cache: &Cache, program: &Path) -> Result<()> {
+    let (share, sources) = (cache.running("share"), Path::new(GUEST_SOURCES));
+    let copy = |source: &Path, name: &str| {
+        fs::copy(source, share.join(name))
+            .with_context(|| format!("cannot copy {}", source.display()))
+    };
+    copy(&env::current_exe()?, "cases")?;
+    copy(program, "buildgovernor")?;
+    if let Some(earlier) = env::var_os("VM_EARLIER_PROGRAM") {
+        copy(earlier.as_ref(), "earlier")?;
+    }
+    copy(&sources.join("init"), "init")?;
+    copy(&sources.join("provision"), "provision")?;
+    output_of(
+        Command::new("gcc")
+            .args(["-static", "-O2", "-Wall", "-Wextra", "-o"])
+            .arg(share.join("probe"))
+            .arg(sources.join("probe.c")),
+    )?;
+    output_of(
+        Command::new("tar")
+            .args(["--create", "--directory", CHECKOUT, "--file"])
+            .arg(share.join("checkout.tar"))
+            .args(PACKAGING.split(' ')),
+    )?;
+    Ok(())
+}
