@@ -99,6 +99,7 @@ impl Handle {
         pidfd: Option<OwnedFd>,
     ) -> Result<(Id, OwnedFd), Denial> {
         let (caller, id) = (self.identify(credentials).await, self.ids.next());
+        self.look(|governor| governor.may_acquire(&caller))?;
         let task = |reply| Task::Acquire(caller, id, Box::new(request), pidfd, reply);
         let (issued, agent) = (ask(|reply| self.threads.to_sampler(task(reply))), self.clone());
         // It goes on if the client goes, and then drops the lease, which ends the grant.

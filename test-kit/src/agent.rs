@@ -25,6 +25,7 @@ pub const GRANTS: &str = "/run/buildgovernor/gate/grants";
 
 pub const DROP_INS: &str = "/run/systemd/system/buildgovernor.service.d";
 
+const HOST_STATE: &str = "/run/buildgovernor/state/host.json";
 const INSTALLED_MARK: &str = "/run/vm-tests.installed";
 
 #[track_caller]
@@ -138,7 +139,9 @@ pub fn kill(commands: &[&str]) {
     wait_until("others have started", || {
         commands.iter().all(|command| process(command).is_some_and(|new| !old.contains(&new)))
     });
-    wait_for("they serve", |_| Path::new(GRANTS).exists());
+    let has_remounted =
+        || fs::read_to_string(HOST_STATE).unwrap().contains(r#""remounting":false"#);
+    wait_for("they serve", |_| Path::new(GRANTS).exists() && has_remounted());
 }
 
 /// Until a sandbox is held at the doorbell.

@@ -302,7 +302,7 @@ fn wait_until_clean() {
     wait_until("one stand-in is left", || agent::processes("stand-in").len() == 1);
     let files = "cd /run/buildgovernor; echo $(ls gate/grants) $(ls state)";
     wait_until("no directory or record is left", || {
-        sh(files) == "gate.socket host.json last-good-config.json lock"
+        sh(files) == "gate.socket host.json last-good-config.json lock spare"
     });
     let mounts =
         |pid: &str| sh(&format!("awk '/fuse.buildgovernor/ {{ print $5 }}' /proc/{pid}/mountinfo"));

@@ -129,7 +129,8 @@ fn one_sample_moves_an_estimate_only_so_far() {
     estimate_then_use("thing-1", 40);
     let honest = estimate_then_use("thing-2", 1);
     assert_eq!(estimate_then_use("thing-3", 400), honest);
-    assert!((honest..=honest * 4).contains(&estimate_then_use("thing-4", 1)));
+    assert!(estimate_then_use("thing-4", 1) >= 400, "the last success always counts");
+    assert!((honest..=honest * 4).contains(&estimate_then_use("thing-5", 1)));
     assert!((45..60).contains(&honest), "{honest}");
 }
 

@@ -68,11 +68,11 @@ fn grant_file_says_what_is_held(via: Via) {
 fn waiting_never_trips_max_silent_time() {
     agent::offer(USUAL_OFFER);
     let holder = Run.running("holder", "mem:512M");
-    let mut quiet = Build::of(&Derivation::new("quiet", "mem:256M"), "--max-silent-time 30");
+    let mut quiet = Build::of(&Derivation::new("quiet", "mem:256M"), "--max-silent-time 20");
     quiet.client.wait_for_log("waiting for");
     let since = Instant::now();
     wait_until("the limit has passed", || {
-        since.elapsed() > Duration::from_secs(33) || quiet.client.has_exited()
+        since.elapsed() > Duration::from_secs(22) || quiet.client.has_exited()
     });
     quiet.assert_waiting();
     holder.finish();

@@ -67,7 +67,7 @@ fn a_remount_that_was_cut_short_is_finished() {
     sh(&format!(
         r#"systemctl stop buildgovernor.service
         nsenter --mount --target {pid} {TOOLS}/umount -l /dev/buildgovernor
-        sed -i 's/^{{/{{"remounting":true,/' /run/buildgovernor/state/host.json
+        sed -i 's/"remounting":false/"remounting":true/' /run/buildgovernor/state/host.json
         systemctl start buildgovernor.service"#
     ));
     running.sh("grep running $gate/grant");

@@ -18,6 +18,9 @@ use super::Guest;
 use super::cache::Cache;
 use super::protocol::PORT_NAME;
 
+/// These take much longer to emulate than what programs do without them.
+const SLOW_FEATURES: &str = "la57 erms avx avx2 fma f16c vaes smap smep pku mpx xsave xsaveopt";
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lifetime {
     ThisRun,
@@ -72,8 +75,7 @@ fn arguments(guest: Guest, image: &Path) -> Vec<String> {
     let port = format!("virtserialport,chardev=port,name={PORT_NAME}");
     [
         ["-accel", "tcg,thread=multi"],
-        // Five-level paging and `rep movsb` are much slower to emulate than what they replace.
-        ["-cpu", "max,la57=off,erms=off"],
+        ["-cpu", &format!("max,{}", SLOW_FEATURES.replace(' ', "=off,") + "=off")],
         ["-smp", "2"],
         ["-m", "3G"],
         ["-nodefaults", "-no-reboot"],
@@ -108,6 +110,7 @@ fn kernel_command_line(guest: Guest) -> String {
     // norandmaps: QEMU translates a program again for each address that it is loaded at.
     format!(
         "root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check norandmaps mitigations=off \
-         init_on_alloc=0 modprobe.blacklist=virtio_gpu drm_kms_helper.fbdev_emulation=0 {cgroups}"
+         init_on_alloc=0 lsm=yama audit=0 randomize_kstack_offset=0 hardened_usercopy=off \
+         modprobe.blacklist=virtio_gpu drm_kms_helper.fbdev_emulation=0 {cgroups}"
     )
 }

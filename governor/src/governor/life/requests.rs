@@ -156,7 +156,7 @@ impl Governor {
         needs
     }
 
-    pub(crate) fn may_acquire(&self, caller: &Caller) -> Result<(), Denial> {
+    pub fn may_acquire(&self, caller: &Caller) -> Result<(), Denial> {
         let group = &self.host.config.acquire_group;
         if caller.is_operator || caller.is_acquirer {
             return Ok(());
