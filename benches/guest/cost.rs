@@ -28,7 +28,7 @@ const SYSTEMD_RUN: &str = "systemd-run --quiet --scope -p MemoryMax=256M -p Memo
                            -p CPUQuota=100% -p AllowedCPUs=0 -- true";
 const SRUN: &str = "srun --mem=256M --cpus-per-task=1 true";
 
-const ROUNDS_OF_FORTY: usize = 7;
+const ROUNDS_OF_FORTY: usize = 15;
 
 const SLURM_CONFIG: &str = "ClusterName=bench
 SlurmctldHost=guest(127.0.0.1)

@@ -139,7 +139,7 @@ impl Build {
             Ok(()) => self.saved = Some((self.record.clone(), self.fittings.clone())),
             // Its daemon would take a line in its log for a failure to set it up.
             Err(_) if self.goal == Goal::Catch => {}
-            Err(error) => self.report_notice(format!("waiting until it can be recorded: {error}")),
+            Err(error) => self.report_notice(format!("waiting for room to record it: {error}")),
         }
     }
 

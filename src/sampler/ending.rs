@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
 use governor::history::Outcome;
-use governor::{Id, Input, MemoryKill, News};
+use governor::{Id, Input, Location, MemoryKill, News};
 
 use super::{Followed, Sampler, daemon_limits};
 use crate::cgroup::OutOfMemory;
@@ -32,7 +32,9 @@ impl Sampler {
     pub(super) fn check(&mut self, id: Id) {
         let Some(build) = self.running.get_mut(&id).or(self.waiting.get_mut(&id)) else { return };
         let first_lives = build.process.as_ref().is_some_and(|process| process.is_alive());
-        let has_ended = !first_lives && !build.cgroup.is_populated();
+        // The lobby has no watch, and a cgroup can look populated for a moment after the last exit.
+        let is_in_lobby = build.record.location() == Some(Location::Lobby);
+        let has_ended = !first_lives && (is_in_lobby || !build.cgroup.is_populated());
         if !first_lives && build.exit.is_none() {
             build.exit = build.record.origin.process.and_then(host::exit_status);
         }

@@ -7,7 +7,7 @@ use test_kit::nix::{self, Derivation};
 use test_kit::{Process, Shell, cases, cgroups, drm, sh, wait_until};
 
 cases![
-    builds_go_on_ungoverned.also(Old),
+    builds_go_on_ungoverned.only(Old),
     line_moves_as_on_a_stock_host,
     line_moves_the_same_after_an_uninstall,
     hung_agent_delays_a_sandbox_and_is_replaced,
