@@ -66,15 +66,16 @@ fn fixed_output() {
 }
 
 /// A builtin builder rings the doorbell, and then never calls exec.
+/// Many, since their ends race with the kernel's account of their cgroups, and none may be left.
 fn builtin_builder() {
     agent::offer(USUAL_OFFER);
     let source = format!("{SHARED_DIRECTORY}/download-{}", std::process::id());
     fs::write(&source, &source).unwrap();
     let expression = format!(
-        r#"import <nix/fetchurl.nix> {{ url = "file://{source}"; sha256 = builtins.hashFile "sha256" {source}; }}"#
+        r#"builtins.genList (n: import <nix/fetchurl.nix> {{ name = "file-${{toString n}}"; url = "file://{source}"; sha256 = builtins.hashFile "sha256" {source}; }}) 16"#
     );
     let output = nix::build_expression("fetch", &expression, "").wait().succeeded();
-    assert_eq!(fs::read_to_string(output.stdout.trim()).unwrap(), source);
+    assert_eq!(fs::read_to_string(output.stdout.lines().last().unwrap()).unwrap(), source);
 }
 
 fn root_without_the_daemon() {
