@@ -12,8 +12,11 @@ use crate::workload::{self, Build};
 
 const ROUNDS: usize = 5000;
 
+/// The mean time, with this many waiting.
+type Measure = fn(usize) -> Duration;
+
 pub fn compare() {
-    let measures: [(&str, fn(usize) -> Duration); 2] =
+    let measures: [(&str, Measure); 2] =
         [("a scheduling decision", mean_decision), ("a step of the governor", mean_step)];
     for (what, mean) in measures {
         let (few, many) = (mean(10_000), mean(100_000));
