@@ -72,11 +72,11 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     if changed.policy {
         reload_bus(installer);
     }
-    if changed.units || changed.guix || changed.distcc {
-        installer.systemctl(&["daemon-reload"])?;
-    }
     if !is_enabled {
-        installer.systemctl(&["enable", SERVICE])?;
+        installer.systemctl(&["enable", "--no-reload", SERVICE])?;
+    }
+    if changed.units || changed.guix || changed.distcc || !is_enabled {
+        installer.systemctl(&["daemon-reload"])?;
     }
     if changed.units || changed.program || !is_active(SERVICE) {
         let restart = installer.systemctl(&["restart", SERVICE]);
@@ -156,7 +156,8 @@ async fn undo(installer: &mut Installer) -> Result<()> {
         // Disabling removes the links to the unit, which may be in a store or lead to one.
         let is_managed =
             [UNIT_PATH, ENABLED_PATH].iter().any(|it| store::store_of(Path::new(it)).is_some());
-        let verb: &[&str] = if is_managed { &["stop"] } else { &["disable", "--now"] };
+        let verb: &[&str] =
+            if is_managed { &["stop"] } else { &["disable", "--now", "--no-reload"] };
         installer.systemctl(&[verb, &[SERVICE]].concat())?;
     }
     if !crate::enforcer::site::retire(&Paths::system()).await? {
