@@ -14,6 +14,7 @@ mod manual;
 mod metrics;
 mod reload;
 mod run;
+mod scheme;
 
 use std::process::{Command, Stdio};
 

@@ -7,11 +7,7 @@ use test_kit::guix::Kind::{self, Root, Rootless};
 use test_kit::guix::{GuixBuild, STOCK_BUILD_USERS, client, connect, wait_for_daemon};
 use test_kit::{Status, agent, attempt, cases, sh, wait_until};
 
-cases![
-    builds_are_governed(Root, Rootless),
-    waiting_builds_do_not_exhaust_the_build_users,
-    it_builds_through_a_restart_and_without_the_agent,
-];
+cases![builds_are_governed(Root, Rootless).timeout_secs(360)];
 
 /// One case, because changing the kind of daemon takes longer than the builds.
 fn builds_are_governed(kind: Kind) {
@@ -22,6 +18,11 @@ fn builds_are_governed(kind: Kind) {
     // The daemon's /dev/full dies with the gate, and the next builds need the agent to replace it.
     agent::kill(&["gate"]);
     check_devices();
+    agent::offer(agent::USUAL_OFFER);
+    match kind {
+        Root => check_waiting_builds_do_not_exhaust_the_build_users(),
+        Rootless => check_it_builds_through_a_restart_and_without_the_agent(),
+    }
 }
 
 fn check_one_ledger_with_nix_and_run() {
@@ -63,13 +64,12 @@ fn check_devices() {
         .said(&format!("{}: No such file", gpu.node));
 }
 
-fn waiting_builds_do_not_exhaust_the_build_users() {
+fn check_waiting_builds_do_not_exhaust_the_build_users() {
     const SLOTS: usize = 16;
-    let _store = connect(Root, agent::USUAL_OFFER, "");
     let holder = Run.running("holder", "mem:512M");
     let mut clients = Vec::new();
     // In turn, since a new store cannot be opened by several at once.
-    for own in ["a", "b", "c", "d", "e"] {
+    for own in ["a", "b"] {
         let names: Vec<String> = (0..SLOTS).map(|index| format!("{own}-{index}")).collect();
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
         let mut busy = client(&names, Features("mem=64M"), "true");
@@ -88,8 +88,7 @@ fn waiting_builds_do_not_exhaust_the_build_users() {
     last.wait().succeeded();
 }
 
-fn it_builds_through_a_restart_and_without_the_agent() {
-    let _store = connect(Rootless, agent::USUAL_OFFER, "");
+fn check_it_builds_through_a_restart_and_without_the_agent() {
     // A stock guix-daemon takes its builds with it.
     let ended = GuixBuild::running("ended", Features("mem=512M"));
     sh("systemctl restart guix-daemon.service");

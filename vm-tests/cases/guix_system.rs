@@ -9,7 +9,6 @@ use test_kit::guix::{GuixBuild, Store, client, guile};
 use test_kit::{MIB, Process, agent, assert_contains, attempt, cases, sh, wait_until};
 
 cases![
-    the_service_folds_and_refuses_bad_values,
     shepherd_governs_a_rootless_daemon.timeout_secs(300),
     shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it.timeout_secs(300),
 ];
@@ -70,10 +69,6 @@ impl Drop for Shepherd {
             mv /usr/lib/distcc.away /usr/lib/distcc"
         ));
     }
-}
-
-fn the_service_folds_and_refuses_bad_values() {
-    sh(&format!("cd /tmp; {}", guile("service-test.scm")));
 }
 
 fn shepherd_governs_a_rootless_daemon() {

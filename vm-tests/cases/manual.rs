@@ -3,10 +3,9 @@
 use std::fs;
 
 use super::nixos::build_system;
-use test_kit::guix::guile;
 use test_kit::{agent, assert_contains, cases, sh};
 
-cases![readme_as_a_new_user, dbus_examples, nix_examples, scheme_examples];
+cases![readme_as_a_new_user, dbus_examples, nix_examples];
 
 fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
     let after_fences = Vec::from_iter(page.split(&format!("```{language}\n")).skip(1));
@@ -45,13 +44,4 @@ fn nix_examples() {
             build_system(block);
         }
     }
-}
-
-fn scheme_examples() {
-    let examples = blocks(include_str!("../../docs/guix.md"), "scheme");
-    fs::write("/tmp/examples.scm", examples.concat()).unwrap();
-    assert_eq!(
-        sh(&format!("{} /tmp/examples.scm", guile("manual.scm"))),
-        examples.len().to_string()
-    );
 }

@@ -111,6 +111,7 @@ fn kernel_command_line(guest: Guest) -> String {
     format!(
         "root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check norandmaps mitigations=off \
          init_on_alloc=0 lsm=yama audit=0 randomize_kstack_offset=0 hardened_usercopy=off \
+         transparent_hugepage=never cryptomgr.notests kfence.sample_interval=0 8250.nr_uarts=1 \
          modprobe.blacklist=virtio_gpu drm_kms_helper.fbdev_emulation=0 {cgroups}"
     )
 }
