@@ -60,8 +60,11 @@ fn memory_and_cores() {
 
     // The two would pass the limit only together.
     declared.sh("probe hold 100");
+    // Otherwise the agent would give it 20 s to end and return its memory.
+    sh("buildgovernor pause declared");
     hog.begin("probe allocate 120");
     hog.outcome().failed().said("at the limit of mem:200M on system.slice/nix-daemon.service");
+    sh("buildgovernor resume declared");
     declared.finish();
 
     let pid = next.pid();

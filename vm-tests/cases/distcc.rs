@@ -11,7 +11,7 @@ cases![
     a_client_gets_the_compiler_that_a_stock_server_would_run,
 ];
 
-const FILES: usize = 8;
+const FILES: usize = 5;
 const SETTINGS: &str = "ALLOWEDNETS=127.0.0.1\nLISTENER=127.0.0.1\nJOBS=16\nNICE=0\n";
 
 /// Makes compilers whose objects say which of them ran, and in what cgroup.

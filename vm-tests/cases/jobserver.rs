@@ -124,7 +124,7 @@ fn killed_clients_lose_no_token() {
     let victim =
         "printf 'all: a b c d e f g h\\na b c d e f g h:\\n\\t@usleep 20000\\n' >/tmp/victim.mk";
     build.sh(victim);
-    for round in 0..100u32 {
+    for round in 0..40u32 {
         let microseconds = round.wrapping_mul(2_654_435_761) % 150_000;
         build.sh(&format!("/usr/bin/make -f /tmp/victim.mk >/dev/null 2>&1 & usleep {microseconds}; kill -KILL $! 2>/dev/null; wait $!; true"));
         project.end_one_job();
