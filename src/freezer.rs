@@ -3,11 +3,10 @@
 //! A running build is frozen when its target says so. A sandbox is frozen from its `exec` until it
 //! is admitted, and thaws by leaving the lobby.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
-use governor::{Confinement, Location, Record};
+use governor::{Location, Record};
 
 use crate::cgroup::{Cgroup, Tree, builds_in};
 use crate::host::Process;
@@ -16,25 +15,13 @@ use crate::sandbox::{Moment, trace_to_exec};
 /// The part of a `uid-range` build's cgroup that is its own. The limits are on the level above.
 const DELEGATED: &str = "delegated";
 
-/// What has been frozen of one running build.
-#[derive(Default)]
-pub struct Frozen {
-    whole: Option<bool>,
-    processes: BTreeSet<u32>,
-}
-
-impl Frozen {
-    pub fn follow(&mut self, cgroup: &Cgroup, wanted: &Confinement) -> io::Result<()> {
-        if self.whole != Some(wanted.is_frozen) {
-            cgroup.set_frozen(wanted.is_frozen)?;
-            self.whole = Some(wanted.is_frozen);
-        }
-        if self.processes != wanted.frozen_processes {
-            cgroup.freeze_only(&wanted.frozen_processes);
-            self.processes.clone_from(&wanted.frozen_processes);
-        }
-        Ok(())
+/// `done` is what it was last told.
+pub fn follow(cgroup: &Cgroup, done: &mut Option<bool>, is_frozen: bool) -> io::Result<()> {
+    if *done != Some(is_frozen) {
+        cgroup.set_frozen(is_frozen)?;
+        *done = Some(is_frozen);
     }
+    Ok(())
 }
 
 /// Returns once the `exec` can no longer be missed. The sandbox is frozen when `done` is called.
@@ -101,11 +88,12 @@ pub fn start(record: &Record, sandbox: Option<&Process>, tree: &Tree) -> io::Res
     lobby.remove().or(Ok(()))
 }
 
-/// Lifts every kill limit, and thaws every process that waits for its turn.
+/// Lifts every kill limit.
 pub fn lift_relief(tree: &Tree) {
     for (_, build) in builds_in(tree.pool()) {
         let _ = build.limit_memory(None);
-        build.freeze_only(&BTreeSet::new());
+        // Where an agent that wrote state of format 1 froze single processes.
+        let _ = build.child("benched").set_frozen(false);
     }
 }
 

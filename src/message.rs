@@ -1,4 +1,4 @@
-//! The agent's three threads, and how they reach each other.
+//! The agent's threads, and how they reach each other.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,6 +10,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
 
 use crate::enforcer::Order;
+use crate::holder::Goals;
 use crate::host::{self, AlarmClock};
 use crate::sampler::Task;
 
@@ -30,9 +31,10 @@ pub struct Threads {
     pub agent: UnboundedSender<Message>,
     pub sampler: UnboundedSender<Task>,
     pub enforcer: UnboundedSender<Order>,
+    pub holder: UnboundedSender<Goals>,
 }
 
-/// The sampler's thread or the enforcer's, as the loop sees it.
+/// One of the other threads, as the loop sees it.
 pub struct Worker {
     /// In milliseconds, and 0 while it waits. So the loop can tell that it is stuck, and not wake it.
     busy_since: Arc<AtomicU64>,
@@ -56,6 +58,10 @@ impl Threads {
 
     pub fn to_enforcer(&self, order: Order) {
         let _ = self.enforcer.send(order);
+    }
+
+    pub fn to_holder(&self, goals: Goals) {
+        let _ = self.holder.send(goals);
     }
 
     pub fn tell(&self, input: Input) {

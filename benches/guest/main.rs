@@ -3,13 +3,11 @@
 mod cost;
 mod devices;
 mod fleet;
-mod sizing;
 mod soak;
 
 fn main() -> std::process::ExitCode {
     let mut cases = cost::cases();
     cases.extend(devices::cases());
-    cases.extend(sizing::cases());
     cases.extend(fleet::cases());
     cases.extend(soak::cases());
     test_kit::harness::main(env!("CARGO_BIN_EXE_buildgovernor"), cases)

@@ -1,4 +1,5 @@
-//! The real governor, driven through the same entry as the agent's loop drives it.
+//! The real governor, driven through the same entry as the agent's loop drives it. This stands in
+//! for the sampler, the enforcer, the holder and the store of history.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,111 +7,198 @@ use std::time::Duration;
 
 use governor::config::Config;
 use governor::feature::MEM;
-use governor::history::{Entry, Recent, Sample};
+use governor::history::{JobSample, Key, Outcome, Recent, Sample};
+use governor::scheduler::{Birth, JobGoal, JobReading};
 use governor::{
-    Declaration, Goal, Governor, Id, Input, MemoryKill, News, Now, Origin, ProcessIdentity,
-    Reading, Readings, Resources, Source, Steering,
+    Declaration, Effects, Goal, Governor, Id, Input, JobNews, MemoryKill, News, Now, Origin,
+    ProcessIdentity, Reading, Readings, Resources, Source, Steering,
 };
 
-use crate::host::{CORES, Host, MEMORY};
-use crate::policies::{Policy, STEP_SECONDS};
-use crate::workload::Build;
+use crate::host::Host;
+use crate::run::{Event, Run};
+use crate::workload::Machine;
 
+/// As the sampler's.
+const CPU_INTERVAL: f64 = 0.48;
+
+#[derive(Clone, Default)]
+pub struct History {
+    pub recent: Recent,
+    jobs: BTreeMap<Key, Vec<JobSample>>,
+}
+
+/// A build's id is its index.
 pub struct Governed {
     governor: Governor,
-    /// The index of each build that has been submitted, by its id.
-    indices: Vec<usize>,
-    running: BTreeMap<usize, Id>,
-    pause: Duration,
+    pub history: History,
+    /// The CPU time that rewinds have thrown away.
+    pub rewound_seconds: f64,
+    inputs: Vec<Input>,
+    meters: BTreeMap<usize, Meter>,
+    /// The build of each job.
+    owners: BTreeMap<u32, usize>,
+    pause: f64,
+    last_sample: f64,
+}
+
+#[derive(Default)]
+struct Meter {
+    started: f64,
+    sample: Sample,
+    reading: Reading,
+    /// When its CPU time was last read, and what that was in all and outside its jobs.
+    last_cpu: (f64, f64, f64),
 }
 
 impl Governed {
-    pub fn new() -> Self {
+    pub fn new(machine: Machine, history: History) -> Self {
         let mut config = Config::default();
-        config.features.set(MEM, Some(MEMORY));
-        let (cores, cpu) = ((0..CORES as u32).collect(), CORES as u64);
-        let resources = Resources { cores, cpu, memory_bytes: MEMORY, tasks: 1 << 22 };
+        config.features.set(MEM, Some(machine.bytes));
+        let (cores, cpu) = ((0..machine.cores as u32).collect(), machine.cores as u64);
+        let resources = Resources { cores, cpu, memory_bytes: machine.bytes, tasks: 1 << 22 };
         let host = Arc::new(governor::Host { config, resources, ..Default::default() });
         let governor = Governor::new(host, Steering::default(), Vec::new(), Now::default());
-        Self { governor, indices: Vec::new(), running: BTreeMap::new(), pause: Duration::ZERO }
+        let inputs = vec![Input::HistoryLoaded(history.recent.clone())];
+        let (rewound_seconds, meters, owners, pause, last_sample) = Default::default();
+        Self { governor, history, rewound_seconds, inputs, meters, owners, pause, last_sample }
     }
 
-    /// Does as the enforcer would, until there is no more to report.
-    fn step(&mut self, mut inputs: Vec<Input>, host: &mut Host<'_>) {
+    pub fn submit(&mut self, index: usize, host: &Host<'_>) {
+        let (id, source, name) = (index as Id, Source::Nix, host.builds[index].name.clone());
+        let (process, arrived) = (Some(identity(id as u32)), Duration::from_secs_f64(host.now));
+        let origin = Origin { id, name, source, arrived, process, ..Origin::default() };
+        let declared = News::Declared(Declaration { source, ..Declaration::default() });
+        self.inputs.extend([Input::Arrived(Box::new(origin)), Input::Build(id, declared)]);
+    }
+
+    pub fn hear(&mut self, events: &[(usize, Event)], host: &Host<'_>) {
+        for (index, event) in events {
+            let (pid, news) = match *event {
+                Event::Born(pid) => {
+                    let process = &host.running[index].processes[&pid];
+                    let (call, can_repeat, parent) =
+                        (process.job.call.clone(), process.job.can_repeat, process.parent);
+                    let birth = Birth {
+                        process: identity(pid),
+                        call,
+                        parent,
+                        has_deadline: false,
+                        can_repeat,
+                    };
+                    self.owners.insert(pid, *index);
+                    (pid, JobNews::Born(*index as Id, Box::new(birth)))
+                }
+                Event::Ended(pid) => {
+                    self.owners.remove(&pid);
+                    (pid, JobNews::Ended)
+                }
+            };
+            self.inputs.push(Input::Job(pid, news));
+        }
+    }
+
+    pub fn end(&mut self, index: usize, is_killed: bool, host: &Host<'_>) {
+        let Meter { started, mut sample, .. } = self.meters.remove(&index).unwrap_or_default();
+        (sample.duration_ms, sample.outcome) =
+            (((host.now - started) * 1000.0) as u64, Outcome::Succeeded);
+        sample.cpu_ms = (host.running[&index].cpu * 1000.0) as u64;
+        let kill = is_killed
+            .then(|| MemoryKill { peak_bytes: sample.peak_bytes, ..MemoryKill::default() });
+        let ended = News::Ended(Some(Box::new((sample, Vec::new()))));
+        let news = kill.map(News::OutOfMemory).into_iter().chain([ended]);
+        self.inputs.extend(news.map(|news| Input::Build(index as Id, news)));
+    }
+
+    /// Goes on until there is no more to report.
+    pub fn step(&mut self, host: &mut Host<'_>) {
+        if host.now >= self.last_sample + self.pause - 1e-6 {
+            self.sample(host);
+        }
         let awake = Duration::from_secs_f64(host.now);
         let now = Now { awake, uptime: awake, unix_ms: awake.as_millis() as u64 };
-        while !inputs.is_empty() {
-            let effects = self.governor.step(std::mem::take(&mut inputs), now);
-            self.pause = effects.sampling.map_or(self.pause, |it| it.pause.unwrap_or_default());
-            for target in effects.orders.targets {
-                let id = target.record.origin.id;
-                let index = self.indices[id as usize];
-                match target.goal {
-                    Goal::Catch | Goal::Wait => {}
-                    Goal::Run(wanted) => {
-                        if self.running.insert(index, id).is_none() {
-                            host.start(index);
-                            inputs.push(Input::Build(id, News::Started));
-                        }
-                        host.running.entry(index).and_modify(|run| {
-                            run.is_frozen = wanted.is_frozen;
-                            run.kill_limit = wanted.kill_limit.map(|bytes| bytes as f64);
-                        });
-                    }
-                    other => panic!("unexpected {other:?}"),
-                }
+        while !self.inputs.is_empty() {
+            let effects = self.governor.step(std::mem::take(&mut self.inputs), now);
+            self.carry_out(effects, host);
+        }
+    }
+
+    fn carry_out(&mut self, effects: Effects, host: &mut Host<'_>) {
+        if let Some(sampling) = effects.sampling {
+            let pauses = sampling.pause.into_iter().chain(sampling.job_pause);
+            self.pause = pauses.min().map_or(1.0, |pause| pause.as_secs_f64());
+        }
+        for entry in effects.finished {
+            self.history.recent.add(&entry);
+            self.history.jobs.extend(entry.key().map(|key| (key, entry.jobs)));
+        }
+        for (id, key) in effects.wanted_jobs {
+            self.inputs.push(Input::Build(id, News::JobsRecalled(self.history.jobs[&key].clone())));
+        }
+        for target in effects.orders.targets {
+            let (id, Goal::Run(wanted)) = (target.record.origin.id, target.goal) else { continue };
+            if !host.running.contains_key(&(id as usize)) {
+                host.start(id as usize);
+                self.meters.insert(
+                    id as usize,
+                    Meter { started: host.now, last_cpu: (host.now, 0.0, 0.0), ..Meter::default() },
+                );
+                self.inputs.push(Input::Build(id, News::Started));
+            }
+            let run = host.running.get_mut(&(id as usize)).unwrap();
+            (run.is_frozen, run.kill_limit) =
+                (wanted.is_frozen, wanted.kill_limit.map(|it| it as f64));
+        }
+        for (ProcessIdentity { pid, .. }, goal) in effects.job_goals {
+            let run = self.owners.get(&pid).and_then(|index| host.running.get_mut(index));
+            let Some(process) = run.and_then(|run| run.processes.get_mut(&pid)) else { continue };
+            process.is_held = goal != JobGoal::Run;
+            if goal == JobGoal::Rewind {
+                let can =
+                    process.job.children.first().is_none_or(|(start, _)| process.progress < *start);
+                self.rewound_seconds +=
+                    if can { std::mem::take(&mut process.progress) } else { 0.0 };
+                let cpu_time = can.then(|| Duration::from_secs_f64(process.cpu));
+                self.inputs.push(Input::Job(pid, JobNews::Rewound(cpu_time)));
             }
         }
     }
+
+    fn sample(&mut self, host: &Host<'_>) {
+        let mut readings = Readings::default();
+        for (index, run) in &host.running {
+            readings
+                .builds
+                .insert(*index as Id, self.meters.entry(*index).or_default().read(run, host.now));
+            readings.jobs.extend(run.processes.iter().map(|(pid, process)| {
+                let (bytes, cpu_time) =
+                    (process.bytes() as u64, Duration::from_secs_f64(process.cpu));
+                (*pid, JobReading { bytes, cpu_time, is_asleep: process.has_child })
+            }));
+        }
+        self.inputs.push(Input::Sampled(readings));
+        self.last_sample = host.now;
+    }
 }
 
-impl Policy for Governed {
-    const TRIES_AGAIN: bool = true;
-
-    fn learn(&mut self, builds: &[Build]) {
-        let mut history = Recent::default();
-        for (index, build) in builds.iter().enumerate() {
-            let Some(sample) = build.history else { continue };
-            let (package, source) = (format!("p{index}"), Source::Nix.name().to_owned());
-            history.add(&Entry {
-                package,
-                source,
-                sample,
-                ended_ms: index as u64,
-                ..Entry::default()
-            });
+impl Meter {
+    fn read(&mut self, run: &Run<'_>, now: f64) -> Reading {
+        let (resident, floor, (then, cpu, floor_cpu)) =
+            (run.bytes() as u64, run.floor() as u64, self.last_cpu);
+        self.sample.peak_bytes = self.sample.peak_bytes.max(resident);
+        self.sample.floor_bytes = self.sample.floor_bytes.max(floor);
+        let (in_jobs, peak_bytes) = (resident - floor, self.sample.peak_bytes);
+        self.reading = Reading { resident, in_jobs, peak_bytes, cpu_demand: None, ..self.reading };
+        if now >= then + CPU_INTERVAL {
+            self.reading.cores = (run.cpu - cpu) / (now - then);
+            self.reading.floor_cores = (run.floor_cpu - floor_cpu) / (now - then);
+            self.reading.cpu_time = Duration::from_secs_f64(run.cpu);
+            self.reading.cpu_demand = Some(Duration::from_secs_f64(run.demand));
+            self.last_cpu = (now, run.cpu, run.floor_cpu);
         }
-        self.governor.step([Input::HistoryLoaded(history)], Now::default());
+        self.reading
     }
+}
 
-    fn submit(&mut self, index: usize, host: &mut Host<'_>) {
-        let (id, source) = (self.indices.len() as Id, Source::Nix);
-        self.indices.push(index);
-        let process = Some(ProcessIdentity { pid: id as u32, start_ticks: 0 });
-        let (name, arrived) = (format!("p{index}"), Duration::from_secs_f64(host.now));
-        let origin = Origin { id, name, source, arrived, process, ..Origin::default() };
-        let declared = News::Declared(Declaration { source, ..Declaration::default() });
-        self.step(vec![Input::Arrived(Box::new(origin)), Input::Build(id, declared)], host);
-    }
-
-    fn ended(&mut self, index: usize, killed_at: Option<f64>, host: &mut Host<'_>) {
-        let Some(id) = self.running.remove(&index) else { return };
-        let peak_bytes = killed_at.map(|bytes| bytes as u64);
-        let kill = peak_bytes.map(|peak_bytes| MemoryKill { peak_bytes, ..MemoryKill::default() });
-        let used =
-            peak_bytes.map(|peak_bytes| (Sample { peak_bytes, ..Sample::default() }, Vec::new()));
-        let news = kill.map(News::OutOfMemory).into_iter().chain([News::Ended(used.map(Box::new))]);
-        self.step(news.map(|news| Input::Build(id, news)).collect(), host);
-    }
-
-    fn look(&mut self, host: &mut Host<'_>) -> f64 {
-        let builds = host.running.iter().map(|(index, run)| {
-            let resident = host.memory_of(*index) as u64;
-            let cpu_demand = Some(Duration::from_secs_f64(run.demand));
-            (self.running[index], Reading { resident, cpu_demand, ..Reading::default() })
-        });
-        let readings = Readings { builds: builds.collect(), ..Readings::default() };
-        self.step(vec![Input::Sampled(readings)], host);
-        self.pause.as_secs_f64().max(STEP_SECONDS)
-    }
+fn identity(pid: u32) -> ProcessIdentity {
+    ProcessIdentity { pid, start_ticks: 0 }
 }

@@ -1,117 +1,106 @@
-//! The simulated kernel: it shares cores equally among builds, and kills when memory runs out.
+//! The simulated daemon and kernel. One starts builds as their inputs are ready, and the other
+//! shares the cores, and kills the largest process when memory runs out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use governor::feature::GIB;
+use crate::governed::Governed;
+use crate::run::{Event, Run};
+use crate::workload::{Build, Machine};
 
-use crate::policies::Policy;
-use crate::workload::Build;
-
-pub const CORES: usize = 64;
-pub const MEMORY: u64 = 128 * GIB;
-
-#[derive(Default)]
-pub struct Running {
-    pub cpu_done: f64,
-    pub is_frozen: bool,
-    pub kill_limit: Option<f64>,
-    /// The CPU time that it had, or waited for.
-    pub demand: f64,
-    cores: f64,
+/// Nix's `max-jobs` and `cores`.
+#[derive(Clone, Copy, Debug)]
+pub struct Setting {
+    pub builds: usize,
+    pub jobs: usize,
 }
 
 pub struct Host<'a> {
+    pub machine: Machine,
     pub builds: &'a [Build],
-    pub running: BTreeMap<usize, Running>,
+    pub running: BTreeMap<usize, Run<'a>>,
     pub now: f64,
+    setting: Setting,
+    last_pid: u32,
 }
 
+#[derive(Debug, Default)]
 pub struct Totals {
     pub seconds: f64,
-    pub killed: usize,
-}
-
-/// The largest of CPU work over cores, memory-time over memory, and the longest build.
-pub fn lower_bound(builds: &[Build]) -> f64 {
-    let cpu: f64 = builds.iter().map(|build| build.cpu_seconds).sum();
-    let memory: f64 = builds.iter().map(|build| build.peak_bytes * build.seconds_alone()).sum();
-    builds
-        .iter()
-        .map(Build::seconds_alone)
-        .fold((cpu / CORES as f64).max(memory / MEMORY as f64), f64::max)
+    pub lost: usize,
 }
 
 impl<'a> Host<'a> {
-    pub fn new(builds: &'a [Build]) -> Self {
-        Self { builds, running: BTreeMap::new(), now: 0.0 }
+    pub fn new(builds: &'a [Build], machine: Machine, setting: Setting) -> Self {
+        Self { machine, builds, running: BTreeMap::new(), now: 0.0, setting, last_pid: 1 << 20 }
     }
 
     pub fn start(&mut self, index: usize) {
-        self.running.insert(index, Running::default());
+        self.running.insert(index, Run::new(&self.builds[index], self.setting.jobs));
     }
 
-    pub fn memory_of(&self, index: usize) -> f64 {
-        let build = &self.builds[index];
-        build.peak_bytes
-            * (self.running[&index].cpu_done / (build.ramp * build.cpu_seconds)).min(1.0)
-    }
-
-    pub fn run<P: Policy>(mut self, policy: &mut P) -> Totals {
-        policy.learn(self.builds);
-        (0..self.builds.len()).for_each(|index| policy.submit(index, &mut self));
-        let (mut left, mut killed) = (self.builds.len(), 0);
-        while left > 0 {
-            let patience = policy.look(&mut self);
-            self.advance(patience);
-            while let Some(victim) = self.victim() {
-                let peak = self.memory_of(victim);
-                self.running.remove(&victim);
-                killed += 1;
-                policy.ended(victim, Some(peak), &mut self);
-                if P::TRIES_AGAIN { policy.submit(victim, &mut self) } else { left -= 1 }
+    /// With no governor, it gives up at the first loss.
+    pub fn run(mut self, mut governor: Option<&mut Governed>) -> Totals {
+        let mut unsubmitted: Vec<usize> = (0..self.builds.len()).collect();
+        let (mut ended, mut lost) = (BTreeSet::<usize>::new(), 0);
+        while ended.len() < self.builds.len() && (lost == 0 || governor.is_some()) {
+            assert!(self.now < 1e5, "the builds have stopped ending");
+            while self.builds.len() - unsubmitted.len() - ended.len() < self.setting.builds {
+                let is_ready = |it: &Build| {
+                    it.arrives <= self.now && it.inputs.iter().all(|it| ended.contains(it))
+                };
+                let Some(at) = unsubmitted.iter().position(|it| is_ready(&self.builds[*it])) else {
+                    break;
+                };
+                match (unsubmitted.remove(at), &mut governor) {
+                    (index, Some(governor)) => governor.submit(index, &self),
+                    (index, None) => self.start(index),
+                }
             }
-            let is_done = |(index, run): (&usize, &Running)| {
-                (run.cpu_done >= self.builds[*index].cpu_seconds - 1e-6).then_some(*index)
-            };
-            for index in self.running.iter().filter_map(is_done).collect::<Vec<usize>>() {
+            governor.iter_mut().for_each(|governor| governor.step(&mut self));
+            let events = self.advance(governor.is_some());
+            governor.iter_mut().for_each(|governor| governor.hear(events.as_slice(), &self));
+            let victim = self.victim();
+            lost += usize::from(victim.is_some());
+            let done =
+                self.running.iter().filter(|(_, run)| run.is_done()).map(|(index, _)| *index);
+            for index in BTreeSet::from_iter(done.chain(victim)) {
+                governor.iter_mut().for_each(|it| it.end(index, victim == Some(index), &self));
                 self.running.remove(&index);
-                left -= 1;
-                policy.ended(index, None, &mut self);
+                ended.insert(index);
             }
         }
-        Totals { seconds: self.now, killed }
+        governor.iter_mut().for_each(|governor| governor.step(&mut self));
+        Totals { seconds: self.now, lost }
     }
 
-    /// By `seconds`, or to the next end of a build.
-    fn advance(&mut self, mut seconds: f64) {
-        let mut runnable: Vec<(&Build, &mut Running)> = self
-            .running
-            .iter_mut()
-            .filter(|(_, run)| !run.is_frozen)
-            .map(|(index, run)| (&self.builds[*index], run))
-            .collect();
-        runnable.sort_by(|left, right| left.0.cores.total_cmp(&right.0.cores));
-        let (mut cores, mut sharers) = (CORES as f64, runnable.len() as f64);
-        for (build, run) in &mut runnable {
-            run.cores = build.cores.min(cores / sharers);
-            (cores, sharers) = (cores - run.cores, sharers - 1.0);
-            seconds = seconds.min((build.cpu_seconds - run.cpu_done) / run.cores);
+    /// In cgroups each build has an equal share, and otherwise each process has.
+    fn advance(&mut self, has_cgroups: bool) -> Vec<(usize, Event)> {
+        let runs = self.running.iter_mut().map(|(index, run)| (run.runnable() as f64, *index, run));
+        let mut runs: Vec<(f64, usize, &mut Run<'a>)> = runs.filter(|run| run.0 > 0.0).collect();
+        runs.sort_by(|left, right| left.0.total_cmp(&right.0));
+        let weight = |processes: f64| if has_cgroups { 1.0 } else { processes };
+        let (mut cores, tick) = (self.machine.cores as f64, self.machine.tick);
+        let mut weights: f64 = runs.iter().map(|run| weight(run.0)).sum();
+        let mut all: Vec<(usize, Event)> = Vec::new();
+        for (processes, index, run) in runs {
+            let (share, mut events) =
+                (processes.min(cores * weight(processes) / weights), Vec::new());
+            (cores, weights) = (cores - share, weights - weight(processes));
+            run.advance(tick * share / processes, tick, &mut self.last_pid, &mut events);
+            all.extend(events.into_iter().map(|event| (index, event)));
         }
-        for (_, run) in runnable {
-            run.cpu_done += seconds * run.cores;
-            run.demand += seconds * run.cores.max(1.0);
-        }
-        self.now += seconds;
+        self.now += tick;
+        all
     }
 
     fn victim(&self) -> Option<usize> {
-        let sizes = || self.running.keys().map(|index| (*index, self.memory_of(*index)));
-        let at_its_limit = sizes().find(|(index, size)| {
-            self.running[index].kill_limit.is_some_and(|kill_limit| *size > kill_limit)
-        });
-        let is_full = sizes().map(|(_, size)| size).sum::<f64>() > MEMORY as f64;
-        let largest =
-            || sizes().max_by(|left, right| left.1.total_cmp(&right.1)).filter(|_| is_full);
-        at_its_limit.or_else(largest).map(|(index, _)| index)
+        let sizes =
+            Vec::from_iter(self.running.iter().map(|(index, run)| (*index, run, run.bytes())));
+        let at_its_limit =
+            sizes.iter().find(|(_, run, bytes)| run.kill_limit.is_some_and(|most| *bytes > most));
+        let is_full = sizes.iter().map(|size| size.2).sum::<f64>() > self.machine.bytes as f64;
+        let largest = |run: &Run<'_>| run.processes.values().map(|it| it.bytes() as u64).max();
+        let by_kernel = || sizes.iter().filter(|_| is_full).max_by_key(|size| largest(size.1));
+        at_its_limit.or_else(by_kernel).map(|size| size.0)
     }
 }

@@ -1,58 +1,94 @@
-//! Seeded workloads on a simulated host, under the real governor. See docs/performance.md.
+//! Recorded packages on simulated hosts, under the real governor. See docs/performance.md.
+//!
+//! Arguments choose among `batches`, `laptop`, `farm` and `decisions`. With `tuning`, the hosts get
+//! the seeds that the policy may be tuned on.
 
+mod bound;
 mod decisions;
 mod governed;
 mod host;
-mod policies;
+mod run;
 mod workload;
 
-use governor::text;
+use std::ops::RangeInclusive;
 
-use governed::Governed;
-use host::{CORES, Host, Totals};
-use policies::{FixedSlots, LoadThreshold, Policy};
-use workload::Build;
+use governor::feature::{GIB, MIB};
+use test_kit::recording::{BATCHES, SIZES};
 
-const BUILDS: usize = 10_000;
-/// The policy's constants were chosen on other seeds.
-const SEEDS: std::ops::RangeInclusive<u64> = 11..=20;
+use governed::{Governed, History};
+use host::{Host, Setting};
+use workload::{Build, Machine};
+
+const LAPTOP: Machine = Machine { cores: 8, bytes: 16 * GIB, tick: 0.01 };
+const FARM: Machine = Machine { cores: 64, bytes: 128 * GIB, tick: 0.04 };
+const TUNING_SEEDS: RangeInclusive<u64> = 1..=3;
+const SEEDS: RangeInclusive<u64> = 11..=15;
 
 fn main() {
-    let wanted = |part: &str| {
-        let mut filters = std::env::args().skip(1).filter(|word| !word.starts_with('-')).peekable();
-        filters.peek().is_none() || filters.any(|filter| filter == part)
-    };
-    let workloads: Vec<Vec<Build>> = SEEDS.map(|seed| workload::generate(seed, BUILDS)).collect();
-    if wanted("governed") {
-        report("governed", &workloads, Governed::new);
+    let words: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
+    let has = |word: &str| words.iter().any(|given| given == word);
+    let is_chosen = |part: &str| has(part) || words.iter().all(|given| given == "tuning");
+    let batches =
+        BATCHES.iter().filter(|it| is_chosen("batches") && !(has("tuning") && it.name == "unseen"));
+    for (batch, (size, tenths)) in batches.flat_map(|batch| SIZES.map(|size| (batch, size))) {
+        let builds: Vec<Build> =
+            batch.packages.iter().map(|name| workload::recorded(name)).collect();
+        let machine = Machine { cores: 2, bytes: batch.mebibytes(tenths) * MIB, tick: 0.002 };
+        compare(&format!("{}, {size}", batch.name), &builds, &builds, machine);
     }
-    if wanted("unknown") {
-        let forget = |build: &Build| Build { history: None, ..*build };
-        let unknown: Vec<Vec<Build>> =
-            workloads.iter().map(|builds| builds.iter().map(forget).collect()).collect();
-        report("governed, with no history at all", &unknown, Governed::new);
-    }
-    if wanted("peers") {
-        for slots in [16, 24, 32, CORES] {
-            report(&format!("{slots} fixed slots"), &workloads, || FixedSlots::new(slots));
+    for (name, machine) in
+        [("laptop", LAPTOP), ("farm", FARM)].into_iter().filter(|it| is_chosen(it.0))
+    {
+        for seed in if has("tuning") { TUNING_SEEDS } else { SEEDS } {
+            let builds = workload::generate(seed, machine);
+            compare(
+                &format!("{name} {seed}"),
+                &workload::next_versions(&builds, seed),
+                &builds,
+                machine,
+            );
         }
-        report("Guix's load threshold of 0.8, with 64 slots", &workloads, LoadThreshold::new);
     }
-    if wanted("decisions") {
+    if is_chosen("decisions") {
         decisions::compare();
     }
 }
 
-fn report<P: Policy>(title: &str, workloads: &[Vec<Build>], policy: impl Fn() -> P) {
-    let runs: Vec<(f64, Totals)> = workloads
-        .iter()
-        .map(|builds| (host::lower_bound(builds), Host::new(builds).run(&mut policy())))
-        .collect();
-    let ratios = runs.iter().map(|(bound, totals)| format!("{:.3}", totals.seconds / bound));
-    let killed = runs.iter().map(|(_, totals)| totals.killed);
+/// History comes from building the `earlier` versions.
+fn compare(title: &str, earlier: &[Build], builds: &[Build], machine: Machine) {
+    let all =
+        Setting { builds: governor::job_slots(machine.cores as u64) as usize, jobs: machine.cores };
+    let govern = |builds: &[Build], history: History| {
+        let mut governed = Governed::new(machine, history);
+        let totals = Host::new(builds, machine, all).run(Some(&mut governed));
+        let ratio = totals.seconds / bound::lower_bound(builds, machine);
+        (
+            format!("{ratio:.3} (lost {}, rewound {:.0} s)", totals.lost, governed.rewound_seconds),
+            governed.history,
+        )
+    };
+    let (first_sight, history) = govern(earlier, History::default());
+    let (with_history, bound) = (govern(builds, history).0, bound::lower_bound(builds, machine));
+    let best = best_fixed(builds, machine).map(|(Setting { builds, jobs }, seconds)| {
+        format!("{:.3} ({builds} of -j{jobs})", seconds / bound)
+    });
     println!(
-        "=> {title}: {} times the lower bound; {} of {BUILDS} killed",
-        text::join(ratios, ", "),
-        text::join(killed, ", ")
+        "=> {title}, over a bound of {bound:.0} s: first sight {first_sight}; with history {with_history}; best fixed {}",
+        best.unwrap_or("none".to_owned())
     );
+}
+
+/// Of those that lose no build, chosen in hindsight.
+fn best_fixed(builds: &[Build], machine: Machine) -> Option<(Setting, f64)> {
+    let counts =
+        || (0..).map(|power| 1usize << power).take_while(|count| *count <= 2 * machine.cores);
+    let settings = counts().flat_map(|builds| counts().map(move |jobs| Setting { builds, jobs }));
+    // The others could not fill half of the cores.
+    let settings =
+        settings.filter(|it| it.jobs <= machine.cores && 2 * it.builds * it.jobs >= machine.cores);
+    let runs = settings.map(|setting| (setting, Host::new(builds, machine, setting).run(None)));
+    let safe = runs
+        .filter(|(_, totals)| totals.lost == 0)
+        .map(|(setting, totals)| (setting, totals.seconds));
+    safe.min_by(|left, right| left.1.total_cmp(&right.1))
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use crate::history::JobHistory;
 use crate::scheduler::{Appetite, FreezeCause, Ticket};
 use crate::{Entrance, GrantView, Id, Location, Origin, Reading, Sharer, Terms};
 
@@ -47,6 +48,12 @@ pub(crate) struct Run {
     pub job_slots: u64,
     pub appetite: Appetite,
     pub reading: Reading,
+    /// Between its last two readings.
+    pub floor_growth: u64,
+    pub jobs: JobHistory,
+    /// In which it has had jobs, and none of them running.
+    pub time_stalled: Duration,
+    pub stall_explained: Duration,
     pub relief: Relief,
     pub has_memory_alarm: bool,
 }
@@ -69,10 +76,6 @@ pub(crate) struct Relief {
     pub frozen_before: Duration,
     pub is_swapped_out: bool,
     pub kill_limit: Option<u64>,
-    /// Since when each has been waiting for its turn, and those of them that are still frozen.
-    pub waiting_processes: BTreeMap<u32, Duration>,
-    pub frozen_processes: BTreeSet<u32>,
-    pub took_turns: bool,
 }
 
 impl Stage {

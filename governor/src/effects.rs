@@ -2,15 +2,19 @@
 
 use std::time::Duration;
 
-use crate::history::Entry;
-use crate::{Denial, GrantView, Id, Orders};
+use crate::history::{Entry, Key};
+use crate::scheduler::JobGoal;
+use crate::{Denial, GrantView, Id, Orders, ProcessIdentity};
 
 #[derive(Debug, Default)]
 pub struct Effects {
     pub orders: Orders,
     /// Only if it has changed.
     pub sampling: Option<Sampling>,
+    pub job_goals: Vec<(ProcessIdentity, JobGoal)>,
     pub finished: Vec<Entry>,
+    /// Builds that should hear of their packages' earlier jobs, which are too many to keep here.
+    pub wanted_jobs: Vec<(Id, Key)>,
     pub changes: Vec<Change>,
     /// For the agent's own log.
     pub log: Vec<String>,
@@ -44,7 +48,8 @@ pub struct Sampling {
     /// While the host has room, a check that finds the pool far from this size and little changed
     /// needs no sample.
     pub pool_bytes: Option<u64>,
-    pub processes_of: Option<Id>,
+    /// The longest pause between two samples, while there are jobs.
+    pub job_pause: Option<Duration>,
     /// Whether something waits for what a build's end will free.
     pub is_room_awaited: bool,
 }

@@ -50,7 +50,7 @@ impl Host {
 
     /// So that a fork bomb leaves some processes and threads to other builds.
     pub(crate) fn tasks_for_one_build(&self) -> u64 {
-        self.config.max_tasks.unwrap_or(self.resources.tasks / 4)
+        self.config.max_tasks.unwrap_or(self.resources.tasks / 2)
     }
 
     /// And some to the host.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::health::Vitals;
-use crate::history::{Point, Recent, Sample};
-use crate::scheduler::{Appetite, Readings};
+use crate::history::{JobSample, Point, Recent, Sample};
+use crate::scheduler::{Appetite, Birth, Readings};
 use crate::{Caller, Command, DaemonLimits, Host, Id, Origin, ProcessIdentity, Source};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,6 +36,19 @@ pub enum Input {
     /// A sandbox has rung the doorbell.
     Arrived(Box<Origin>),
     Build(Id, News),
+    /// By its pid.
+    Job(u32, JobNews),
+}
+
+/// What can happen to one job.
+#[derive(Debug)]
+pub enum JobNews {
+    Born(Id, Box<Birth>),
+    /// Something else traces it, or it has a signal to answer.
+    CannotBeHeld,
+    /// With the CPU time that it had had by then. Nothing, if it is only held.
+    Rewound(Option<Duration>),
+    Ended,
 }
 
 /// What can happen to one build.
@@ -59,6 +72,8 @@ pub enum News {
     /// It uses nothing more of a group that it has left.
     GroupUnused(String, u64),
     Appetite(Appetite),
+    /// The answer to `Effects::wanted_jobs`.
+    JobsRecalled(Vec<JobSample>),
     /// The kernel of cgroup v1 is about to kill one process, here or nearby. Until that is over the
     /// rest of the build must not run, or it could finish without that process.
     MemoryAlarm(bool),

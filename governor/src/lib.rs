@@ -22,6 +22,7 @@ mod request;
 pub mod scheduler;
 mod target;
 pub mod text;
+pub mod tool;
 mod view;
 
 use build::{Build, Relief, Run, Stage, Visit};

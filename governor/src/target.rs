@@ -1,6 +1,6 @@
 //! What should be true of the builds. The enforcer compares it with what is, and repairs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::device::{Access, GrantedNode};
@@ -59,8 +59,6 @@ pub struct Confinement {
     pub entrances: BTreeMap<String, (u64, Entrance)>,
     pub left_groups: Vec<LeftGroup>,
     pub is_frozen: bool,
-    /// Those that wait while the build's other processes have their turn.
-    pub frozen_processes: BTreeSet<u32>,
     pub is_swapped_out: bool,
     /// For a build that declares no memory. It leaves swap alone.
     pub kill_limit: Option<u64>,
@@ -70,8 +68,11 @@ pub struct Confinement {
 pub struct Limits {
     pub memory_bytes: Option<u64>,
     /// Empty if it may use all.
+    pub allowed_cores: Vec<u32>,
+    /// Those that it sees, if they are fewer. It may move to others, as test suites and MPI
+    /// launchers do, and a quota holds it to as many.
     pub cores: Vec<u32>,
-    /// Whether those cores are its own, with a quota of as many.
+    /// Whether those are its own.
     pub owns_cores: bool,
     pub cpu_weight: u64,
     /// Processes and threads.

@@ -95,6 +95,10 @@ pub struct UsageView {
     pub seconds_left: Option<u64>,
     /// For want of memory.
     pub frozen: bool,
+    #[serde(default)]
+    pub running_jobs: usize,
+    #[serde(default)]
+    pub held_jobs: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

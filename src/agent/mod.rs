@@ -36,6 +36,7 @@ pub struct Agent {
     inbox: UnboundedReceiver<Message>,
     sampler: Worker,
     enforcer: Worker,
+    holder: Worker,
     has_watchdog: bool,
     last_tick: Duration,
     last_vitals: Duration,
@@ -53,6 +54,7 @@ impl Agent {
                 rang = clock.sleep_until(deadline.into_iter().chain([next_tick]).min()) => rang?,
                 ended = self.sampler.ended() => ended?,
                 ended = self.enforcer.ended() => ended?,
+                ended = self.holder.ended() => ended?,
                 outcome = &mut stop => return Ok(outcome),
             }
             messages.extend((host::now() >= next_tick).then(|| self.tick()));
@@ -74,13 +76,17 @@ impl Agent {
             }
         }
         let shared = &mut *self.handle.lock();
-        let Effects { orders, sampling, finished, changes, log, replies } =
+        let Effects { orders, sampling, job_goals, finished, wanted_jobs, changes, log, replies } =
             shared.governor.step(inputs, host::clocks());
+        if !job_goals.is_empty() {
+            self.handle.threads.to_holder(job_goals);
+        }
         sampling.into_iter().for_each(|plan| self.handle.threads.to_sampler(Task::Plan(plan)));
         if orders != Orders::default() {
             self.handle.threads.to_enforcer(Order::Enforce(orders));
         }
         finished.into_iter().for_each(|entry| shared.history.record(entry));
+        wanted_jobs.into_iter().for_each(|(id, key)| shared.history.recall_jobs(id, key));
         log.into_iter().for_each(|line| info!("{line}"));
         shared.subscribers.announce(changes, shared.governor.host_view());
         callers.into_iter().zip(replies).for_each(|(caller, reply)| drop(caller.send(reply)));
@@ -94,7 +100,11 @@ impl Agent {
 
     fn tick(&mut self) -> Message {
         self.last_tick = host::now();
-        let is_stuck = [&self.sampler, &self.enforcer].map(|it| it.is_stuck_for(IDLE_TICK));
+        let is_stuck =
+            [&self.sampler, &self.enforcer, &self.holder].map(|it| it.is_stuck_for(IDLE_TICK));
+        if !is_stuck[0] && self.handle.look(|governor| governor.has_jobs()) {
+            self.handle.threads.to_holder(Vec::new());
+        }
         if self.has_watchdog && !is_stuck.contains(&true) {
             let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
             nix::unistd::alarm::set(HANG_SECONDS);

@@ -15,6 +15,7 @@ use super::{Agent, Handle};
 use crate::config_file::ConfigWatch;
 use crate::enforcer::site::Site;
 use crate::enforcer::{Enforcer, Order};
+use crate::holder::Holder;
 use crate::host;
 use crate::message::{Message, Threads, Worker};
 use crate::sampler::Sampler;
@@ -36,16 +37,18 @@ impl Agent {
         let steering = site.store.host().steering.clone();
         let governor = Governor::new(Arc::new(host.clone()), steering, records, host::clocks());
 
-        let ((agent, inbox), (sampler, tasks), (enforcer, orders)) =
-            (channel(), channel(), channel());
-        let threads = Threads { agent, sampler, enforcer };
+        let ((agent, inbox), (sampler, tasks), (enforcer, orders), (holder, goals)) =
+            (channel(), channel(), channel(), channel());
+        let threads = Threads { agent, sampler, enforcer, holder };
         threads.to_enforcer(Order::TakeOver(Box::new(host.clone()), stored));
         let history = open_history(&settings, threads.clone())?;
         let shared = Arc::new(Shared { governor, subscribers: Default::default(), history }.into());
         let handle = Handle { ids, shared, paths: settings.paths.clone().into(), threads };
         let (enforcer, threads) =
             (Enforcer::new(site, handle.threads.clone()), handle.threads.clone());
+        let of_holder = threads.clone();
         let mut agent = Self {
+            holder: Worker::start("holder", goals, async |it| Holder::run(of_holder, it).await)?,
             sampler: Worker::start("sampler", tasks, async |it| Sampler::run(threads, it).await)?,
             enforcer: Worker::start("enforcer", orders, async |it| enforcer.run(it).await)?,
             handle: handle.clone(),

@@ -64,10 +64,8 @@ impl Cgroup {
             branch.limit_memory_and_swap(bytes)?;
         }
         self.limit_tasks(limits.tasks)?;
-        if !limits.cores.is_empty() {
-            let cores = join(&limits.cores, ",");
-            self.branch("cpuset").map_or(Ok(()), |branch| branch.write("cpuset.cpus", &cores))?;
-            self.limit_cpu(limits.owns_cores.then_some(limits.cores.len() as u64))?;
+        if let Some(branch) = self.branch("cpuset").filter(|_| !limits.allowed_cores.is_empty()) {
+            branch.write("cpuset.cpus", &join(&limits.allowed_cores, ","))?;
         }
         self.set_cpu_weight(limits.cpu_weight)
     }
@@ -89,7 +87,7 @@ impl Cgroup {
         branch.set_limit(branch.memory_limit_file(), bytes)
     }
 
-    fn limit_cpu(&self, cores: Option<u64>) -> io::Result<()> {
+    pub fn limit_cpu(&self, cores: Option<u64>) -> io::Result<()> {
         let Some(branch) = self.branch("cpu") else { return Ok(()) };
         let quota = cores.map(|cores| cores.saturating_mul(QUOTA_PERIOD_MICROS));
         let outcome = branch.set_limit(branch.either("cpu.max", "cpu.cfs_quota_us"), quota);

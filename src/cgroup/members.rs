@@ -3,6 +3,7 @@
 //! With no unified hierarchy, stop signals stand in for the freezer. The v1 freezer is not used,
 //! because a task in it ignores SIGKILL, and a build that waits could then not be cancelled.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use rustix::process::Signal;
@@ -47,6 +48,20 @@ impl Cgroup {
             }
         }
         Err(io::Error::other("its processes multiply faster than they can be moved"))
+    }
+
+    /// Gives each thread this affinity, within the CPU set. One that fails has most likely ended.
+    pub fn move_to_cores(&self, cores: &[u32]) {
+        let mut moved: BTreeSet<u32> = BTreeSet::new();
+        for _ in 0..ROUNDS {
+            let members = self.members().into_iter().filter_map(|pid| Process::open(pid).ok());
+            let threads = members.filter(|it| self.holds(it.pid())).flat_map(|it| it.threads());
+            let fresh: Vec<u32> = threads.filter(|thread| moved.insert(*thread)).collect();
+            if fresh.is_empty() {
+                return;
+            }
+            fresh.into_iter().for_each(|thread| drop(host::set_cores(thread, cores)));
+        }
     }
 
     /// Whether it has been told to freeze.

@@ -10,8 +10,8 @@ mod limits;
 mod locate;
 mod members;
 mod scope;
+mod swap;
 mod tree;
-mod turns;
 mod usage;
 mod watch;
 

@@ -7,7 +7,6 @@
 //!   ID/                 a build that declares mem
 //!   elastic/            the pool, limited to what those leave of the offer
 //!     ID/               a build that does not
-//!       benched/        those of its processes that are frozen until their turn
 //! ```
 //!
 //! If a build's daemon is in a cgroup that has limits, there is a copy of that cgroup between

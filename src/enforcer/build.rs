@@ -13,7 +13,6 @@ use super::Site;
 use super::directory::Shown;
 use super::job_slots::Jobs;
 use crate::cgroup::Cgroup;
-use crate::freezer;
 use crate::host::{self, Process};
 use crate::message::Threads;
 use crate::sampler::Task;
@@ -48,7 +47,7 @@ pub(super) struct Done {
     pub limits: Option<Limits>,
     pub denied: Option<Vec<DeviceNumber>>,
     pub kill_limit: Option<u64>,
-    pub frozen: freezer::Frozen,
+    pub is_frozen: Option<bool>,
     pub is_swapped_out: bool,
     pub watched_sharers: BTreeSet<ProcessIdentity>,
     /// The groups that it has left, by visit, and whether the governor knows that they are unused.

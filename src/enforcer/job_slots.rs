@@ -14,7 +14,7 @@ use tracing::warn;
 use super::{Build, Enforcer, Order, Site};
 use crate::gate::{Gate, JOBSERVER};
 use crate::host;
-use crate::jobserver::{Collector, Followers, Jobserver, Listener, serve_build_control};
+use crate::jobserver::{Followers, Jobserver, Listener, serve_build_control};
 use crate::message::Threads;
 
 pub(super) struct Jobs {
@@ -22,15 +22,8 @@ pub(super) struct Jobs {
     /// What the governor was last told.
     appetite: Option<Appetite>,
     tokens: Jobserver,
+    collecting: JoinSet<io::Result<()>>,
     followers: Followers,
-}
-
-#[derive(Default)]
-pub(super) struct JobControl {
-    pub has_changed: bool,
-    collector: Collector,
-    /// The task that listens on TCP, if one is configured.
-    tcp: JoinSet<()>,
 }
 
 impl Build {
@@ -39,23 +32,23 @@ impl Build {
         if self.jobs.is_none() {
             let (path, cgroup) = (site.gate.path_of(self.id()).join(JOBSERVER), self.cgroup(site));
             let tokens = Jobserver::open(&path, &self.fittings.fifos, || cgroup.members())?;
-            self.jobs =
-                Some(Jobs { slots: 0, appetite: None, tokens, followers: Followers::default() });
+            let (slots, appetite, collecting, followers) = Default::default();
+            self.jobs = Some(Jobs { slots, appetite, tokens, collecting, followers });
             self.audit_tokens(site);
         }
         Ok(())
     }
 
-    /// True if that is another number than it had. 0 leaves it as it is.
-    pub(super) fn give_job_slots(&mut self, gate: &mut Gate, slots: u64) -> bool {
+    /// 0 leaves it as it is.
+    pub(super) fn give_job_slots(&mut self, gate: &mut Gate, slots: u64) {
         let changed = self.jobs.as_mut().filter(|jobs| slots > 0 && jobs.slots != slots);
-        let Some(jobs) = changed else { return false };
+        let Some(jobs) = changed else { return };
         jobs.slots = slots;
         jobs.tokens.set_slots(slots);
+        jobs.collecting = jobs.tokens.collect();
         jobs.followers.divide(slots);
         self.fittings.fifos = jobs.tokens.records();
         gate.show_jobs(self.record.origin.id, slots);
-        true
     }
 
     pub(super) fn audit_tokens(&self, site: &Site) {
@@ -69,6 +62,7 @@ impl Build {
         let appetite =
             if jobs.followers.count() > 0 { Appetite::Hungry } else { jobs.tokens.appetite() };
         jobs.tokens.set_slots(jobs.slots);
+        jobs.collecting = jobs.tokens.collect();
         jobs.followers.divide(jobs.slots);
         self.fittings.fifos = jobs.tokens.records();
         if jobs.appetite.replace(appetite) != Some(appetite) {
@@ -84,16 +78,6 @@ impl Enforcer {
             build.tend_jobserver();
             build.save(&mut self.site.store);
         }
-        self.job_control.has_changed = true;
-        self.collect_tokens();
-    }
-
-    pub(super) fn collect_tokens(&mut self) {
-        if std::mem::take(&mut self.job_control.has_changed) {
-            let jobs = self.builds.values().filter_map(|build| build.jobs.as_ref());
-            let owing = jobs.flat_map(|jobs| jobs.tokens.debtors()).collect();
-            self.job_control.collector.collect_from(owing, &self.host.resources.cores);
-        }
     }
 
     pub(super) fn listen_for_build_control(&self) -> io::Result<()> {
@@ -104,9 +88,10 @@ impl Enforcer {
     }
 
     pub(super) fn listen_for_build_control_on(&mut self, address: Option<SocketAddr>) {
-        let (mut earlier, own) = (std::mem::take(&mut self.job_control.tcp), self.threads.clone());
+        let (mut earlier, own) =
+            (std::mem::take(&mut self.build_control_listener), self.threads.clone());
         let Some(address) = address else { return };
-        self.job_control.tcp.spawn(async move {
+        self.build_control_listener.spawn(async move {
             earlier.shutdown().await;
             match tokio::net::TcpListener::bind(address).await {
                 Ok(listener) => build_control(Listener::Tcp(listener), own).await,

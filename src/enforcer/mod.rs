@@ -58,7 +58,8 @@ pub struct Enforcer {
     host: Arc<Host>,
     builds: BTreeMap<Id, Build>,
     pool: pool::Pool,
-    job_control: job_slots::JobControl,
+    /// The task that listens on TCP, if one is configured.
+    build_control_listener: tokio::task::JoinSet<()>,
     chores: chores::Chores,
     problems: Vec<String>,
     threads: Threads,
@@ -66,8 +67,8 @@ pub struct Enforcer {
 
 impl Enforcer {
     pub fn new(site: Site, threads: Threads) -> Self {
-        let (host, builds, pool, job_control, chores, problems) = Default::default();
-        Self { site, host, builds, pool, job_control, chores, problems, threads }
+        let (host, builds, pool, build_control_listener, chores, problems) = Default::default();
+        Self { site, host, builds, pool, build_control_listener, chores, problems, threads }
     }
 
     /// Fails if the gate dies and cannot be replaced.
@@ -113,7 +114,6 @@ impl Enforcer {
         ended.into_iter().for_each(|id| self.remove(id));
         ids.into_iter().for_each(|id| self.repair(id));
         self.limit_pool();
-        self.collect_tokens();
     }
 
     fn remove(&mut self, id: Id) {
@@ -139,6 +139,7 @@ impl Enforcer {
         let directory =
             counts_disk.then(|| crate::config_file::build_directory(&host.config).to_owned());
         self.threads.to_sampler(Task::Use(site.tree.clone(), directory));
+        self.threads.to_sampler(Task::Tools(host.config.tools.clone()));
         if host.config.build_control_listen != self.host.config.build_control_listen {
             self.listen_for_build_control_on(host.config.build_control_listen);
         }

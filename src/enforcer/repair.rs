@@ -9,7 +9,7 @@ use tracing::warn;
 use super::{Build, Enforcer, Site};
 use crate::cgroup::{Alert, Cgroup};
 use crate::freezer;
-use crate::host::Process;
+use crate::host::{self, Process};
 use crate::sampler::Task;
 use crate::sandbox::lower_build_cores;
 
@@ -84,7 +84,7 @@ impl Enforcer {
             moving.and_then(|thread| thread.join().ok()).transpose()?;
             anyhow::Ok(is_shown)
         })?;
-        self.job_control.has_changed |= build.give_job_slots(&mut self.site.gate, wanted.job_slots);
+        build.give_job_slots(&mut self.site.gate, wanted.job_slots);
         // Otherwise it starts when the next gate has given it its directory.
         if is_shown && !build.done.is_started {
             build.save(&mut self.site.store);
@@ -106,7 +106,15 @@ impl Enforcer {
         build_cores.inspect(|cores| drop(lower_build_cores(&process, *cores)));
         let home = |parent: Id| Some(self.builds.get(&parent)?.cgroup(&self.site));
         match parent.map(|parent| (parent, home(parent).filter(Cgroup::is_populated))) {
-            Some((_, Some(home))) => freezer::release(&lobby, &home)?,
+            Some((parent, Some(home))) => {
+                let limits = self.builds.get(&parent).and_then(|it| it.done.limits.as_ref());
+                let cores = limits.map(|it| &it.cores).filter(|cores| !cores.is_empty());
+                let set_cores = || cores.map(|cores| host::set_cores(process.pid(), cores));
+                set_cores();
+                freezer::release(&lobby, &home)?;
+                // Before Linux 6.2 the move has undone that.
+                set_cores();
+            }
             None => freezer::return_to_daemon(&process, &lobby)?,
             // The governor must hear of that end first, and then puts this one back in line.
             Some((parent, None)) => {
@@ -136,10 +144,17 @@ impl Build {
             limits.memory_bytes = before.memory_bytes;
         }
         self.done.limits = Some(limits.clone());
-        if limits.cores.is_empty() && !before.cores.is_empty() {
-            limits.cores = cores.to_vec();
+        let has_moved =
+            (&limits.cores, &limits.allowed_cores) != (&before.cores, &before.allowed_cores);
+        if limits.allowed_cores.is_empty() && !before.allowed_cores.is_empty() {
+            limits.allowed_cores = cores.to_vec();
         }
-        cgroup.apply(&limits)
+        cgroup.apply(&limits)?;
+        if has_moved && !(limits.cores.is_empty() && before.cores.is_empty()) {
+            cgroup.limit_cpu(Some(limits.cores.len() as u64).filter(|count| *count > 0))?;
+            cgroup.move_to_cores(if limits.cores.is_empty() { cores } else { &limits.cores });
+        }
+        Ok(())
     }
 
     fn filter_devices(&mut self, cgroup: &Cgroup, wanted: &Confinement) -> io::Result<()> {
@@ -165,8 +180,16 @@ impl Build {
                 let _ = std::fs::write(process.proc_path("oom_score_adj"), FIRST_TO_DIE_OOM_SCORE);
             }
         }
+        let cores = &wanted.limits.cores;
+        // Before Linux 6.2 a move undoes an affinity, so that is set afterwards, before it runs.
+        if is_new_sandbox && !cores.is_empty() && cgroup.is_usable() {
+            freezer::follow(&cgroup, &mut self.done.is_frozen, true)?;
+        }
         if self.record.origin.source.is_sandbox() {
             freezer::start(&self.record, process.as_deref(), &site.tree)?;
+        }
+        if !cores.is_empty() {
+            cgroup.move_to_cores(cores);
         }
         self.relieve(&cgroup, wanted).map(|()| self.mark_started())
     }
@@ -177,7 +200,7 @@ impl Build {
     }
 
     fn relieve(&mut self, cgroup: &Cgroup, wanted: &Confinement) -> Result<()> {
-        self.done.frozen.follow(cgroup, wanted)?;
+        freezer::follow(cgroup, &mut self.done.is_frozen, wanted.is_frozen)?;
         if self.done.kill_limit != wanted.kill_limit
             && cgroup.limit_memory(wanted.kill_limit).is_ok()
         {

@@ -1,9 +1,14 @@
 //! Finished builds: the rows of the database, and the public JSON of `history --json`.
 
-use governor::history::{self as live, Outcome};
+use governor::history::Outcome;
 use serde::{Deserialize, Serialize};
 
 use super::{Stores, converted, stored};
+
+mod live {
+    pub use governor::history::{Entry, JobSample, Point, Sample, Shape};
+    pub use governor::tool::Call;
+}
 
 const PAGE_VERSION: u32 = 1;
 
@@ -18,10 +23,16 @@ stored! { Entry for Entry {
     granted_bytes: u64, was_declared: bool, offered_bytes: u64, offered_cores: u64,
     #[serde(flatten)] sample: Sample,
     profile: Vec<(u64, u64, u64)>,
+    #[serde(default)] jobs: Vec<Job>,
 }}
+
+stored! { Job for JobSample { #[serde(flatten)] call: Call, #[serde(flatten)] shape: Shape }}
+stored! { Call for Call { program: String, output: String }}
+stored! { Shape for Shape { peak_bytes: u64, half_way_bytes: u64, cpu_ms: u64 }}
 
 stored! { Sample for Sample {
     peak_bytes: u64, tmpfs_bytes: u64, largest_process_bytes: u64, large_processes: u64,
+    #[serde(default)] floor_bytes: u64, #[serde(default)] job_bytes: u64,
     was_thinned = took_turns: bool,
     cores: u64, cpu_ms: u64, duration_ms: u64, frozen_ms: u64, outcome: String,
 }}

@@ -74,8 +74,8 @@ stored! { #[serde(default)] Ticket for Ticket {
     shared_limits: BTreeMap<String, Amounts>, cores: Vec<u32>,
 }}
 stored! { Needs for Needs { base: Demand, groups: BTreeMap<String, Demand> }}
-stored! { Prediction for Prediction {
-    duration: Option<Duration>, cpu_time: Option<Duration>, job_limit: Option<u64>,
+stored! { #[serde(default)] Prediction for Prediction {
+    duration: Option<Duration>, cpu_time: Option<Duration>, job_limit: Option<u64>, largest_job: u64,
 }}
 stored! { Turn for Turn { user: u32, priority: i32, arrived: Duration, rank: i64 }}
 stored! { Holding for Holding {

@@ -8,13 +8,18 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use governor::Source;
-use governor::history::{Entry, MAX_ENTRIES, SAMPLES_USED};
+use governor::history::{Entry, JobSample, Key, MAX_ENTRIES, SAMPLES_USED};
 use governor::text::label;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params, types::FromSql};
 
 use crate::format::{Stores, history as format};
 
-const VERSION: i64 = 1;
+/// Each takes the file to the next format, and the first makes format 1.
+const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("jobs.sql")];
+const VERSION: i64 = MIGRATIONS.len() as i64;
+/// The packages whose jobs are kept. Every build keeps its largest job and its longest.
+pub(super) const MOST_JOB_LISTS: usize = 5000;
+const JOBS_IN_A_ROW: usize = 2;
 /// "BGOV"
 const APPLICATION: i64 = 0x4247_4f56;
 const BUSY_PATIENCE: Duration = Duration::from_millis(200);
@@ -62,10 +67,10 @@ impl Database {
             None => Connection::open_in_memory()?,
         };
         connection.busy_timeout(BUSY_PATIENCE)?;
-        if !has_schema(&connection)? {
+        let missing = MIGRATIONS[format_of(&connection)?..].concat();
+        if !missing.is_empty() {
             connection.execute_batch(&format!(
-                "BEGIN; {} PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; COMMIT",
-                include_str!("schema.sql")
+                "BEGIN; {missing} PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; COMMIT"
             ))?;
         }
         connection.execute_batch(
@@ -94,7 +99,7 @@ impl Database {
         connection.busy_timeout(BUSY_PATIENCE).ok()?;
         // The log's index is then kept in memory.
         connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE").ok()?;
-        has_schema(&connection).ok()?.then_some(Self { connection, rows: 0 })
+        (format_of(&connection).ok()? > 0).then_some(Self { connection, rows: 0 })
     }
 
     /// Oldest first.
@@ -109,12 +114,27 @@ impl Database {
         Ok(entries)
     }
 
+    /// Those of the package's last build that had any.
+    pub fn jobs_of(&self, key: &Key) -> Vec<JobSample> {
+        let query = "SELECT jobs FROM package_jobs WHERE package = ? AND source = ? AND owner = ?";
+        let key = params![key.package, key.source, key.owner.unwrap_or(0)];
+        jobs_in(self.connection.query_row(query, key, |row| row.get(0)))
+    }
+
     /// All of them, or none.
     pub fn add(&mut self, entries: &[Entry]) -> Result<(), Trouble> {
         // This makes SQLite notice a table that a person has mended.
-        has_schema(&self.connection)?;
+        format_of(&self.connection)?;
         let transaction = self.connection.transaction()?;
         entries.iter().try_for_each(|entry| insert(&transaction, entry))?;
+        entries.iter().try_for_each(|entry| keep_jobs(&transaction, entry))?;
+        let oldest = "SELECT id FROM package_jobs ORDER BY id DESC LIMIT -1 OFFSET ?";
+        if entries.iter().any(|entry| !entry.jobs.is_empty()) {
+            transaction.execute(
+                &format!("DELETE FROM package_jobs WHERE id IN ({oldest})"),
+                [MOST_JOB_LISTS],
+            )?;
+        }
         let mut rows = self.rows + entries.len();
         if rows > MAX_ENTRIES {
             rows -= prune(&transaction, rows - MAX_ENTRIES + MAX_ENTRIES / 10)?.min(rows);
@@ -144,14 +164,14 @@ fn value<T: FromSql>(connection: &Connection, query: &str) -> rusqlite::Result<T
     connection.query_row(query, [], |row| row.get(0))
 }
 
-/// False for an empty database, and an error for one that is not ours to use.
-fn has_schema(connection: &Connection) -> Result<bool, Trouble> {
+/// 0 for an empty database, and an error for one that is not ours to use.
+fn format_of(connection: &Connection) -> Result<usize, Trouble> {
     let number = |query: &str| value::<i64>(connection, query);
     let is_empty = number("SELECT count(*) FROM sqlite_schema")? == 0;
     match (number("PRAGMA application_id")?, number("PRAGMA user_version")?) {
-        (APPLICATION, VERSION) => Ok(true),
+        (APPLICATION, known @ 1..=VERSION) => Ok(known as usize),
         (APPLICATION, newer) if newer > VERSION => Err(Trouble::Newer(newer)),
-        _ if is_empty => Ok(false),
+        _ if is_empty => Ok(0),
         _ => Err(Trouble::Foreign),
     }
 }
@@ -194,23 +214,47 @@ fn prune(connection: &Connection, count: usize) -> rusqlite::Result<usize> {
     )
 }
 
+fn keep_jobs(connection: &Connection, entry: &Entry) -> rusqlite::Result<()> {
+    let Some(key) = entry.key().filter(|_| !entry.jobs.is_empty()) else { return Ok(()) };
+    let values = params![key.package, key.source, key.owner.unwrap_or(0), json_of(&entry.jobs)];
+    connection.execute("INSERT OR REPLACE INTO package_jobs VALUES (NULL, ?, ?, ?, ?)", values)?;
+    Ok(())
+}
+
+fn json_of(jobs: &[JobSample]) -> String {
+    serde_json::to_string(&Vec::<format::Job>::of(jobs.to_vec())).unwrap_or_default()
+}
+
+fn jobs_in(json: rusqlite::Result<String>) -> Vec<JobSample> {
+    let stored: Vec<format::Job> =
+        serde_json::from_str(&json.unwrap_or_default()).unwrap_or_default();
+    let mut jobs: Vec<JobSample> = stored.live();
+    for JobSample { call, .. } in &mut jobs {
+        (call.program, call.output) = (label(&call.program), label(&call.output));
+    }
+    jobs
+}
+
 /// Defines `insert` and `read` from one list of the columns, which are named as the stored fields.
 macro_rules! columns {
     (Entry { $($own:ident),+ } Sample { $($used:ident),+ }) => {
         fn insert(connection: &Connection, entry: &Entry) -> rusqlite::Result<()> {
+            let jobs = json_of(entry.jobs.get(..JOBS_IN_A_ROW).unwrap_or(&entry.jobs));
             let entry = format::Entry::of(entry.clone());
             let profile = serde_json::to_string(&entry.profile).unwrap_or_default();
-            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile];
+            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs];
             let statement = format!("INSERT INTO builds VALUES (NULL{})", ", ?".repeat(values.len()));
             connection.prepare_cached(&statement)?.execute(values).map(drop)
         }
 
         fn read(row: &Row<'_>) -> rusqlite::Result<Entry> {
-            let sample = format::Sample { $($used: row.get(stringify!($used))?),+ };
+            // A file of format 1 is read as it is, if there is no room to migrate it.
+            let [floor_bytes, job_bytes] = ["floor_bytes", "job_bytes"].map(|name| row.get(name).unwrap_or(0));
+            let sample = format::Sample { floor_bytes, job_bytes, $($used: row.get(stringify!($used))?),+ };
             let profile = serde_json::from_str(&row.get::<_, String>("profile")?).unwrap_or_default();
-            let it = format::Entry { id: row.get("id")?, sample, profile, $($own: row.get(stringify!($own))?),+ };
+            let it = format::Entry { id: row.get("id")?, sample, profile, jobs: Vec::new(), $($own: row.get(stringify!($own))?),+ };
             let [name, package, source] = [&it.name, &it.package, &it.source].map(|text| label(text));
-            Ok(format::Entry { name, package, source, ..it }.live())
+            Ok(Entry { jobs: jobs_in(row.get("jobs")), ..format::Entry { name, package, source, ..it }.live() })
         }
     };
 }

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use governor::history::{Entry, Recent};
-use governor::{Input, Topic};
+use governor::history::{Entry, JobSample, Key, Recent};
+use governor::{Id, Input, News, Topic};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
@@ -17,6 +17,7 @@ const RETRY: Duration = Duration::from_secs(5);
 pub(super) enum Order {
     Add(Box<Entry>),
     Page { before: u64, count: u32, reply: oneshot::Sender<Result<Vec<Entry>, String>> },
+    RecallJobs(Id, Key),
     Settle(Sender<()>),
 }
 
@@ -45,11 +46,12 @@ impl Keeper {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
-            let (mut pages, mut settled) = (Vec::new(), Vec::new());
+            let (mut pages, mut settled, mut recalled) = (Vec::new(), Vec::new(), Vec::new());
             for order in first.into_iter().chain(orders.try_iter().take(BACKLOG)) {
                 match order {
                     Order::Add(entry) => self.unsaved.push(*entry),
                     Order::Page { before, count, reply } => pages.push((before, count, reply)),
+                    Order::RecallJobs(id, key) => recalled.push((id, key)),
                     // Dropping it, at the end of this round, is the answer.
                     Order::Settle(done) => settled.push(done),
                 }
@@ -59,10 +61,19 @@ impl Keeper {
             if self.path.is_some() || !self.unsaved.is_empty() {
                 self.save();
             }
+            for (id, key) in recalled {
+                (self.report)(Input::Build(id, News::JobsRecalled(self.jobs_of(&key))));
+            }
             for (before, count, reply) in pages {
                 let _ = reply.send(self.page(before, count));
             }
         }
+    }
+
+    fn jobs_of(&self, key: &Key) -> Vec<JobSample> {
+        let unsaved = self.unsaved.iter().rfind(|entry| entry.key().as_ref() == Some(key));
+        let stored = || Some(self.database.as_ref().or(self.reader().as_ref())?.jobs_of(key));
+        unsaved.map(|entry| entry.jobs.clone()).or_else(stored).unwrap_or_default()
     }
 
     fn page(&self, before: u64, count: u32) -> Result<Vec<Entry>, String> {

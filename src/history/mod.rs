@@ -14,8 +14,8 @@ use std::path::PathBuf;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
-use governor::Input;
-use governor::history::Entry;
+use governor::history::{Entry, Key};
+use governor::{Id, Input};
 use tokio::sync::oneshot;
 
 use keeper::{Keeper, Order};
@@ -46,6 +46,11 @@ impl History {
 
     pub fn record(&self, entry: Entry) {
         let _ = self.orders.try_send(Order::Add(Box::new(entry)));
+    }
+
+    /// The governor hears of them as news of the build `id`.
+    pub fn recall_jobs(&self, id: Id, key: Key) {
+        let _ = self.orders.try_send(Order::RecallJobs(id, key));
     }
 
     /// Up to `count` entries whose ids are below `before`, newest first.

@@ -2,10 +2,10 @@ use std::fs;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use governor::history::{Key, MAX_ENTRIES, Outcome, Recent, Sample};
+use governor::history::{JobSample, Key, MAX_ENTRIES, Outcome, Recent, Sample, Shape};
 use rusqlite::Connection;
 
-use super::database::Database;
+use super::database::{Database, MOST_JOB_LISTS};
 use super::*;
 use crate::format::Stores;
 use crate::format::history::Page;
@@ -98,9 +98,46 @@ fn format_1_opens_whole() {
     assert_eq!(stored(&history).unwrap(), expected);
     assert!(expected[0].sample.took_turns && expected[0].sample.ran_out_of_memory());
     let written = serde_json::to_value(Page::of(expected.clone())).unwrap();
-    assert_eq!(written, serde_json::from_str::<serde_json::Value>(json).unwrap());
+    let old = serde_json::from_str::<serde_json::Value>(json).unwrap();
+    for (written, old) in
+        written["builds"].as_array().unwrap().iter().zip(old["builds"].as_array().unwrap())
+    {
+        old.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&written[key], value));
+    }
     history.record(expected[0].clone());
     assert_eq!(stored(&history).unwrap()[0], Entry { id: 42, ..expected[0].clone() });
+}
+
+#[test]
+fn format_2_opens_whole() {
+    let (_directory, path) = place();
+    let sql = include_str!("../../tests/data/history-2/history.sql");
+    Connection::open(&path).unwrap().execute_batch(sql).unwrap();
+    let call = governor::tool::Call { program: "cc1".into(), output: "a.c".into() };
+    let shape = Shape { peak_bytes: 90_000_000, half_way_bytes: 60_000_000, cpu_ms: 1500 };
+    let database = Database::open(Some(&path)).unwrap();
+    let Entry { jobs, sample, .. } = database.page(u64::MAX, 1).unwrap().remove(0);
+    assert_eq!(jobs, [JobSample { call, shape }]);
+    assert_eq!((sample.floor_bytes, sample.job_bytes), (7_000_000, 90_000_000));
+    assert_eq!(database.jobs_of(&Key::new("nix", 0, "hello")), jobs);
+}
+
+#[test]
+fn a_package_keeps_the_jobs_of_its_last_build_and_each_build_its_first_two() {
+    let job = |peak_bytes| JobSample {
+        shape: Shape { peak_bytes, ..Shape::default() },
+        ..JobSample::default()
+    };
+    let (mut database, key) = (Database::open(None).unwrap(), Key::new("nix", 0, "x"));
+    let entries =
+        [[9, 8, 7], [3, 2, 1]].map(|peaks| Entry { jobs: peaks.map(job).into(), ..entry("x", 1) });
+    database.add(&[&entries[..], &[entry("x", 1)]].concat()).unwrap();
+    assert_eq!(database.jobs_of(&key), entries[1].jobs);
+    assert_eq!(database.page(u64::MAX, 3).unwrap()[2].jobs, entries[0].jobs[..2]);
+    let others = (0..MOST_JOB_LISTS)
+        .map(|number| Entry { jobs: vec![job(1)], ..entry(&number.to_string(), 1) });
+    database.add(&Vec::from_iter(others)).unwrap();
+    assert_eq!(database.jobs_of(&key), []);
 }
 
 #[test]
@@ -180,8 +217,8 @@ fn what_is_not_ours_to_read_is_left_alone() {
     for (sql, why) in [
         ("CREATE TABLE notes (x)", "another program's"),
         (
-            "CREATE TABLE t (x); PRAGMA application_id = 1111969622; PRAGMA user_version = 2",
-            "format 2",
+            "CREATE TABLE t (x); PRAGMA application_id = 1111969622; PRAGMA user_version = 3",
+            "format 3",
         ),
     ] {
         let (_directory, path) = place();

@@ -33,7 +33,7 @@ pub use headroom::{Headroom, busy_time, disk_space};
 pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;
-pub use process::{Process, exit_status, is_busy, private_memory, stat_of};
+pub use process::{Process, exit_status, private_memory, set_cores, stat_of, thread_states};
 pub use signals::{is_signalled, stop_signal};
 pub use users::{Credentials, groups_of, uids_of};
 pub use vitals::read_vitals;
@@ -131,8 +131,12 @@ pub fn leave_mount_namespace() -> io::Result<()> {
 
 /// For the kernel's files. They have no size, so `fs::read` would begin with 32 bytes at a time.
 pub fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
+    read_up_to(path, u64::MAX)
+}
+
+fn read_up_to(path: impl AsRef<Path>, most: u64) -> io::Result<Vec<u8>> {
     let mut bytes: Vec<u8> = Vec::with_capacity(4096);
-    File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
+    File::open(path)?.take(most).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 

@@ -11,7 +11,11 @@ use procfs::FromRead;
 use procfs::process::{Stat, StatM};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::thread::CpuSet;
 use tokio::io::Interest;
+
+/// More than `execve` takes. Afterwards a process can make its command line as long as it likes.
+const LONGEST_ENTRY: u64 = 8 << 20;
 
 #[derive(Debug)]
 pub struct Process {
@@ -94,7 +98,7 @@ impl Process {
     }
 
     pub fn read(&self, entry: &str) -> io::Result<Vec<u8>> {
-        let bytes = super::read_bytes(self.proc_path(entry))?;
+        let bytes = super::read_up_to(self.proc_path(entry), LONGEST_ENTRY)?;
         self.ensure_alive().map(|()| bytes)
     }
 
@@ -113,7 +117,7 @@ impl Process {
     /// Those that it may run on.
     pub fn cores(&self) -> io::Result<Vec<u32>> {
         let allowed = rustix::thread::sched_getaffinity(Some(self.pid))?;
-        let cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core));
+        let cores = (0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core));
         Ok(cores.map(|core| core as u32).collect())
     }
 
@@ -157,17 +161,24 @@ pub fn exit_status(process: ProcessIdentity) -> Option<ExitStatus> {
     stat?.exit_code.map(ExitStatus::from_raw)
 }
 
-/// What the process's end would free.
+/// What the process's end would free. Nothing once it has begun to exit.
 pub fn private_memory(pid: u32) -> Option<u64> {
-    let pages = StatM::from_file(format!("/proc/{pid}/statm")).ok()?;
+    let pages = StatM::from_file(format!("/proc/{pid}/statm")).ok().filter(|it| it.size > 0)?;
     Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
 }
 
-/// Whether one of its threads is at work, and not waiting for another process.
-pub fn is_busy(pid: u32) -> bool {
+/// The letter that /proc gives for each of its threads.
+pub fn thread_states(pid: u32) -> Vec<char> {
     let threads = super::numbered_entries(format!("/proc/{pid}/task"));
-    let mut states = threads.filter_map(|thread| stat_of(format!("{pid}/task/{thread}")));
-    states.any(|stat| matches!(stat.state, 'R' | 'D'))
+    threads.filter_map(|thread| Some(stat_of(format!("{pid}/task/{thread}"))?.state)).collect()
+}
+
+pub fn set_cores(thread: u32, cores: &[u32]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    let cores = cores.iter().map(|core| *core as usize).filter(|core| *core < CpuSet::MAX_CPU);
+    cores.for_each(|core| set.set(core));
+    let thread = Pid::from_raw(thread as i32).ok_or(io::ErrorKind::NotFound)?;
+    Ok(rustix::thread::sched_setaffinity(Some(thread), &set)?)
 }
 
 pub fn stat_of(task: impl std::fmt::Display) -> Option<Stat> {

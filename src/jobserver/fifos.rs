@@ -5,10 +5,11 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use governor::scheduler::Appetite;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, statx};
+use tokio::task::JoinSet;
 
 use super::Tokens;
 use super::audit::{MOST_LOOKS, most_tokens_held};
@@ -94,9 +95,10 @@ impl Jobserver {
         }
     }
 
-    /// Those whose clients hold tokens that we want back.
-    pub fn debtors(&self) -> impl Iterator<Item = Weak<Tokens>> {
-        self.0.iter().filter(|tokens| tokens.is_owed()).map(Arc::downgrade)
+    /// The tasks take back the tokens that are owed, and end when they are dropped.
+    pub fn collect(&self) -> JoinSet<io::Result<()>> {
+        let owed = self.0.iter().filter(|tokens| tokens.is_owed()).cloned();
+        owed.map(|tokens| async move { tokens.collect().await }).collect()
     }
 
     /// With no `members`, as where there is no cgroup, it looks beneath the process `first`.

@@ -3,13 +3,11 @@
 
 mod audit;
 mod build_control;
-mod collector;
 mod fifos;
 mod makeflags;
 mod tokens;
 
 pub use build_control::{Followers, Listener, serve_build_control};
-pub use collector::Collector;
 pub use fifos::{FifoIdentity, FifoRecord, Jobserver};
 pub use makeflags::{export_jobserver, is_serial_by_request};
 pub use tokens::Tokens;

@@ -6,8 +6,10 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
+use tokio::io::Interest;
+
 use super::{FifoIdentity, FifoRecord};
-use crate::host::{AtPath, lock};
+use crate::host::{self, AtPath, lock};
 
 /// Every pipe has room for this many, so writing them never blocks.
 const MAX_TOKENS: u64 = 4096;
@@ -15,7 +17,7 @@ const MAX_TOKENS: u64 = 4096;
 #[derive(Debug)]
 pub struct Tokens {
     /// Open both ways, so that it keeps its bytes while no client has it open.
-    pub(super) fifo: File,
+    fifo: File,
     pub(super) identity: FifoIdentity,
     books: Mutex<Books>,
 }
@@ -57,14 +59,25 @@ impl Tokens {
         self.settle();
     }
 
+    /// Takes tokens as they come back, until none is owed. A busy make reads its token again within
+    /// microseconds. We are often first when the cores are full, which is when it matters.
+    pub(super) async fn collect(&self) -> io::Result<()> {
+        let fifo = host::register(self.fifo.try_clone()?, Interest::READABLE)?;
+        while self.is_owed() {
+            fifo.readable().await?.clear_ready();
+            self.settle();
+        }
+        Ok(())
+    }
+
     /// Whether clients hold tokens that we want back.
-    pub fn is_owed(&self) -> bool {
+    pub(super) fn is_owed(&self) -> bool {
         let books = self.books();
         books.issued > books.wanted
     }
 
     /// Adds or takes what it can, and drops what clients have returned too many.
-    pub(super) fn settle(&self) {
+    fn settle(&self) {
         let mut books = self.books();
         books.issued = books.issued.max(self.unused());
         let mut bytes = [b'+'; MAX_TOKENS as usize];

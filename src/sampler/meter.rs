@@ -1,10 +1,12 @@
 //! Measuring one build, for the pressure ladder now and for history at its end.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use governor::Reading;
 use governor::feature::MIB;
 use governor::history::{Point, Sample};
+use governor::scheduler::JobReading;
 
 use crate::cgroup::Cgroup;
 use crate::host;
@@ -21,7 +23,13 @@ pub(super) struct Meter {
     pub profile: Vec<Point>,
     resident: u64,
     pub tmpfs: u64,
+    /// What it has outside its jobs.
+    floor: u64,
+    jobs: BTreeMap<u32, JobReading>,
     cores: f64,
+    floor_cores: f64,
+    /// Since the build's own was last read.
+    cpu_of_jobs: Duration,
     /// The peak at which its processes were last counted.
     census_bytes: u64,
     most_reclaimable: u64,
@@ -29,21 +37,22 @@ pub(super) struct Meter {
     point_spacing_ms: u64,
 }
 
-/// Those of a build, with their sizes.
-pub(super) fn processes(cgroup: &Cgroup) -> Vec<(u32, u64)> {
-    let pids = cgroup.members().into_iter().take(MOST_PROCESSES);
-    pids.filter_map(|pid| Some((pid, host::private_memory(pid)?))).collect()
-}
-
 impl Meter {
     /// What the kernel does not account for reads as nothing.
-    pub fn read(&mut self, cgroup: &Cgroup, age: Duration, may_be_swapped: bool) -> Reading {
+    pub fn read(
+        &mut self,
+        cgroup: &Cgroup,
+        age: Duration,
+        may_be_swapped: bool,
+        jobs: &[(u32, JobReading)],
+    ) -> Reading {
         let memory = cgroup.memory().unwrap_or_default();
         let swapped = may_be_swapped.then(|| cgroup.swapped()).flatten().unwrap_or(0);
         (self.resident, self.tmpfs) = (memory.resident, memory.tmpfs);
         self.most_reclaimable = self.most_reclaimable.max(memory.reclaimable);
         self.sample.peak_bytes = self.sample.peak_bytes.max(memory.resident + swapped);
-        if memory.resident > LEAST_CENSUS.max(self.census_bytes + self.census_bytes / 8) {
+        self.follow_jobs(jobs);
+        if self.floor > LEAST_CENSUS.max(self.census_bytes + self.census_bytes / 8) {
             self.count_processes(cgroup);
         }
         let age_ms = age.as_millis() as u64;
@@ -52,7 +61,37 @@ impl Meter {
         let cpu_demand =
             is_due.then(|| self.read_cpu(cgroup, age_ms) + cgroup.cpu_stall().unwrap_or_default());
         let (peak_bytes, cores) = (self.sample.peak_bytes, self.cores);
-        Reading { resident: memory.resident, swapped, peak_bytes, cores, cpu_demand, paused: false }
+        let (resident, in_jobs, floor_cores) =
+            (self.resident, self.resident - self.floor, self.floor_cores);
+        let cpu_time = Duration::from_millis(self.sample.cpu_ms);
+        Reading {
+            resident,
+            swapped,
+            in_jobs,
+            peak_bytes,
+            cpu_time,
+            cores,
+            floor_cores,
+            cpu_demand,
+            paused: false,
+        }
+    }
+
+    fn follow_jobs(&mut self, jobs: &[(u32, JobReading)]) {
+        let before = std::mem::replace(&mut self.jobs, jobs.iter().copied().collect());
+        let bytes =
+            |jobs: &BTreeMap<u32, JobReading>| jobs.values().map(|job| job.bytes).sum::<u64>();
+        let floor = self.resident.saturating_sub(bytes(&self.jobs));
+        // The kernel takes a moment to free what a job has given up.
+        let has_given_up = before
+            .iter()
+            .any(|(pid, old)| self.jobs.get(pid).is_none_or(|new| new.bytes < old.bytes / 2));
+        self.floor = if has_given_up { floor.min(self.floor) } else { floor };
+        self.sample.floor_bytes = self.sample.floor_bytes.max(self.floor);
+        for (pid, job) in jobs {
+            let earlier = before.get(pid).map(|it| it.cpu_time).unwrap_or_default();
+            self.cpu_of_jobs += job.cpu_time.saturating_sub(earlier);
+        }
     }
 
     /// For a cgroup that has just emptied.
@@ -75,9 +114,10 @@ impl Meter {
     }
 
     fn count_processes(&mut self, cgroup: &Cgroup) {
-        let sizes: Vec<u64> = processes(cgroup).into_iter().map(|(_, size)| size).collect();
+        let pids = cgroup.members().into_iter().filter(|pid| !self.jobs.contains_key(pid));
+        let sizes: Vec<u64> = pids.take(MOST_PROCESSES).filter_map(host::private_memory).collect();
         let largest = sizes.iter().copied().max().unwrap_or(0);
-        self.census_bytes = self.resident;
+        self.census_bytes = self.floor;
         self.sample.tmpfs_bytes = self.tmpfs;
         self.sample.largest_process_bytes = largest;
         self.sample.large_processes =
@@ -89,6 +129,9 @@ impl Meter {
         let cpu_ms = cpu_time.as_millis() as u64;
         let interval_ms = age_ms.saturating_sub(self.cpu_read_ms.replace(age_ms).unwrap_or(0));
         self.cores = cpu_ms.saturating_sub(self.sample.cpu_ms) as f64 / interval_ms.max(1) as f64;
+        let of_jobs =
+            std::mem::take(&mut self.cpu_of_jobs).as_millis() as f64 / interval_ms.max(1) as f64;
+        self.floor_cores = (self.cores - of_jobs).max(0.0);
         self.sample.cpu_ms = cpu_ms;
         self.plot(Point(age_ms, self.resident / MIB, cpu_ms));
         cpu_time

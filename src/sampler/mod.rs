@@ -5,12 +5,13 @@
 mod awaited;
 pub mod daemon_limits;
 mod ending;
+mod jobs;
 mod meter;
 mod readings;
 pub mod requests;
 pub mod survey;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -37,11 +38,16 @@ const PARTS_OF_TIME: u32 = 4;
 pub enum Task {
     /// Where the builds' cgroups are, and where `disk` is measured if it is counted.
     Use(Tree, Option<PathBuf>),
+    /// The programs whose runs are jobs.
+    Tools(BTreeSet<String>),
     Plan(Sampling),
     /// Also for a build that is about to move.
     Follow(Box<Record>, Option<Arc<Process>>),
     Forget(Id),
     Alert(Id, Alert),
+    /// Some process on the host has started a program.
+    Exec,
+    JobExit(Id, u32),
     /// Answers once the governor knows whether the build has ended.
     Check(Id, oneshot::Sender<()>),
     AfterSample(Message),
@@ -57,6 +63,7 @@ pub struct Sampler {
     /// Those that are admitted, and those that are not yet. There can be very many of the second.
     running: BTreeMap<Id, Followed>,
     waiting: BTreeMap<Id, Followed>,
+    job_watch: jobs::JobWatch,
     watcher: Watcher,
     kernel_log: KernelLog,
     threads: Threads,
@@ -67,6 +74,7 @@ struct Followed {
     process: Option<Arc<Process>>,
     cgroup: Cgroup,
     meter: Meter,
+    jobs: jobs::Jobs,
     exit: Option<std::process::ExitStatus>,
     has_run_out_of_memory: bool,
     _watches: (Option<Watch>, JoinSet<()>),
@@ -77,9 +85,19 @@ impl Sampler {
         let own = threads.clone();
         let watcher = Watcher::new(move |id, alert| own.to_sampler(Task::Alert(id, alert)));
         let (watcher, kernel_log) = (watcher.context("cannot watch cgroups")?, KernelLog::open());
-        let (tree, disk, plan, schedule, running, waiting) = Default::default();
-        let mut sampler =
-            Self { tree, disk, plan, schedule, running, waiting, watcher, kernel_log, threads };
+        let (tree, disk, plan, schedule, running, waiting, job_watch) = Default::default();
+        let mut sampler = Self {
+            tree,
+            disk,
+            plan,
+            schedule,
+            running,
+            waiting,
+            job_watch,
+            watcher,
+            kernel_log,
+            threads,
+        };
         loop {
             let task = inbox.next(sampler.do_what_is_due()).await?;
             task.into_iter().for_each(|task| sampler.perform(task));
@@ -91,6 +109,9 @@ impl Sampler {
             Task::Use(tree, disk) => {
                 (self.tree, self.disk, self.schedule) = (tree, disk, Schedule::default())
             }
+            Task::Tools(tools) => self.job_watch.tools = tools,
+            Task::Exec => self.wake_for_exec(),
+            Task::JobExit(id, pid) => self.end_job(id, pid),
             Task::Plan(plan) => self.plan = plan,
             Task::Follow(record, process) => self.follow(*record, process),
             Task::Forget(id) => drop(self.forget(id)),
@@ -125,7 +146,7 @@ impl Sampler {
             self.schedule.next_round = now + pause + (host::now() - now).min(ROUND) * PARTS_OF_TIME;
         }
         let next_round = (has_builds || self.disk.is_some()).then_some(self.schedule.next_round);
-        self.watch_pool().into_iter().chain(next_round).min()
+        [self.find_new_jobs(), self.watch_pool(), next_round].into_iter().flatten().min()
     }
 
     fn round(&mut self) {
@@ -143,7 +164,7 @@ impl Sampler {
     fn follow(&mut self, record: Record, process: Option<Arc<Process>>) {
         let (id, cgroup) = (record.origin.id, self.tree.cgroup_of(&record));
         // Two watches on one file are one to the kernel, so the old must go first.
-        let meter = self.forget(id).map(|earlier| earlier.meter).unwrap_or_default();
+        let (meter, jobs) = self.forget(id).map(|it| (it.meter, it.jobs)).unwrap_or_default();
         // A sandbox in the lobby ends with its first process.
         let needs_watch = record.location() != Some(Location::Lobby);
         let watch = needs_watch.then(|| self.watcher.watch(id, &cgroup)).transpose();
@@ -162,13 +183,26 @@ impl Sampler {
         if self.running.is_empty() && self.waiting.is_empty() {
             self.schedule.next_round = self.schedule.next_round.min(host::now() + ROUND);
         }
-        let builds = if record.holding.is_some() { &mut self.running } else { &mut self.waiting };
+        let is_admitted = record.holding.is_some();
+        let builds = if is_admitted { &mut self.running } else { &mut self.waiting };
         let (exit, has_run_out_of_memory, _watches) =
             (None, false, (watch.ok().flatten(), exit_watch));
         builds.insert(
             id,
-            Followed { record, process, cgroup, meter, exit, has_run_out_of_memory, _watches },
+            Followed {
+                record,
+                process,
+                cgroup,
+                meter,
+                jobs,
+                exit,
+                has_run_out_of_memory,
+                _watches,
+            },
         );
+        if is_admitted {
+            self.find_jobs_of(id);
+        }
         self.check(id);
     }
 

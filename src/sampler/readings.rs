@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use governor::scheduler::{LATEST_LOOK, SOONEST_LOOK};
+use governor::scheduler::{JobReading, LATEST_LOOK, SOONEST_LOOK};
 use governor::{Input, Location, Readings};
 
-use super::{Sampler, meter};
+use super::Sampler;
 use crate::host::{self, Headroom};
 use crate::message::Message;
 
@@ -57,7 +57,10 @@ impl Sampler {
         let is_calm = self.plan.pool_bytes.zip(charges).is_some_and(|(pool, (before, charge))| {
             before.abs_diff(charge) < pool / 64 && charge < pool - pool / 8
         });
-        if is_calm && host::now() < self.schedule.last_sample + LATEST_LOOK {
+        if is_calm
+            && self.plan.job_pause.is_none()
+            && host::now() < self.schedule.last_sample + LATEST_LOOK
+        {
             self.schedule.last_check = (host::now(), Duration::ZERO);
         } else {
             let sample = self.sample();
@@ -68,7 +71,7 @@ impl Sampler {
 
     fn next_check(&self) -> Option<Duration> {
         let (last, rest) = self.schedule.last_check;
-        let planned = self.plan.pause?;
+        let planned = self.plan.pause.into_iter().chain(self.plan.job_pause).min()?;
         Some(last + rest.max(if self.schedule.has_newcomer { SOONEST_LOOK } else { planned }))
     }
 
@@ -85,16 +88,13 @@ impl Sampler {
         let mut tmpfs_in_pool: Option<u64> = None;
         for (id, build) in &mut self.running {
             let may_be_swapped = headroom.is_some_and(|headroom| headroom.uses_swap);
-            let reading = build.meter.read(&build.cgroup, build.age(), may_be_swapped);
+            let jobs = build.jobs.iter_mut().map(|(pid, job)| (*pid, job.usage.read(*pid, now)));
+            let jobs: Vec<(u32, JobReading)> = jobs.collect();
+            let reading = build.meter.read(&build.cgroup, build.age(), may_be_swapped, &jobs);
+            readings.jobs.extend(jobs);
             readings.builds.insert(*id, reading);
             if build.record.location() == Some(Location::Pool) {
                 *tmpfs_in_pool.get_or_insert(0) += build.meter.tmpfs;
-            }
-            if self.plan.processes_of == Some(*id) {
-                let (mut busy, frozen) =
-                    (meter::processes(&build.cgroup), build.cgroup.frozen_processes());
-                busy.retain(|(pid, _)| frozen.contains(pid) || host::is_busy(*pid));
-                readings.processes = Some((*id, busy));
             }
         }
         self.schedule.pool_charge = tmpfs_in_pool.and_then(|_| pool.memory_charged());

@@ -96,7 +96,7 @@ pub fn lower_build_cores(process: &Process, cores: u64) -> Result<()> {
 }
 
 /// 0 means every core. It stays if the number is too long for its place, and tools then count
-/// the CPU set.
+/// the cores that they see.
 fn cores_patch(environment: &[u8], cores: u64) -> Option<(usize, Vec<u8>)> {
     let (offset, old) = variable(environment, "NIX_BUILD_CORES")?;
     let stated: u64 = std::str::from_utf8(old).ok()?.parse().ok()?;

@@ -42,7 +42,7 @@ pub fn compare_in(
     let [_, ours, _] = quartiles(rounds.iter().map(|round| round.0));
     let [_, peer, _] = quartiles(rounds.iter().map(|round| round.1));
     println!(
-        "=> {title}: {ratio:.2} times as long \
+        "=> {title}: {ratio:.3} times as long \
          (quartiles {low:.2} to {high:.2}; {ours:.1?} against {peer:.1?})"
     );
     Medians { ours, peer }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fs;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -74,21 +75,32 @@ impl Project {
             self.end_one_job();
         }
         wait_until(&format!("{count} jobs run"), || self.running() >= count);
-        sleep(QUIET);
-        assert_eq!(self.running(), count);
+        assert_eq!(self.runs_after(QUIET), count);
     }
 
     /// Ends jobs one by one until this many run. A client sees a change only when a job ends.
     #[track_caller]
     pub fn settle_at(&mut self, count: usize) {
-        for _ in 0..self.running().abs_diff(count) + 8 {
+        let is_falling = self.running() > count;
+        let load = Arc::new(());
+        // The agent is first to a returned token only while no core is idle, and then not always.
+        for _ in 0..if is_falling { 2 } else { 0 } {
+            let busy = Arc::downgrade(&load);
+            std::thread::spawn(move || while busy.strong_count() > 0 {});
+        }
+        for _ in 0..JOBS / 2 {
             self.end_one_job();
             wait_until("a job runs", || self.running() > 0);
-            sleep(QUIET);
-            if self.running() == count {
+            if self.runs_after(QUIET / 4) == count && self.runs_after(QUIET) == count {
                 break;
             }
         }
+        drop(load);
         self.assert_runs(count);
+    }
+
+    fn runs_after(&mut self, pause: Duration) -> usize {
+        sleep(pause);
+        self.running()
     }
 }

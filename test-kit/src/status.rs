@@ -38,6 +38,10 @@ pub struct Grant {
 #[derive(Debug, Deserialize)]
 pub struct Usage {
     pub memory_bytes: u64,
+    #[serde(default)]
+    pub running_jobs: usize,
+    #[serde(default)]
+    pub held_jobs: usize,
 }
 
 impl Status {

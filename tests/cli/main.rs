@@ -4,6 +4,7 @@
 mod answers;
 mod bazel;
 mod commands;
+mod compilers;
 mod export;
 mod fleet;
 mod health;

@@ -5,7 +5,7 @@ use test_kit::drm::{self, GPUS};
 use test_kit::guix::Declared::{Features, Nothing, Property};
 use test_kit::guix::Kind::{self, Root, Rootless};
 use test_kit::guix::{GuixBuild, STOCK_BUILD_USERS, client, connect, wait_for_daemon};
-use test_kit::{Status, agent, attempt, cases, sh, wait_until};
+use test_kit::{Status, agent, attempt, cases, median_runnable_compilers, sh, wait_until};
 
 cases![builds_are_governed(Root, Rootless).timeout_secs(360)];
 
@@ -20,9 +20,21 @@ fn builds_are_governed(kind: Kind) {
     check_devices();
     agent::offer(agent::USUAL_OFFER);
     match kind {
-        Root => check_waiting_builds_do_not_exhaust_the_build_users(),
+        Root => {
+            check_eight_wide_packages();
+            check_waiting_builds_do_not_exhaust_the_build_users()
+        }
         Rootless => check_it_builds_through_a_restart_and_without_the_agent(),
     }
+}
+
+/// The guest has no compiler that a Guix sandbox could use, so the probe takes one's name.
+fn check_eight_wide_packages() {
+    let script = "busybox cp $PATH/probe cc1; busybox yes 0.15 | busybox head -n 8 | busybox xargs -n 1 -P 8 ./cc1 work 4 9999";
+    let names = ["a", "b", "c", "d", "e", "f", "g", "h"];
+    let median =
+        median_runnable_compilers(|| drop(client(&names, Nothing, script).wait().succeeded()));
+    assert!(median <= 3, "{median}");
 }
 
 fn check_one_ledger_with_nix_and_run() {

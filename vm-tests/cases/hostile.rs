@@ -140,7 +140,7 @@ fn fork_bomb_hurts_only_itself() {
     let (mut honest, mut bomb) = (Nix.running("honest", "mem:256M"), Nix.running("bomb", ""));
     let limit = format!("/sys/fs/cgroup{}/pids.max", cgroups::of_process(bomb.pid()));
     assert_eq!(
-        sh("echo $(($(cat /proc/sys/kernel/threads-max) / 4))"),
+        sh("echo $(($(cat /proc/sys/kernel/threads-max) / 2))"),
         sh(&format!("cat {limit}"))
     );
     let agent = agent::pid();

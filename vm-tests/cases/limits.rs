@@ -13,7 +13,7 @@ cases![
     build_past_its_memory_dies_alone(Run),
     files_left_in_a_tmpfs_cost_the_next_build_nothing.also(Old),
     one_cpu_is_seen_and_enforced.also(Old),
-    builds_get_different_cores.also(Old),
+    builds_get_different_cores_and_may_leave_them.also(Old),
     grant_file_says_what_is_held(Nix, Run),
     waiting_never_trips_max_silent_time,
     nothing_is_written_outside_the_subtree.also(Old),
@@ -42,12 +42,17 @@ fn one_cpu_is_seen_and_enforced() {
     build.finish();
 }
 
-fn builds_get_different_cores() {
+fn builds_get_different_cores_and_may_leave_them() {
     agent::offer(USUAL_OFFER);
     let mut builds = ["first", "second"].map(|name| Run.running(name, "cpu:1"));
     let [first, second] =
         builds.each_mut().map(|build| build.sh("grep Cpus_allowed_list /proc/self/status"));
     assert_ne!(first, second);
+    for build in &mut builds {
+        assert_eq!(build.sh("taskset 1 true && taskset 2 true && nproc"), "1");
+    }
+    let cores: f64 = builds[0].sh("taskset 3 probe spin 4 2").parse().unwrap();
+    assert!((0.3..1.1).contains(&cores), "it used {cores} cores");
     let third = Run.waiting("third", "cpu:1");
     for build in builds {
         build.finish();
@@ -104,6 +109,6 @@ fn nothing_is_written_outside_the_subtree() {
     let written: Vec<&str> = (log.lines().filter(|line| line.starts_with(&agent)))
         .skip_while(|line| line.ends_with("/cgroup.procs") && !is_ours(line))
         .collect();
-    assert!(written.iter().any(|line| line.contains("/cpuset.cpus")), "{log}");
+    assert!(written.iter().any(|line| line.contains("/cpu.")), "{log}");
     assert!(written.iter().all(|line| is_ours(line)), "{written:?}");
 }

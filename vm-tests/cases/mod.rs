@@ -7,6 +7,7 @@ mod arrival;
 mod broken_nodes;
 mod build_control;
 mod chaos;
+mod compilers;
 mod config;
 mod daemon_limits;
 mod dbus;
@@ -66,6 +67,7 @@ pub fn all() -> Vec<Case> {
         pool::cases(),
         sizing::cases(),
         pressure::cases(),
+        compilers::cases(),
         release::cases(),
         dbus::cases(),
         access::cases(),

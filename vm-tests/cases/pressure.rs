@@ -29,11 +29,14 @@ fn a_runaway_kills_only_itself() {
     let mut neighbour = Nix.running("neighbour", "");
     let mut runaway = Nix.running("runaway", "");
     let holders = [declared.sh("probe hold 220"), neighbour.sh("probe hold 100")];
+    // Otherwise the agent would give them 20 s to end and return their memory.
+    sh("buildgovernor pause declared; buildgovernor pause neighbour");
     runaway.begin("while :; do probe hold 20 >/dev/null; done");
     runaway.outcome().failed().said("buildgovernor: out of memory").said("their pool of mem:768M");
+    sh("buildgovernor resume declared; buildgovernor resume neighbour");
     declared.sh(&format!("kill -0 {}", holders[0]));
     neighbour.sh(&format!("kill -0 {}", holders[1]));
-    assert!(!declared.finish().stderr.contains("buildgovernor:"));
+    assert!(!declared.finish().stderr.contains("memory"));
     neighbour.finish();
     sh(&format!("kill {outsider}"));
     assert_eq!(agent::history(3)[0]["outcome"], "out-of-memory");

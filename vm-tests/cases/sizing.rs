@@ -20,7 +20,7 @@ cases![
     a_bad_store_stops_no_build,
     observe_only_limits_nothing,
     disk_waits_for_free_space,
-    a_parallel_compile_takes_turns_and_then_gets_fewer_cores,
+    what_is_not_a_job_gets_fewer_cores,
     none_is_lost_on_first_sight.also(Old),
     interrupted_builds_lower_no_estimate,
     a_passing_limit_lowers_no_estimate,
@@ -131,15 +131,13 @@ fn disk_waits_for_free_space() {
     sh("umount /mnt/builds");
 }
 
-fn a_parallel_compile_takes_turns_and_then_gets_fewer_cores() {
+fn what_is_not_a_job_gets_fewer_cores() {
     agent::offer(USUAL_OFFER);
-    let project = [mix::c_project("project", 4, 290)];
-    let first = mix::build(&project, 1, "");
-    assert_eq!(first.lost, 0);
+    let script = "echo cores $NIX_BUILD_CORES; for n in $(seq $NIX_BUILD_CORES); do probe work 190 9999 1 & done; wait";
+    let project = [("project".to_owned(), script.to_owned())];
+    let [first, second] = [1, 2].map(|version| mix::build(&project, version, ""));
+    assert_eq!((first.lost, second.lost), (0, 0));
     assert_contains(&first.log, "cores 2");
-    assert_contains(&first.log, "its largest processes now take turns");
-    let second = mix::build(&project, 2, "");
-    assert_eq!(second.lost, 0);
     assert_contains(&second.log, "it gets 1 of 2 cores");
     assert_contains(&second.log, "cores 1");
 }

@@ -15,6 +15,7 @@ use super::health::{HealthTable, read_metrics_address};
 use super::source::{Result, each, line_at, mistake, optional, read_path, read_size};
 use super::{Config, Rule, WhenStopped};
 use crate::feature::{Feature, MEM, Offer, is_valid_name, parse_amount, split_list};
+use crate::tool::program_name;
 
 const MAX_PRIORITY: u32 = 100;
 /// The most pids that the kernel can have.
@@ -38,6 +39,8 @@ pub(super) struct File {
     build_directory: Option<Spanned<PathBuf>>,
     max_tasks: Option<Spanned<i64>>,
     max_requests: Option<Spanned<i64>>,
+    tools: Option<Spanned<List>>,
+    extra_tools: Option<Spanned<List>>,
     observe_only: bool,
     when_stopped: WhenStopped,
     devices: BTreeMap<Spanned<String>, DeviceTable>,
@@ -122,6 +125,11 @@ impl File {
         if let Some(most) = &self.max_requests {
             config.max_requests = read_count(most)? as usize;
         }
+        if self.tools.is_some() {
+            config.tools.clear();
+        }
+        let tools = [words(&self.tools), words(&self.extra_tools)].concat();
+        config.tools.extend(tools.iter().map(|tool| program_name(tool.get_ref())));
         read_devices(&self.devices, &mut config)?;
         config.rules = each(&self.rule, |rule| read_rule(rule, text, &config.groups))?;
         Ok(config)

@@ -8,7 +8,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -19,6 +19,7 @@ pub use rule::Rule;
 pub use source::ConfigError;
 
 use crate::feature::{CPU, GIB, MEM, MIB, Needs, Offer};
+use crate::tool::USUAL_TOOLS;
 
 pub const DEFAULT_PATH: &str = "/etc/buildgovernor/config.toml";
 
@@ -44,6 +45,8 @@ pub struct Config {
     pub build_directory: Option<PathBuf>,
     pub max_tasks: Option<u64>,
     pub max_requests: usize,
+    /// The programs whose runs are jobs, by their plain names.
+    pub tools: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -107,6 +110,7 @@ impl Default for Config {
             build_directory: None,
             max_tasks: None,
             max_requests: 10_000,
+            tools: USUAL_TOOLS.map(str::to_owned).into(),
         }
     }
 }

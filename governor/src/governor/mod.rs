@@ -18,11 +18,11 @@ pub use life::Holdings;
 pub use report::REMINDER;
 
 use crate::health::Vitals;
-use crate::history::Recent;
-use crate::scheduler::{Action, Capacity, Event, Grant, Scheduler};
+use crate::history::{Recent, Usual};
+use crate::scheduler::{Action, Capacity, Event, Grant, Jobs, Scheduler};
 use crate::{
     Build, Caller, Command, Denial, Effects, Host, HostTarget, Id, Input, Issued, News, Now,
-    Origin, ProcessIdentity, Record, Reply, Run, Sampling, Stage, Steering, Topic,
+    Origin, ProcessIdentity, Readings, Record, Reply, Run, Sampling, Stage, Steering, Topic,
 };
 
 pub struct Governor {
@@ -34,6 +34,12 @@ pub struct Governor {
     /// The last few, for `why`.
     ended: VecDeque<Build>,
     history: Recent,
+    jobs: Jobs,
+    usual_jobs: Usual,
+    /// The builds that have jobs, none of which runs, and since when.
+    stalled: BTreeMap<Id, Duration>,
+    /// Without its builds and jobs.
+    last_sample: Readings,
     vitals: Vitals,
     problems: BTreeMap<Topic, Vec<String>>,
     pool_cap: Option<u64>,
@@ -49,6 +55,7 @@ struct Output {
     /// The builds that may have changed, in the order in which they first did.
     touched: Vec<Id>,
     is_serving_due: bool,
+    are_jobs_due: bool,
     host: HostTarget,
     sampling: Sampling,
 }
@@ -65,6 +72,10 @@ impl Governor {
             first_processes: BTreeSet::new(),
             ended: VecDeque::new(),
             history: Recent::default(),
+            jobs: Jobs::default(),
+            usual_jobs: Usual::default(),
+            stalled: BTreeMap::new(),
+            last_sample: Readings::default(),
             vitals: Vitals::default(),
             problems: BTreeMap::new(),
             pool_cap: None,
@@ -84,6 +95,7 @@ impl Governor {
         inputs.into_iter().for_each(|input| self.take_in(input));
         self.serve();
         self.share_job_slots();
+        self.schedule_jobs();
         self.put_out_targets();
         take(&mut self.output.effects)
     }
@@ -108,13 +120,18 @@ impl Governor {
                 self.follow_offer();
             }
             Input::VitalsRead(vitals) => self.vitals = vitals,
-            Input::HistoryLoaded(history) => self.history = history,
+            Input::HistoryLoaded(history) => {
+                self.history = history;
+                let running: Vec<Id> = self.with_processes().map(|it| it.id).collect();
+                running.into_iter().for_each(|id| self.ask_for_earlier_jobs(id));
+            }
             Input::Problems(topic, sentences) => drop(self.problems.insert(topic, sentences)),
             Input::Sampled(readings) => self.relieve_pressure(readings),
             Input::PoolCapped(bytes) => self.pool_cap = bytes,
             Input::GateReplaced => self.forget_visits(),
             Input::Arrived(origin) => self.add(*origin, Stage::Arriving),
             Input::Build(id, news) => self.hear(id, news),
+            Input::Job(pid, news) => self.hear_of_job(pid, news),
         }
     }
 
@@ -132,6 +149,7 @@ impl Governor {
             News::Left(group) => self.end_visit(id, group),
             News::GroupUnused(group, visit) => self.return_group(id, group, visit),
             News::Appetite(appetite) => self.change_run(id, |run| run.appetite = appetite),
+            News::JobsRecalled(earlier) => self.recall_jobs(id, earlier),
             News::MemoryAlarm(is_on) => self.change_run(id, |run| run.has_memory_alarm = is_on),
             News::OutOfMemory(kill) => self.kill_for_memory(id, &kill),
             News::SharerEnded(process) => {

@@ -1,6 +1,6 @@
 //! One finished build.
 
-use super::Sample;
+use super::{JobSample, Sample};
 use crate::Source;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,6 +22,8 @@ pub struct Entry {
     pub offered_cores: u64,
     pub sample: Sample,
     pub profile: Vec<Point>,
+    /// The largest and the longest by turns.
+    pub jobs: Vec<JobSample>,
 }
 
 /// Milliseconds since admission, MiB in use then, and milliseconds of CPU time so far.

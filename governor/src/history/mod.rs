@@ -2,12 +2,15 @@
 
 mod entry;
 mod estimate;
+mod jobs;
 mod package;
 mod recent;
 mod sample;
 
 pub use entry::{Entry, Key, Point};
 pub use estimate::{DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_memory, with_margin};
+pub use jobs::{JOBS_KEPT, JobSample, Shape};
+pub(crate) use jobs::{JobHistory, Usual};
 pub use package::{package_of, pattern_for};
 pub use recent::Recent;
 pub use sample::{Outcome, Sample};

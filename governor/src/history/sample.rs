@@ -5,11 +5,15 @@
 pub struct Sample {
     /// The most memory that could not be reclaimed.
     pub peak_bytes: u64,
-    /// At about that moment: what was in a tmpfs, the largest process, and how many were large.
+    /// The most that it used outside its jobs, and its largest job. With no job, the first is unused.
+    pub floor_bytes: u64,
+    pub job_bytes: u64,
+    /// At about the floor's peak: what was in a tmpfs, the largest process, and how many were large.
     pub tmpfs_bytes: u64,
     pub largest_process_bytes: u64,
     pub large_processes: u64,
     /// Whether some of those were frozen before they had their full size.
+    /// Only rows from history of format 1 can have it.
     pub took_turns: bool,
     /// The cores that it was given.
     pub cores: u64,
@@ -54,6 +58,14 @@ impl Sample {
     /// Any other may have been cut short before its peak.
     pub fn is_complete(&self) -> bool {
         self.outcome == Outcome::Succeeded
+    }
+
+    /// As if it had had no jobs.
+    pub fn floor(&self) -> Self {
+        Self {
+            peak_bytes: if self.job_bytes > 0 { self.floor_bytes } else { self.peak_bytes },
+            ..*self
+        }
     }
 
     pub fn ran_out_of_memory(&self) -> bool {

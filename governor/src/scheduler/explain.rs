@@ -71,8 +71,11 @@ impl Scheduler {
     }
 
     fn wait_at(&self, id: Id, ticket: &Ticket) -> Option<Wait> {
-        let wanted =
-            if self.is_under_ceilings(ticket) { ticket.base() } else { ticket.needs.peak() };
+        let wanted = if self.is_under_ceilings(ticket) {
+            self.wanted_by(ticket)
+        } else {
+            ticket.needs.peak()
+        };
         let obstacle = (self.offered.drained && !self.is_child(ticket))
             .then_some(Obstacle::Drained)
             .or_else(|| self.shortages(&wanted, &self.remaining()))
@@ -97,7 +100,7 @@ impl Scheduler {
             if index + 1 == BACKFILL_DEPTH || Queue::share_a_lane(waiting, ticket) {
                 return Some(older);
             }
-            backfill.add_waiter(older, waiting, &waiting.base(), restraints.on(waiting));
+            backfill.add_waiter(older, waiting, &self.wanted_by(waiting), restraints.on(waiting));
         }
         backfill.delayed_by(id, ticket)
     }

@@ -142,9 +142,25 @@ impl Scheduler {
     fn unbooked(&self, counts: impl Fn(Id) -> bool) -> Amounts {
         let counted = self.grants().filter(|(id, _)| counts(*id));
         let excess: u64 = counted.map(|(_, grant)| grant.excess_memory()).sum();
-        let has_pool = || self.grants().any(|(id, grant)| grant.ticket.is_pooled() && counts(id));
-        let left = if self.left_in_pool > 0 && has_pool() { self.left_in_pool } else { 0 };
-        Amounts::from_iter([(MEM, excess + left)])
+        let left = if self.job_room(&counts).is_some() { self.left_in_pool } else { 0 };
+        Amounts::from_iter([(MEM, excess + left + self.job_room(&counts).unwrap_or(0))])
+    }
+
+    /// The pool's jobs can take turns, so room for the largest is enough. Absent for an empty pool.
+    fn job_room(&self, counts: impl Fn(Id) -> bool) -> Option<u64> {
+        let pooled = self.grants().filter(|(id, grant)| grant.ticket.is_pooled() && counts(*id));
+        Some(pooled.map(|(_, grant)| grant.ticket.largest_job()).max()?.max(self.kept_for_jobs))
+    }
+
+    /// What must be free for its admission.
+    pub(super) fn wanted_by(&self, ticket: &Ticket) -> Amounts {
+        let (mut wanted, largest) = (ticket.base(), ticket.largest_job());
+        if largest > 0 {
+            let all = (wanted.get(MEM) + largest).min(self.capacity().get(MEM));
+            let more = all.saturating_sub(self.job_room(|_| true).unwrap_or(0));
+            wanted.set(MEM, wanted.get(MEM).max(more));
+        }
+        wanted
     }
 
     /// Books a grant whether or not it fits, as for one from before a restart.

@@ -3,11 +3,13 @@
 //! A grant is all or nothing. Requests are served in the order of `queue`, and a later one goes
 //! first only within the rule in `backfill`. `ledger` keeps the books, and `groups` keeps builds
 //! that ask for more in mid-run from deadlocking, as `nesting` does for those that wait for another.
-//! `sizing` guesses what a build will use, and `pressure` steps in when the guess is wrong.
+//! `sizing` guesses what a build will use, and `pressure` steps in when the guess is wrong. `jobs`
+//! decides which compilers run inside the builds that are admitted.
 
 mod backfill;
 mod explain;
 mod groups;
+mod jobs;
 mod ledger;
 mod nesting;
 mod overrides;
@@ -25,18 +27,18 @@ use std::time::Duration;
 
 pub use explain::{Obstacle, Shortage, Wait};
 pub use groups::Barred;
+pub use jobs::{Birth, JobGoal, JobReading};
+pub(crate) use jobs::{Job, Jobs, Supply, Tenant};
 pub use ledger::{Capacity, Grant, HeldUnit, Holding};
 pub use overrides::Overrides;
-pub use pressure::{
-    FreezeCause, LATEST_LOOK, Plan, Reading, Readings, Restraint, SOONEST_LOOK, processes_to_freeze,
-};
+pub use pressure::{FreezeCause, LATEST_LOOK, Plan, Reading, Readings, Restraint, SOONEST_LOOK};
 pub use slots::{Appetite, share_slots};
 pub use ticket::{Prediction, Ticket, Turn};
 
 use crate::feature::{Amounts, Feature, Misfit};
 use crate::history::with_margin;
 use backfill::Backfill;
-use pressure::{Ladder, Restraints};
+use pressure::{FASTEST_GROWTH_PER_SECOND, Ladder, Restraints};
 use queue::Queue;
 
 /// Names a request. Ids rise with time.
@@ -92,6 +94,8 @@ pub struct Scheduler {
     free_disk: Option<u64>,
     /// It takes nothing from a declared build, unless the pool has to shrink around running ones.
     left_in_pool: u64,
+    /// Builds are admitted by their floors, and must leave this much to the jobs that are there.
+    kept_for_jobs: u64,
     queue: Queue,
     /// Running builds that wait to enter a group, oldest wish first.
     entering: Vec<(Id, String)>,
@@ -122,7 +126,7 @@ impl Scheduler {
                 for (id, usage) in &seen.builds {
                     self.observe(*id, with_margin(usage.resident + usage.swapped));
                 }
-                self.left_in_pool = seen.left_behind;
+                (self.left_in_pool, self.kept_for_jobs) = (seen.left_behind, seen.kept_for_jobs);
                 self.ladder.look(&seen, &self.grants, now);
             }
             Event::Entering { id, group } => self.begin_entry(id, group, &mut actions),
@@ -288,7 +292,7 @@ impl Scheduler {
         // Most passes end at the first in line, which can delay nobody but those at a group.
         let mut backfill = (!self.entering.is_empty()).then(|| Backfill::new(self));
         for (id, ticket) in self.queue.heads().take(BACKFILL_DEPTH) {
-            let base = ticket.base();
+            let base = self.wanted_by(ticket);
             let restraint = restraints.on(ticket);
             if restraint.is_none()
                 && self.has_space_for(ticket, &base, &free)

@@ -39,9 +39,8 @@ impl Queue {
     /// before small ones, which fill the gaps beside it.
     pub fn rank(&self, ticket: &Ticket, memory_share: f64) -> i64 {
         let Turn { user, priority, arrived, .. } = ticket.turn;
-        let cpu_time = ticket.prediction.and_then(|prediction| prediction.cpu_time);
         let for_length =
-            cpu_time.unwrap_or(UNKNOWN_CPU_TIME) / CPU_SECONDS_PER_SECOND_OF_HEAD_START;
+            ticket.cpu_time().unwrap_or(UNKNOWN_CPU_TIME) / CPU_SECONDS_PER_SECOND_OF_HEAD_START;
         let for_size = MOST_HEAD_START.mul_f64(memory_share.min(1.0).powi(2));
         let natural = micros(arrived)
             - micros(MOST_HEAD_START.min(for_length + for_size))

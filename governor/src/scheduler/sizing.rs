@@ -22,11 +22,13 @@ impl Scheduler {
     /// `history` is newest first.
     pub fn size(&self, needs: Needs, turn: Turn, history: &[Sample]) -> Ticket {
         let capacity = self.capacity();
+        let history: &[Sample] = &Vec::from_iter(history.iter().map(Sample::floor));
         let mut ticket = Ticket { needs, turn, ..Ticket::default() };
         let mut prediction = Prediction {
             duration: median(history, |sample| sample.duration_ms.saturating_sub(sample.frozen_ms)),
             cpu_time: median(history, |sample| sample.cpu_ms),
             job_limit: None,
+            largest_job: history.iter().map(|sample| sample.job_bytes).max().unwrap_or(0),
         };
         let mut memory_share: f64 = 0.0;
         if let (None, Some(offered)) = (ticket.needs.base.amount(MEM), capacity.stated(MEM)) {
@@ -39,8 +41,10 @@ impl Scheduler {
             let jobs = if helps { (1..=cores).rev().find(fits).unwrap_or(1) } else { cores };
             prediction.job_limit = (jobs < cores).then_some(jobs);
             let known = estimate_memory(history, jobs);
-            memory_share = known.unwrap_or(0) as f64 / self.limits.get(MEM).max(1) as f64;
+            memory_share = known.unwrap_or(0).saturating_add(prediction.largest_job) as f64
+                / self.limits.get(MEM).max(1) as f64;
             let known = known.map(|bytes| bytes.min(offered).next_multiple_of(MIB).min(offered));
+            prediction.largest_job = prediction.largest_job.min(offered);
             let default = DEFAULT_ESTIMATE.min(offered / UNKNOWN_BUILDS_THAT_ALWAYS_FIT);
             let least = if history.iter().any(Sample::is_complete) { 0 } else { default };
             ticket.estimate.set(MEM, known.unwrap_or(0).max(least));

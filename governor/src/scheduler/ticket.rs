@@ -36,6 +36,8 @@ pub struct Prediction {
     pub duration: Option<Duration>,
     pub cpu_time: Option<Duration>,
     pub job_limit: Option<u64>,
+    /// It comes on top of the estimate, which is for the floor.
+    pub largest_job: u64,
 }
 
 /// Where a request stands in line. It is settled on arrival, and stored, so it outlives a restart.
@@ -75,6 +77,15 @@ impl Ticket {
         self.prediction?.job_limit
     }
 
+    /// Of a build in the pool.
+    pub fn largest_job(&self) -> u64 {
+        self.prediction.filter(|_| self.is_pooled()).map_or(0, |it| it.largest_job)
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        self.prediction?.cpu_time
+    }
+
     /// What admission takes.
     pub fn base(&self) -> Amounts {
         let mut base = self.needs.base.counted();
@@ -101,6 +112,8 @@ impl Ticket {
     /// The most that the build can ever hold at once.
     pub(super) fn maximum(&self, limits: &Amounts) -> Amounts {
         let mut maximum = self.base();
+        maximum
+            .add(&Amounts::from_iter((self.largest_job() > 0).then(|| (MEM, self.largest_job()))));
         self.needs.groups.values().for_each(|demand| maximum.add(&demand.counted()));
         maximum.clamp_to(limits);
         maximum

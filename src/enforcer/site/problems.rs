@@ -10,6 +10,7 @@ use super::Site;
 use crate::cgroup::Cgroup;
 use crate::config_file;
 use crate::host::{self, AtPath};
+use crate::job::Execs;
 
 impl Site {
     pub fn unenforced(&self, host: &Host) -> Vec<String> {
@@ -21,7 +22,10 @@ impl Site {
             self.device_filter_error.as_ref().filter(|_| !host.inventory.devices.is_empty());
         let directory = config_file::build_directory(config);
         let disk = config.features.names(DISK).then(|| host::disk_space(directory).at(directory));
-        let sentences: [Option<String>; 5] = [
+        let has_tools = !config.tools.is_empty() && builds.is_usable();
+        let unseen = has_tools.then(Execs::listen).and_then(Result::err);
+        let sentences: [Option<String>; 6] = [
+            unseen.map(|error| format!("compilers are not scheduled: the kernel does not tell us of them ({error}); run as root outside a container, or set `tools = []`")),
             can_swap.then(|| "a build can swap beyond its mem: the kernel does not account swap; boot with swapaccount=1".into()),
             gate.map(no_gate),
             filter.map(|why| format!("devices are counted, but not denied to other builds: {why}")),
@@ -59,7 +63,7 @@ fn missing_controllers(cgroup: &Cgroup) -> Vec<String> {
     let consequences = [
         ("memory", "mem is counted, not enforced"),
         ("cpu", "cpu has no quota or weight"),
-        ("cpuset", "a build with cpu:n still sees every core"),
+        ("cpuset", "builds can use the cores that are not offered"),
         ("pids", "a build can start any number of processes"),
     ];
     let missing = consequences.into_iter().filter(|(controller, _)| !cgroup.has(controller));

@@ -2,6 +2,7 @@
 
 mod groups;
 mod job_slots;
+mod jobs;
 mod offer;
 mod pressure;
 mod steering;

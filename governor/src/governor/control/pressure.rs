@@ -1,25 +1,20 @@
 //! Showing the scheduler what builds use, and doing to each what its plan says.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
-
-use crate::feature::{MEM, MIB, spell_rounded};
-use crate::scheduler::{Event, Readings, processes_to_freeze};
+use crate::feature::MIB;
+use crate::scheduler::{Event, Readings};
 use crate::{Admitted, Governor, Id, Location, MemoryKill, Relief};
 
 /// So that not every write to the disk signals a change.
 const DISK_STEP: u64 = 64 * MIB;
-/// The processes that run may be spinning until a frozen one answers.
-const LONGEST_WAIT_FOR_A_TURN: Duration = Duration::from_secs(600);
 
 impl Governor {
     pub(crate) fn relieve_pressure(&mut self, mut readings: Readings) {
+        self.read_jobs(std::mem::take(&mut readings.jobs));
         self.complete(&mut readings);
-        let processes = readings.processes.take();
         self.tell(Event::Observed(readings));
         let pooled = self.with_processes().filter(|it| it.grant.ticket.is_pooled());
         let changed = pooled.filter_map(|admitted| {
-            let relief = self.relief_for(admitted, &processes);
+            let relief = self.relief_for(admitted);
             (relief != admitted.run.relief).then_some((admitted.id, relief))
         });
         for (id, relief) in changed.collect::<Vec<(Id, Relief)>>() {
@@ -39,6 +34,15 @@ impl Governor {
         self.pool().and_then(|pool| pool.memory_bytes).into_iter().chain(self.pool_cap).min()
     }
 
+    /// The same, once the pool has shrunk to what it should be.
+    pub(super) fn pool_for_jobs(&self) -> Option<u64> {
+        self.settled_pool()
+            .and_then(|pool| pool.memory_bytes)
+            .into_iter()
+            .chain(self.pool_cap)
+            .min()
+    }
+
     /// Adds what only the governor knows.
     fn complete(&mut self, readings: &mut Readings) {
         // Other work takes from the offer only once it has filled the cores that are not offered.
@@ -46,14 +50,27 @@ impl Governor {
         readings.foreign_cores = (readings.foreign_cores - not_offered as f64).max(0.0);
         readings.pool_bytes = self.pool_memory().unwrap_or_else(|| self.offered_memory());
         readings.free_disk = readings.free_disk.map(|free| free - free % DISK_STEP);
+        readings.kept_for_jobs = self.kept_for_jobs();
+        self.last_sample = Readings { builds: Default::default(), jobs: Vec::new(), ..*readings };
         for (id, reading) in &mut readings.builds {
-            if let Some(run) = self.builds.get_mut(id).and_then(|build| build.stage.live_run()) {
-                (reading.paused, run.reading) = (run.terms.paused_by.is_some(), *reading);
+            let Some(run) = self.builds.get_mut(id).and_then(|it| it.stage.live_run()) else {
+                continue;
+            };
+            run.floor_growth =
+                reading.floor().saturating_sub(run.reading.floor()).max(run.floor_growth / 2);
+            (reading.paused, run.reading) = (run.terms.paused_by.is_some(), *reading);
+            // A build whose jobs are held would be using a core otherwise.
+            let stalled = self.stalled.get(id).map(|since| self.now.awake.saturating_sub(*since));
+            reading.cpu_demand =
+                reading.cpu_demand.map(|it| it + run.time_stalled + stalled.unwrap_or_default());
+            // Jobs give way by themselves, so whole builds are disturbed only when that is not enough.
+            if self.jobs.cornered.is_none() {
+                reading.resident = reading.floor();
             }
         }
     }
 
-    fn relief_for(&self, admitted: Admitted<'_>, busy: &Option<(Id, Vec<(u32, u64)>)>) -> Relief {
+    fn relief_for(&self, admitted: Admitted<'_>) -> Relief {
         let (id, plan, now) = (admitted.id, self.scheduler.plan(), self.now.awake);
         let mut relief = admitted.run.relief.clone();
         let cause = plan.frozen.get(&id).copied();
@@ -66,39 +83,27 @@ impl Governor {
             return relief;
         }
         let kill_limit = plan.kill_limit.filter(|(of, _)| *of == id).map(|(_, bytes)| bytes);
+        let hidden = if self.jobs.cornered.is_none() { admitted.run.reading.in_jobs } else { 0 };
+        // The plan has not seen the jobs, and a limit must never be met for their sake.
+        let kill_limit = kill_limit.filter(|_| hidden == 0);
         let is_close = |(old, new): (u64, u64)| old.abs_diff(new) < plan.pool_bytes / 512;
         if !relief.kill_limit.zip(kill_limit).is_some_and(is_close) {
             relief.kill_limit = kill_limit;
         }
         relief.is_swapped_out =
             cause.is_some() && (relief.is_swapped_out || plan.swap_out.contains(&id));
-        let mut waiting: BTreeSet<u32> = match busy {
-            _ if plan.takes_turns != Some(id) => BTreeSet::new(),
-            Some((of, busy)) if *of == id => processes_to_freeze(busy.clone(), plan.room),
-            _ => return relief,
-        };
-        relief.waiting_processes.retain(|pid, _| waiting.contains(pid));
-        waiting.retain(|pid| {
-            now < *relief.waiting_processes.entry(*pid).or_insert(now) + LONGEST_WAIT_FOR_A_TURN
-        });
-        relief.took_turns |= !waiting.is_empty();
-        Relief { frozen_processes: waiting, ..relief }
+        relief
     }
 
-    fn set_relief(&mut self, id: Id, mut relief: Relief) {
-        let (is_frozen, takes_turns) = (relief.frozen.is_some(), relief.took_turns);
+    fn set_relief(&mut self, id: Id, relief: Relief) {
+        let is_frozen = relief.frozen.is_some();
         let Some(run) = self.builds.get_mut(&id).and_then(|it| it.stage.live_run()) else { return };
-        std::mem::swap(&mut run.relief, &mut relief);
-        let (before, used) = (relief, spell_rounded(MEM, run.reading.resident));
+        let before = std::mem::replace(&mut run.relief, relief);
         self.touch(id);
         match (before.frozen.is_some(), is_frozen) {
             (false, true) => self.explain_wait(id),
             (true, false) => self.explain_end_of_wait(id, "thawed"),
             _ => {}
-        }
-        if takes_turns && !before.took_turns {
-            let pool = spell_rounded(MEM, self.scheduler.plan().pool_bytes);
-            self.say(id, format!("its largest processes now take turns, since it has mem:{used} of a pool of mem:{pool}; lower its -j, or declare mem"));
         }
     }
 }

@@ -78,6 +78,7 @@ impl Governor {
         let job_limit = ticket.job_limit();
         build.stage = Stage::Starting(Box::new(Run { ticket, terms, ..Run::default() }));
         self.touch(id);
+        self.ask_for_earlier_jobs(id);
         self.explain_end_of_wait(id, "admitted");
         if let Some(jobs) = job_limit {
             let cores = self.scheduler.offered_cores().len();

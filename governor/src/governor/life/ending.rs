@@ -62,6 +62,7 @@ impl Governor {
     }
 
     fn kill_having(&mut self, id: Id, reason: String, memory_had: Option<u64>) {
+        self.forget_jobs_of(id);
         let live = self.builds.get_mut(&id).filter(|it| !matches!(it.stage, Stage::Killed { .. }));
         let Some(build) = live else { return };
         self.output.effects.log.push(format!("{} ({id}): {reason}", build.origin.name));
@@ -86,6 +87,7 @@ impl Governor {
     }
 
     pub(crate) fn end(&mut self, id: Id, used: Option<(Sample, Vec<Point>)>) {
+        self.forget_jobs_of(id);
         if let Some(entry) = used.and_then(|(sample, profile)| self.entry(id, sample, profile)) {
             self.history.add(&entry);
             self.output.effects.finished.push(entry);
@@ -109,10 +111,11 @@ impl Governor {
         let shared = ended.core_limit().map_or(offered, |limit| limit.min(offered));
         sample.cores = ended.own_cores().unwrap_or(shared);
         sample.frozen_ms = relief.time_frozen(self.now.awake).as_millis() as u64;
-        sample.took_turns = relief.took_turns;
         if let Stage::Killed { memory_had, .. } = &ended.build.stage {
             sample.outcome = memory_had.map_or(Outcome::Stopped, |_| Outcome::OutOfMemory);
         }
+        let jobs = ended.run.jobs.summary(sample.is_complete());
+        sample.job_bytes = jobs.first().map_or(0, |largest| largest.shape.peak_bytes.max(1));
         Some(Entry {
             id: 0,
             name: origin.name.clone(),
@@ -127,6 +130,7 @@ impl Governor {
             offered_cores: self.offered_cpu(),
             sample,
             profile,
+            jobs,
         })
     }
 }

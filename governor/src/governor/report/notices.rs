@@ -69,6 +69,18 @@ impl Governor {
         });
         let due: Vec<Id> = due.map(|build| build.origin.id).collect();
         due.into_iter().for_each(|id| self.explain_wait(id));
+        let stalled: Vec<Id> = self.stalled.keys().copied().collect();
+        stalled.into_iter().for_each(|id| self.explain_stall(id));
+    }
+
+    fn explain_stall(&mut self, id: Id) {
+        let (line, now) = (self.describe_stall(id, REMINDER), self.now.awake);
+        let run = self.builds.get_mut(&id).and_then(|build| build.stage.live_run());
+        let due = run.filter(|run| !run.is_frozen() && now >= run.stall_explained + REMINDER);
+        if let Some((run, line)) = due.zip(line) {
+            run.stall_explained = now;
+            self.say(id, line);
+        }
     }
 
     pub(super) fn announce(&mut self, id: Id) {

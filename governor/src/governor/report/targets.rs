@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use crate::device::{Access, GrantedNode};
 use crate::feature::{CPU, MEM};
+use crate::history::with_margin;
 use crate::{
     Admitted, Build, Confinement, FORMAT, Goal, Governor, GrantFile, HostTarget, Id, LeftGroup,
     Limits, Location, Pool, Record, Sampling, Stage, Target,
@@ -99,7 +100,6 @@ impl Governor {
             entrances: answers.collect(),
             left_groups: left.into_iter().map(|group| self.left_group(admitted, group)).collect(),
             is_frozen: run.is_frozen(),
-            frozen_processes: run.relief.frozen_processes.clone(),
             is_swapped_out: run.relief.is_swapped_out,
             kill_limit: pool.map_or(run.relief.kill_limit, |pool| pool.memory_bytes),
         }
@@ -112,21 +112,27 @@ impl Governor {
         let (own, all) = (admitted.own_cores(), &self.host.resources.cores);
         let offered = if run.is_only_observed() { all } else { self.scheduler.offered_cores() };
         let most = admitted.core_limit().map_or(usize::MAX, |limit| limit as usize);
-        let chosen: Vec<u32> = match own {
-            Some(count) => grant.holding.cores.iter().copied().take(count as usize).collect(),
-            None if offered.len().min(most) < all.len() => {
+        let of_daemon = &build.origin.daemon_limits.cores;
+        let chosen: Option<Vec<u32>> = match own {
+            Some(count) => Some(grant.holding.cores.iter().copied().take(count as usize).collect()),
+            None => (most < offered.len()).then(|| {
                 // From a different core for each, so that limited builds do not all crowd the first.
-                let in_turn = offered.iter().cycle().skip(id as usize % offered.len().max(1));
-                in_turn.take(offered.len().min(most)).copied().collect()
-            }
-            None => Vec::new(),
+                let in_turn = offered.iter().cycle().skip(id as usize % offered.len());
+                in_turn.take(most).copied().collect()
+            }),
         };
-        let cores = within(chosen, &build.origin.daemon_limits.cores);
+        let cores = chosen.map(|chosen| within(chosen, of_daemon)).unwrap_or_default();
+        let fewer = if offered.len() < all.len() { offered.to_vec() } else { Vec::new() };
+        let mut allowed_cores: BTreeSet<u32> = within(fewer, of_daemon).into_iter().collect();
+        if !allowed_cores.is_empty() {
+            allowed_cores.extend(&cores);
+        }
         let own_tasks = (!run.is_only_observed()).then(|| self.host.tasks_for_one_build());
         Limits {
             memory_bytes: grant.cap(MEM),
             owns_cores: own.is_some(),
             cpu_weight: cpu_weight(own.map_or(0, |_| cores.len())),
+            allowed_cores: allowed_cores.into_iter().collect(),
             cores,
             tasks: run.sharers.iter().filter_map(|it| it.most_tasks).chain(own_tasks).min(),
         }
@@ -164,8 +170,22 @@ impl Governor {
         }
     }
 
-    /// The pool gets what the guarantees leave, so an undeclared build can take from none of them.
+    /// Jobs fill whatever room there is, so the limit comes down only as they give that back.
     pub(crate) fn pool(&self) -> Option<Pool> {
+        let (pool, before) =
+            (self.settled_pool()?, self.output.host.pool.and_then(|it| it.memory_bytes));
+        let pooled = || {
+            self.with_processes().filter(|it| it.grant.ticket.is_pooled()).map(|it| it.run.reading)
+        };
+        let used = pooled()
+            .any(|it| it.in_jobs > 0)
+            .then(|| with_margin(pooled().map(|it| it.resident).sum()));
+        let least = used.map_or(0, |used| used.min(before.unwrap_or(used)));
+        Some(Pool { memory_bytes: pool.memory_bytes.map(|bytes| bytes.max(least)), ..pool })
+    }
+
+    /// The pool gets what the guarantees leave, so an undeclared build can take from none of them.
+    pub(crate) fn settled_pool(&self) -> Option<Pool> {
         let mut offered = self.scheduler.capacity().stated(MEM);
         let (mut guaranteed, mut estimated, mut weight): (u64, u64, u64) = (0, 0, 0);
         for Admitted { build, run, grant, .. } in self.all_admitted() {
@@ -209,7 +229,7 @@ impl Governor {
         Sampling {
             pause: has_pool.then_some(plan.look_again),
             pool_bytes: (has_pool && !plan.is_squeezed).then_some(plan.pool_bytes),
-            processes_of: plan.takes_turns,
+            job_pause: (!self.jobs.all.is_empty()).then_some(self.jobs.look_again),
             is_room_awaited: self.scheduler.is_anyone_waiting() || !plan.frozen.is_empty(),
         }
     }

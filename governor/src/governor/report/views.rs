@@ -20,6 +20,10 @@ impl Governor {
         !self.builds.is_empty()
     }
 
+    pub fn has_jobs(&self) -> bool {
+        !self.jobs.all.is_empty()
+    }
+
     pub fn has_devices(&self, id: Id) -> bool {
         self.admitted(id).is_some_and(|it| !self.access(it, &BTreeSet::new()).nodes.is_empty())
     }
@@ -87,6 +91,8 @@ impl Governor {
             running_seconds: now.awake.saturating_sub(grant.holding.since).as_secs(),
             seconds_left: grant.time_left(now.awake).map(|left| left.as_secs()),
             frozen: run.relief.frozen.is_some(),
+            running_jobs: self.jobs.of(id).filter(|job| job.runs()).count(),
+            held_jobs: self.jobs.of(id).filter(|job| !job.runs()).count(),
         });
         let overrides = running.map(|it| it.run.terms.overrides.describe(now.uptime));
         Some(GrantView {
@@ -120,6 +126,7 @@ impl Governor {
                 lines.retain(|line| !line.starts_with("waiting for "));
                 lines.push(reason);
             }
+            lines.extend(self.describe_jobs(origin.id));
             Story { id: origin.id, name: origin.name.clone(), state, lines }
         };
         all.filter(is_wanted).map(story).collect()

@@ -1,8 +1,10 @@
 //! Putting waits and kills into words.
 
+use std::time::Duration;
+
 use crate::feature::{DISK, MEM, spell_amount, spell_rounded};
-use crate::scheduler::{FreezeCause, Obstacle, Restraint, Shortage, Wait};
-use crate::text::{join, ordinal, roughly};
+use crate::scheduler::{FreezeCause, Job, Obstacle, Restraint, Shortage, Wait};
+use crate::text::{join, ordinal, roughly, size};
 use crate::{Governor, Id, MemoryKill};
 
 const HOLDERS_NAMED: usize = 3;
@@ -105,6 +107,34 @@ impl Governor {
             (!holders.is_empty()).then(|| format!("; {}", join(named.chain(others), ", "))),
         );
         text
+    }
+
+    /// Why all of a build's jobs wait, if they have for this long.
+    pub(super) fn describe_stall(&self, id: Id, least: Duration) -> Option<String> {
+        self.stalled.get(&id).filter(|since| self.now.awake >= **since + least)?;
+        let held = || self.jobs.of(id).filter(|job| !job.runs());
+        let short = held().filter(|job| job.passed_over.is_some() || job.was_started);
+        let what = short.max_by_key(|job| job.expected_peak()).map_or("a core".to_owned(), |job| {
+            format!("about {} of memory for {}", size(job.expected_peak()), job.birth.call)
+        });
+        Some(format!("waiting for {what} (jobs held: {})", held().count()))
+    }
+
+    /// Nothing for a build that has none now.
+    pub(super) fn describe_jobs(&self, id: Id) -> Option<String> {
+        let (running, held): (Vec<&Job>, Vec<&Job>) = self.jobs.of(id).partition(|job| job.runs());
+        let list = |what: &str, jobs: Vec<&Job>| {
+            let named = jobs
+                .iter()
+                .take(HOLDERS_NAMED)
+                .map(|it| format!("{}, {}", it.birth.call, size(it.reading.bytes)));
+            let more = (jobs.len() > HOLDERS_NAMED).then(|| "...".to_owned());
+            (!jobs.is_empty())
+                .then(|| format!("{} {what} ({})", jobs.len(), join(named.chain(more), "; ")))
+        };
+        let lists =
+            join([list("running", running), list("held", held)].into_iter().flatten(), " and ");
+        (!lists.is_empty()).then(|| format!("jobs: {lists}"))
     }
 
     /// Logs are published, so one user's says nothing of what another builds.

@@ -1,6 +1,7 @@
 //! The whole governor, driven through `step` as the loop drives it.
 
 mod histories;
+mod jobs;
 mod pressure;
 mod scenarios;
 mod world;

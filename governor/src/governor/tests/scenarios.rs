@@ -1,6 +1,6 @@
 use super::*;
 use crate::history::{Outcome, Sample};
-use crate::{Declaration, Origin, Readings};
+use crate::{Declaration, Origin};
 
 fn estimate_of(world: &World, id: Id) -> u64 {
     world.targets[&id].record.ticket.as_ref().unwrap().estimate.get(MEM) / MIB
@@ -125,24 +125,6 @@ fn a_build_stays_frozen_while_any_cause_is_left() {
     assert_eq!(world.runnable(), []);
     world.command(ROOT, pause(false)).unwrap();
     assert_eq!(world.runnable(), [follower]);
-}
-
-#[test]
-fn the_largest_processes_of_a_build_take_turns_but_not_for_ever() {
-    let mut world = World::new("cpu:4 mem:1");
-    let id = world.nix("wide", "");
-    world.grow(id, 700 * MIB);
-    for (minutes, frozen) in [(0, vec![3]), (9, vec![3]), (2, vec![])] {
-        world.time += seconds(60 * minutes);
-        world.readings.get_mut(&id).unwrap().cpu_demand = Some(world.time);
-        world.grow(id, (700 + minutes) * MIB);
-        let processes = Some((id, vec![(1, MIB), (2, 350 * MIB), (3, 340 * MIB)]));
-        let readings =
-            Readings { builds: world.readings.clone(), processes, ..Readings::default() };
-        world.step(vec![Input::Sampled(readings)]);
-        assert_eq!(Vec::from_iter(world.confinement(id).unwrap().frozen_processes.clone()), frozen);
-    }
-    assert!(world.last_said(id).starts_with("its largest processes now take turns"));
 }
 
 #[test]

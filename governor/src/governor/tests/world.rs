@@ -9,6 +9,7 @@ use crate::config::Config;
 use crate::device::{Device, DeviceNumber, Node, Unit};
 use crate::feature::Amounts;
 use crate::history::{Entry, Outcome, Recent, Sample};
+use crate::scheduler::JobGoal;
 use crate::{
     Change, ClientProcess, Confinement, Declaration, Governor, GrantView, Host, HostTarget, Issued,
     Now, Origin, ProcessIdentity, Reading, Readings, Resources, Source, State, Target,
@@ -22,6 +23,9 @@ pub struct World {
     /// What each running build uses.
     pub readings: BTreeMap<Id, Reading>,
     pub said: BTreeMap<Id, Vec<String>>,
+    /// What sandboxes' own logs have got.
+    pub lines: BTreeMap<Id, Vec<String>>,
+    pub job_goals: Vec<(ProcessIdentity, JobGoal)>,
     pub finished: Vec<Entry>,
     /// As a follower of the signals has them.
     announced: BTreeMap<Id, GrantView>,
@@ -64,6 +68,8 @@ impl World {
             host_target: HostTarget::default(),
             readings: BTreeMap::new(),
             said: BTreeMap::new(),
+            lines: BTreeMap::new(),
+            job_goals: Vec::new(),
             finished: Vec::new(),
             announced: BTreeMap::new(),
             history: Recent::default(),
@@ -87,6 +93,10 @@ impl World {
         while !inputs.is_empty() {
             let effects = self.governor.step(std::mem::take(&mut inputs), self.now());
             replies.extend(effects.replies);
+            self.job_goals.extend(effects.job_goals);
+            for (id, line) in effects.orders.lines {
+                self.lines.entry(id).or_default().push(line);
+            }
             self.host_target = effects.orders.host.unwrap_or(self.host_target.clone());
             effects.finished.iter().for_each(|entry| self.history.add(entry));
             self.finished.extend(effects.finished);

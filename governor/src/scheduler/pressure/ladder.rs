@@ -18,7 +18,7 @@ const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_secs(2 * 3600);
 const STALLING: f64 = 0.1;
 const THRASHING: f64 = 0.6;
 /// About as fast as one core can fault pages in.
-const FASTEST_GROWTH_PER_SECOND: u64 = 2 * GIB;
+pub const FASTEST_GROWTH_PER_SECOND: u64 = 2 * GIB;
 
 #[derive(Debug, Default)]
 pub struct Ladder {
@@ -94,12 +94,6 @@ impl Pool {
         let is_past = |member: &Member| member.is_active && member.size > member.estimate;
         let left = 4.0 * self.room as f64 / self.bytes.max(1) as f64;
         if self.members.iter().any(is_past) { (1.0 - left).max(0.0) } else { 0.0 }
-    }
-
-    /// One that keeps to its estimate is left alone until the pool is nearly full.
-    fn is_crowded_by(&self, member: &Member) -> bool {
-        let is_unforeseen = member.is_unpredictable || member.size > member.estimate;
-        member.size > self.room && (is_unforeseen || self.room < self.bytes / 16)
     }
 
     /// Short of the pool's limit, so that it is met first. It never closes in on what the build has
@@ -188,7 +182,6 @@ impl Ladder {
             room: pool.room,
             is_squeezed: pool.room < pool.own_room,
             withheld: pool.shortage().max(if self.is_stalling { 0.5 } else { 0.0 }),
-            takes_turns: front.filter(|member| pool.is_crowded_by(member)).map(|member| member.id),
             swap_out: frozen.keys().copied().filter(|_| must_swap).collect(),
             kill_limit: front.and_then(|member| pool.kill_limit_for(&member, self.plan.kill_limit)),
             kill: front.filter(is_lost).map(|member| member.id),

@@ -12,17 +12,15 @@
 mod ladder;
 mod restraints;
 mod track;
-mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-pub(super) use ladder::Ladder;
+pub(super) use ladder::{FASTEST_GROWTH_PER_SECOND, Ladder};
 pub use restraints::Restraint;
 pub(super) use restraints::Restraints;
-pub use turns::processes_to_freeze;
 
-use super::Id;
+use super::{Id, JobReading};
 
 /// Builds are never looked at more often than this.
 pub const SOONEST_LOOK: Duration = Duration::from_millis(20);
@@ -34,21 +32,34 @@ pub struct Reading {
     /// What cannot be reclaimed without swap, and what is in swap already.
     pub resident: u64,
     pub swapped: u64,
+    /// The part of `resident` that its jobs have.
+    pub in_jobs: u64,
     /// So far: the CPU time that it has had, and the time that it has waited for a core. Not every
     /// sample reads it.
     pub cpu_demand: Option<Duration>,
     pub peak_bytes: u64,
+    pub cpu_time: Duration,
+    /// Those that it keeps busy, and the part of that outside its jobs.
     pub cores: f64,
+    pub floor_cores: f64,
     /// The governor fills this in.
     pub paused: bool,
+}
+
+impl Reading {
+    pub fn floor(&self) -> u64 {
+        self.resident.saturating_sub(self.in_jobs)
+    }
 }
 
 /// One sample: what the builds and the rest of the host use.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Readings {
     pub builds: BTreeMap<Id, Reading>,
-    /// The limit around the builds that declare no memory. The governor fills it in.
+    pub jobs: Vec<(u32, JobReading)>,
+    /// The limit around the builds that declare no memory. The governor fills in these two.
     pub pool_bytes: u64,
+    pub kept_for_jobs: u64,
     /// What finished builds left in a tmpfs, which stays charged to the pool.
     pub left_behind: u64,
     /// What the host can still give, whoever has the rest.
@@ -60,8 +71,6 @@ pub struct Readings {
     pub stalled: f64,
     pub has_swap: bool,
     pub free_disk: Option<u64>,
-    /// Of the build that takes turns: its processes that are at work or frozen, with their sizes.
-    pub processes: Option<(Id, Vec<(u32, u64)>)>,
 }
 
 /// Why a build is frozen.
@@ -81,8 +90,6 @@ pub struct Plan {
     /// The part of the job slots that is withheld.
     pub withheld: f64,
     pub frozen: BTreeMap<Id, FreezeCause>,
-    /// The build whose processes must take turns.
-    pub takes_turns: Option<Id>,
     pub swap_out: BTreeSet<Id>,
     /// A build, and the limit at which it has exhausted the pool.
     pub kill_limit: Option<(Id, u64)>,

@@ -77,9 +77,9 @@ fn tokens_are_withheld_and_frozen_builds_swapped_out_as_the_pool_fills() {
     let mut host = with_unknowns(2);
     host.seen.has_swap = true;
     let roomy = host.look(&[(0, 300), (1, 290)]);
-    assert_eq!((roomy.withheld, roomy.swap_out, roomy.takes_turns), (0.0, [].into(), None));
+    assert_eq!((roomy.withheld, roomy.swap_out), (0.0, [].into()));
     let tight = host.look(&[(0, 606), (1, 290)]);
-    assert_eq!((tight.withheld, tight.swap_out, tight.takes_turns), (0.5, [1].into(), Some(0)));
+    assert_eq!((tight.withheld, tight.swap_out), (0.5, [1].into()));
 }
 
 #[test]
@@ -123,11 +123,11 @@ fn a_known_build_that_has_stopped_growing_at_the_limit_is_still_dealt_with() {
     let history = [sample(800, 1)];
     let ticket = host.scheduler.size(Needs::default(), Turn::default(), &history);
     host.send(Event::Submitted { id: 0, ticket });
-    assert_eq!(host.look(&[(0, 800)]).takes_turns, None);
+    assert_eq!(host.look(&[(0, 800)]).kill, None);
     host.look(&[(0, 1020)]);
     host.seen.stalled = 0.9;
     let quiet = host.look(&[]);
-    assert_eq!((quiet.takes_turns, quiet.kill), (Some(0), Some(0)));
+    assert_eq!(quiet.kill, Some(0));
 }
 
 #[test]

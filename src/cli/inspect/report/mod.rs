@@ -77,11 +77,16 @@ fn highest(entries: &[Entry], count: usize, measure: fn(&Sample) -> u64) -> Vec<
     entries
 }
 
-fn row(Entry { name, granted_bytes, wait_ms, sample, .. }: &Entry) -> String {
+fn row(Entry { name, granted_bytes, wait_ms, sample, jobs, .. }: &Entry) -> String {
     let sizes = [sample.peak_bytes, *granted_bytes].map(size);
     let times = [sample.cpu_ms, sample.duration_ms, *wait_ms, sample.frozen_ms].map(briefly);
     let cells = join(sizes.iter().chain(&times), "<td>");
-    format!("<tr><td>{}<td>{cells}<td>{}", escape(name), sample.outcome.name())
+    let largest = jobs.iter().max_by_key(|job| job.shape.peak_bytes);
+    let largest = largest.map(|job| format!("{}, {}", job.call, size(job.shape.peak_bytes)));
+    let longest = jobs.iter().max_by_key(|job| job.shape.cpu_ms);
+    let longest = longest.map(|job| format!("{}, {}", job.call, briefly(job.shape.cpu_ms)));
+    let jobs = join([largest, longest].map(|job| escape(&job.unwrap_or_default())), "<td>");
+    format!("<tr><td>{}<td>{cells}<td>{}<td>{jobs}", escape(name), sample.outcome.name())
 }
 
 #[cfg(test)]
@@ -89,7 +94,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use governor::history::Point;
+    use governor::history::{JobSample, Point};
+    use governor::tool::Call;
 
     proptest! {
         #![proptest_config(governor::seeded(32))]
@@ -104,6 +110,7 @@ mod tests {
                 offered_bytes: bytes,
                 sample: Sample { duration_ms, peak_bytes: bytes, ..Sample::default() },
                 profile: vec![Point(at, bytes, wait_ms), Point(duration_ms, at, bytes)],
+                jobs: vec![JobSample { call: Call::new("<script>".into(), &[]), ..JobSample::default() }],
                 ..Entry::default()
             };
             let page = render(&numbers.into_iter().map(entry).collect::<Vec<_>>());

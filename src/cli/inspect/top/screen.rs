@@ -23,7 +23,7 @@ const COLUMNS: [(&str, Constraint); 10] = [
     ("MEM", Length(6)),
     ("OF", Length(7)),
     ("CPU", Length(4)),
-    ("JOBS", Length(4)),
+    ("JOBS", Length(6)),
     ("TIME", Length(7)),
     ("LEFT", Length(7)),
 ];
@@ -150,7 +150,7 @@ fn row(grant: &GrantView) -> Row<'static> {
         usage.map(|usage| size(usage.memory_bytes)),
         grant.held.stated(MEM).map(|bytes| format!("{about}{}", size(bytes))),
         usage.map(|usage| format!("{:.1}", usage.cores)),
-        usage.map(|_| grant.jobs.to_string()),
+        usage.map(|it| format!("{}+{}", it.running_jobs, it.held_jobs)),
         Some(seconds(usage.map_or(grant.age_seconds, |usage| usage.running_seconds))),
         usage.and_then(|usage| usage.seconds_left).filter(|left| *left > 0).map(seconds),
     ];

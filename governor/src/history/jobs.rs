@@ -1,0 +1,157 @@
+//! What a build's jobs used, and what that says of the jobs to come.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use crate::feature::MIB;
+use crate::tool::Call;
+
+/// Of one build: half for their size, and half for their length.
+pub const JOBS_KEPT: usize = 256;
+/// Of one build, since a build names its own programs.
+const MOST_PROGRAMS: usize = 32;
+/// Shorter ones, such as a configure script's, say nothing of their siblings.
+const LEAST_TELLING_MS: u64 = 100;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobSample {
+    pub call: Call,
+    pub shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Shape {
+    pub peak_bytes: u64,
+    /// Its size when it had had half of its CPU time.
+    pub half_way_bytes: u64,
+    pub cpu_ms: u64,
+}
+
+/// The usual job of each program, which follows the latest.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Usual(BTreeMap<String, Shape>);
+
+/// The jobs of one running build.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct JobHistory {
+    /// From its package's last build.
+    earlier: BTreeMap<Call, Shape>,
+    finished: BTreeMap<Call, Shape>,
+    siblings: Usual,
+}
+
+impl Shape {
+    /// For a program that has not run on this host.
+    const FIRST_GUESS: Self =
+        Self { peak_bytes: 128 * MIB, half_way_bytes: 96 * MIB, cpu_ms: 2000 };
+
+    /// It grows in a straight line to each of its two known sizes.
+    pub fn bytes_after(&self, cpu_ms: u64) -> u64 {
+        let halves = 2.0 * cpu_ms as f64 / self.cpu_ms.max(1) as f64;
+        let first = self.half_way_bytes.min(self.peak_bytes);
+        let second = (self.peak_bytes - first) as f64 * (halves - 1.0).clamp(0.0, 1.0);
+        (first as f64 * halves.min(1.0) + second) as u64
+    }
+
+    fn blend(self, other: Self, blend: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            peak_bytes: blend(self.peak_bytes, other.peak_bytes),
+            half_way_bytes: blend(self.half_way_bytes, other.half_way_bytes),
+            cpu_ms: blend(self.cpu_ms, other.cpu_ms),
+        }
+    }
+}
+
+impl Usual {
+    /// It rises at once and falls slowly, since too low a guess costs more than too high a one.
+    pub fn add(&mut self, program: &str, shape: Shape) {
+        let has_room = self.0.len() < MOST_PROGRAMS || self.0.contains_key(program);
+        if shape.cpu_ms >= LEAST_TELLING_MS && has_room {
+            let usual = self.0.entry(program.to_owned()).or_insert(shape);
+            *usual = usual.blend(shape, |old, new| new.max(old - old.saturating_sub(new) / 4));
+        }
+    }
+}
+
+impl JobHistory {
+    pub fn recall(&mut self, earlier: Vec<JobSample>) {
+        self.earlier = earlier.into_iter().map(|job| (job.call, job.shape)).collect();
+    }
+
+    /// Calls that cannot be told apart count as the largest of them.
+    pub fn add(&mut self, call: &Call, shape: Shape) {
+        self.siblings.add(&call.program, shape);
+        let kept = self.finished.entry(call.clone()).or_default();
+        *kept = kept.blend(shape, u64::max);
+        if self.finished.len() > 2 * JOBS_KEPT {
+            let kept = most_telling(std::mem::take(&mut self.finished), JOBS_KEPT);
+            self.finished = kept.into_iter().map(|job| (job.call, job.shape)).collect();
+        }
+    }
+
+    /// Of this very call. One with no name, such as `clang @file`, could be any.
+    pub fn known(&self, call: &Call) -> Option<Shape> {
+        let shape = self.earlier.get(call).or(self.finished.get(call));
+        shape.copied().filter(|_| !call.output.is_empty())
+    }
+
+    pub fn guess(&self, program: &str, on_host: &Usual) -> Shape {
+        *self.siblings.0.get(program).or(on_host.0.get(program)).unwrap_or(&Shape::FIRST_GUESS)
+    }
+
+    /// What to keep. A build that was cut short has not made its predecessor's jobs stale.
+    pub fn summary(&self, is_complete: bool) -> Vec<JobSample> {
+        let mut all = if is_complete { BTreeMap::new() } else { self.earlier.clone() };
+        all.extend(self.finished.clone());
+        most_telling(all, JOBS_KEPT)
+    }
+}
+
+/// The largest and the longest by turns, so the first two set a build's peak and its length.
+fn most_telling(jobs: BTreeMap<Call, Shape>, count: usize) -> Vec<JobSample> {
+    let mut left = Vec::from_iter(jobs.into_iter().map(|(call, shape)| JobSample { call, shape }));
+    let mut kept: Vec<JobSample> = Vec::new();
+    while kept.len() < count {
+        let measure = |it: &Shape| if kept.len() % 2 == 0 { it.peak_bytes } else { it.cpu_ms };
+        let next = (0..left.len()).min_by_key(|index| Reverse(measure(&left[*index].shape)));
+        let Some(index) = next else { break };
+        kept.push(left.swap_remove(index));
+    }
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn call(output: impl ToString) -> Call {
+        Call { program: "cc1".into(), output: output.to_string() }
+    }
+
+    fn shape(mebibytes: u64, cpu_ms: u64) -> Shape {
+        Shape { peak_bytes: mebibytes * MIB, half_way_bytes: 0, cpu_ms }
+    }
+
+    #[test]
+    fn of_very_many_jobs_the_largest_and_the_longest_are_kept() {
+        let mut history = JobHistory::default();
+        (1..=5000).for_each(|number| history.add(&call(number), shape(number, 5001 - number)));
+        let kept = history.summary(true);
+        assert_eq!((kept.len(), &kept[0].call, &kept[1].call), (JOBS_KEPT, &call(5000), &call(1)));
+    }
+
+    #[test]
+    fn a_job_is_sized_by_its_call_then_its_siblings_and_then_its_program() {
+        let (mut history, mut on_host) = (JobHistory::default(), Usual::default());
+        on_host.add("cc1", shape(30, 1000));
+        history.add(&call("conftest.c"), shape(5, 10));
+        assert_eq!(history.guess("cc1", &on_host), shape(30, 1000));
+        history.add(&call("a.c"), shape(70, 1000));
+        assert_eq!(history.guess("cc1", &on_host), shape(70, 1000));
+        history.recall(vec![JobSample { call: call("b.c"), shape: shape(900, 1) }]);
+        assert_eq!(history.known(&call("b.c")), Some(shape(900, 1)));
+        assert_eq!([true, false].map(|complete| history.summary(complete).len()), [2, 3]);
+        history.add(&call(""), shape(5, 10));
+        assert_eq!(history.known(&call("")), None);
+    }
+}

@@ -1,0 +1,11 @@
+ALTER TABLE builds ADD COLUMN floor_bytes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE builds ADD COLUMN job_bytes INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE builds ADD COLUMN jobs TEXT NOT NULL DEFAULT '[]';
+CREATE TABLE package_jobs (
+  id INTEGER PRIMARY KEY,
+  package TEXT NOT NULL,
+  source TEXT NOT NULL,
+  owner INTEGER NOT NULL,
+  jobs TEXT NOT NULL,
+  UNIQUE (package, source, owner)
+);

@@ -1,0 +1,122 @@
+//! Making a stopped x86-64 process call `execve` with the words that it was started with.
+//!
+//! Those are still on its stack, where the kernel put them. No code is changed, and one change of
+//! registers commits it. So if we die at any point, the job either goes on or begins again.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use nix::sys::ptrace;
+use nix::unistd::Pid;
+use procfs::process::{MMapPath, MemoryMaps};
+
+use super::require;
+use crate::host::Process;
+use crate::job::hold::{Hold, Stop, pid, wait};
+
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// A plain SIGTRAP would kill the job, if we died at such a stop.
+const AT_SYSTEM_CALL: i32 = libc::SIGTRAP | 0x80;
+const CODE_OF_64_BITS: u64 = 0x33;
+/// A function may use this much below the stack pointer.
+const RED_ZONE: u64 = 128;
+/// Of the pause between two looks, which comes to 1.6 s in all.
+const DOUBLINGS: u32 = 15;
+const WORD: usize = 8;
+
+pub(super) fn begin_again(job: &Process, hold: &mut Hold) -> io::Result<()> {
+    let (thread, stat) = (pid(job.pid()), job.stat()?);
+    let before = ptrace::getregs(thread)?;
+    require(before.cs == CODE_OF_64_BITS, "it is not a 64-bit program")?;
+    let memory = File::options().read(true).write(true).open(job.proc_path("mem"))?;
+    // The program may have reordered its own arrays, so these are new ones.
+    let arguments = pointers(stat.arg_start, &job.read("cmdline")?)?;
+    let arrays = [&arguments[..], &pointers(stat.env_start, &job.read("environ")?)?].concat();
+    // The old ones follow the count of arguments, and show whether it has cut a word in two.
+    let mut old = vec![0u8; WORD + arrays.len()];
+    memory.read_exact_at(&mut old, stat.startstack)?;
+    let count = (arguments.len() / WORD - 1) as u64;
+    let ends_alike = old.ends_with(&[0; WORD]) && !old.ends_with(&[0; 2 * WORD]);
+    require(
+        old.starts_with(&count.to_ne_bytes()) && ends_alike,
+        "it has changed its command line",
+    )?;
+    let place = before.rsp.saturating_sub(RED_ZONE + arrays.len() as u64) / 16 * 16;
+    memory.write_all_at(&arrays, place)?;
+    let call = libc::user_regs_struct {
+        rip: system_call_instruction(job, &memory)?,
+        rax: libc::SYS_execve as u64,
+        // Or the kernel would restart the call that we interrupted.
+        orig_rax: u64::MAX,
+        rdi: path_of_program(job)?,
+        rsi: place,
+        rdx: place + arguments.len() as u64,
+        ..before
+    };
+    ptrace::setregs(thread, call)?;
+    // It stops on its way into the call, and then in the new program, or on its way out.
+    for _ in 0..2 {
+        ptrace::syscall(thread, None)?;
+        // One that has been frozen meanwhile never gets there, but can be stopped where it is.
+        let interrupt = || ptrace::interrupt(thread).ok().and_then(|()| next_stop(thread));
+        let Some(status) = next_stop(thread).or_else(interrupt) else {
+            hold.note(job.pid(), Stop::Awaited);
+            return Err(io::ErrorKind::TimedOut.into());
+        };
+        if !libc::WIFSTOPPED(status) {
+            hold.note(job.pid(), Stop::Ended);
+            return Err(io::ErrorKind::NotFound.into());
+        } else if status >> 16 == libc::PTRACE_EVENT_EXEC {
+            return Ok(());
+        } else if status >> 16 != 0 || libc::WSTOPSIG(status) != AT_SYSTEM_CALL {
+            let signal = if status >> 16 == 0 { libc::WSTOPSIG(status) } else { 0 };
+            hold.note(job.pid(), Stop::Stopped { signal });
+            break;
+        }
+    }
+    ptrace::setregs(thread, before)?;
+    Err(io::Error::other("it could not execute its program again"))
+}
+
+/// Its raw status. Every other job waits for this thread, so it does not wait long.
+fn next_stop(thread: Pid) -> Option<i32> {
+    let pauses = (0..DOUBLINGS).map(|doubling| Duration::from_micros(50 << doubling));
+    pauses.map(std::thread::sleep).find_map(|()| Some(wait(thread.as_raw())?.1))
+}
+
+/// To each of the `words` that lie from `start` on, and then a null.
+fn pointers(start: Option<u64>, words: &[u8]) -> io::Result<Vec<u8>> {
+    let mut next = start.ok_or(io::ErrorKind::Unsupported)?;
+    let address = |word: &[u8]| {
+        next += word.len() as u64;
+        next - word.len() as u64
+    };
+    Ok(words
+        .split_inclusive(|byte| *byte == 0)
+        .map(address)
+        .chain([0])
+        .flat_map(u64::to_ne_bytes)
+        .collect())
+}
+
+/// The address of the name that it was executed by.
+fn path_of_program(job: &Process) -> io::Result<u64> {
+    let vector = job.read("auxv")?;
+    let words =
+        vector.chunks_exact(WORD).flat_map(|bytes| bytes.try_into().map(u64::from_ne_bytes));
+    let words: Vec<u64> = words.collect();
+    let entry = words.chunks_exact(2).find(|entry| entry[0] == libc::AT_EXECFN);
+    Ok(entry.ok_or(io::ErrorKind::NotFound)?[1])
+}
+
+/// The kernel's own code in each process has one.
+fn system_call_instruction(job: &Process, memory: &File) -> io::Result<u64> {
+    let vdso =
+        job.parse::<MemoryMaps>("maps")?.into_iter().find(|map| map.pathname == MMapPath::Vdso);
+    let (start, _) = vdso.ok_or(io::ErrorKind::NotFound)?.address;
+    let mut code = [0u8; 4096];
+    memory.read_exact_at(&mut code, start)?;
+    Ok(start + memchr::memmem::find(&code, &SYSCALL).ok_or(io::ErrorKind::NotFound)? as u64)
+}
