@@ -17,10 +17,10 @@ pub fn compare() {
     let tiny = Package { name: "tiny", script: "make $J" };
     configure.fetch();
     write_tiny_files();
-    time("a configure script", &configure, 11);
     let (seconds, cpu_seconds) = time("2,000 tiny files", &tiny, 7);
     let (rate, percent) = (JOBS / seconds, 100.0 * cpu_seconds / seconds);
     println!("=> at {rate:.0} jobs a second, the agent uses {percent:.1}% of one core");
+    time("a configure script", &configure, 7);
 }
 
 /// Returns the median time under the agent that sees jobs, and the CPU time of that agent.

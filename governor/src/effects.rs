@@ -50,6 +50,8 @@ pub struct Sampling {
     pub pool_bytes: Option<u64>,
     /// The longest pause between two samples, while there are jobs.
     pub job_pause: Option<Duration>,
+    /// A new process need be looked at only if it lasts.
+    pub expects_tiny_jobs: bool,
     /// Whether something waits for what a build's end will free.
     pub is_room_awaited: bool,
 }

@@ -15,6 +15,8 @@ use crate::message::Message;
 /// A host that starts programs all the time has them looked at together, this often. Most are over
 /// by then, and cost nothing.
 const GATHERING: Duration = Duration::from_millis(10);
+/// While tiny jobs are expected, each process is left for one whole round of this length.
+const SLOW_GATHERING: Duration = Duration::from_millis(40);
 /// Of one build, since each costs us descriptors and time. Any more run as they would without us.
 const MOST_JOBS: usize = 1024;
 
@@ -26,6 +28,8 @@ pub(super) struct JobWatch {
     /// When to look again. Otherwise a task waits for the next `exec`.
     due: Option<Duration>,
     waiter: JoinSet<()>,
+    /// For the next round.
+    put_off: Vec<u32>,
 }
 
 /// The jobs of one build, by pid.
@@ -61,9 +65,16 @@ impl Sampler {
         self.job_watch.due = None;
         self.job_watch.execs.take_if(|_| self.running.is_empty());
         let execs = self.job_watch.execs.as_ref()?;
-        let pids = execs.take().unwrap_or_else(|| self.tree.builds().members());
-        match pids.is_empty().then(|| execs.readiness().ok()).flatten() {
-            None => self.job_watch.due = Some(host::now() + GATHERING),
+        let fresh = execs.take().unwrap_or_else(|| self.tree.builds().members());
+        let readiness = fresh.is_empty().then(|| execs.readiness().ok()).flatten();
+        let mut pids = std::mem::take(&mut self.job_watch.put_off);
+        let (next, pause) = match self.plan.expects_tiny_jobs {
+            true => (&mut self.job_watch.put_off, SLOW_GATHERING),
+            false => (&mut pids, GATHERING),
+        };
+        next.extend(fresh);
+        match readiness {
+            None => self.job_watch.due = Some(host::now() + pause),
             Some(readiness) => {
                 let own = self.threads.clone();
                 self.job_watch.waiter = JoinSet::new();

@@ -14,6 +14,10 @@ const PART_FOR_FILES: u64 = 32;
 const MOST_FOR_FILES: u64 = GIB;
 /// A build that uses less than this outside its jobs is only waiting for them.
 const LEAST_OTHER_WORK: f64 = 0.1;
+/// After this many tiny jobs in a row, the next is likely to be another.
+const TINY_STREAK: u64 = 16;
+/// For each core. It is three times what a job can grow by before a late look finds it.
+const ROOM_TO_LOOK_LATE: u64 = GIB / 2;
 
 impl Admitted<'_> {
     /// A build in its daemon's cgroup cannot be told from its neighbours.
@@ -90,6 +94,17 @@ impl Governor {
         }
     }
 
+    /// To follow a tiny job costs a large part of what the job does.
+    pub(crate) fn expects_tiny_jobs(&self) -> bool {
+        let has_room = |supply: Supply| {
+            let rooms = supply.tenants.values().map(|it| it.own_room.unwrap_or(supply.room));
+            rooms.min() >= Some(ROOM_TO_LOOK_LATE * self.host().resources.cpu)
+        };
+        self.jobs.tiny_in_a_row >= TINY_STREAK
+            && !self.jobs.all.values().any(Job::has_begun)
+            && has_room(self.supply())
+    }
+
     /// For a build that has ended, or is being killed.
     pub(crate) fn forget_jobs_of(&mut self, id: Id) {
         let pids: Vec<u32> = self.jobs.of(id).map(Job::pid).collect();
@@ -124,6 +139,7 @@ impl Governor {
         if !job.runs() {
             self.output.effects.job_goals.push((job.birth.process, JobGoal::Run));
         }
+        self.jobs.tiny_in_a_row = if job.has_begun() { 0 } else { self.jobs.tiny_in_a_row + 1 };
         let (call, shape) = (&job.birth.call, job.shape());
         self.usual_jobs.add(&call.program, shape);
         let run = self.builds.get_mut(&job.build).and_then(|build| build.stage.live_run());

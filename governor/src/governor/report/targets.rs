@@ -230,6 +230,7 @@ impl Governor {
             pause: has_pool.then_some(plan.look_again),
             pool_bytes: (has_pool && !plan.is_squeezed).then_some(plan.pool_bytes),
             job_pause: (!self.jobs.all.is_empty()).then_some(self.jobs.look_again),
+            expects_tiny_jobs: self.expects_tiny_jobs(),
             is_room_awaited: self.scheduler.is_anyone_waiting() || !plan.frozen.is_empty(),
         }
     }

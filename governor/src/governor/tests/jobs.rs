@@ -311,6 +311,23 @@ fn late_news_that_a_job_has_escaped_does_not_leave_it_held() {
 }
 
 #[test]
+fn tiny_jobs_are_expected_after_many_while_there_is_room() {
+    let mut play = Play::new("cpu:2 mem:64");
+    let id = play.world.nix("p", "");
+    assert!(!play.world.governor.expects_tiny_jobs());
+    play.start(id, &[(5, 2); 16]);
+    play.finish();
+    assert!(play.world.governor.expects_tiny_jobs());
+    let small = play.world.nix("small", "mem:256M");
+    assert!(!play.world.governor.expects_tiny_jobs());
+    play.world.tell(small, News::Ended(None));
+    assert!(play.world.governor.expects_tiny_jobs());
+    play.start(id, &[(50, 20)]);
+    play.finish();
+    assert!(!play.world.governor.expects_tiny_jobs());
+}
+
+#[test]
 fn a_long_hold_is_explained_again_and_again() {
     let mut play = Play::new("cpu:1 mem:64");
     play.pass();

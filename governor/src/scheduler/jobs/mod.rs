@@ -59,6 +59,8 @@ pub(crate) struct Jobs {
     /// A job of the pool that needs more than every other job could give it.
     pub cornered: Option<u32>,
     pub look_again: Duration,
+    /// Of the latest that have ended.
+    pub tiny_in_a_row: u64,
 }
 
 impl Jobs {
