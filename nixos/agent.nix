@@ -18,7 +18,7 @@ let
       acquire_group = cfg.group;
       devices = lib.mapAttrs (_: dropUnset) cfg.devices;
       features = lib.unique cfg.features;
-      rule = map dropUnset cfg.rules;
+      rule = map (lib.filterAttrs (_: value: value != null && value != [ ])) cfg.rules;
     }
   );
 

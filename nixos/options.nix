@@ -96,6 +96,13 @@ let
       example = 5;
       description = "From -100 to 100. Each point counts as ten minutes in line.";
     };
+
+    restart = mkOption {
+      type = types.nullOr types.bool;
+      default = null;
+      example = false;
+      description = "Whether a matching build may be restarted when memory runs out.";
+    };
   };
 in
 {

@@ -29,7 +29,7 @@ pub fn freeze_at_exec(
     record: &Record,
     process: Arc<Process>,
     tree: &Tree,
-    done: impl FnOnce(io::Result<()>) + Send + 'static,
+    done: impl FnOnce(io::Result<bool>) + Send + 'static,
 ) -> io::Result<()> {
     let (cgroup, limits) = (tree.cgroup_of(record), &record.origin.daemon_limits);
     if !cgroup.is_usable() {
@@ -88,8 +88,29 @@ pub fn start(record: &Record, sandbox: Option<&Process>, tree: &Tree) -> io::Res
     lobby.remove().or(Ok(()))
 }
 
-/// Lifts every kill limit.
+/// Takes the first process of a frozen build out to `lobby`, where it is thawed, and kills the rest.
+pub fn leave_alone(
+    sandbox: &Process,
+    home: &Cgroup,
+    lobby: &Cgroup,
+    tree: &Tree,
+) -> io::Result<()> {
+    lobby.create()?;
+    // The lobby is in one hierarchy only, and it must leave `home` in all.
+    if home.branches.len() > 1 {
+        tree.lodge(sandbox)?;
+    }
+    lobby.attach(sandbox).map(|()| home.kill())
+}
+
+/// For a sandbox that has been restarted.
+pub fn freeze_again(lobby: &Cgroup) -> io::Result<()> {
+    lobby.set_frozen(true)
+}
+
+/// Lifts the tripwire, and every kill limit.
 pub fn lift_relief(tree: &Tree) {
+    let _ = tree.pool().set_tripwire(None);
     for (_, build) in builds_in(tree.pool()) {
         let _ = build.limit_memory(None);
         // Where an agent that wrote state of format 1 froze single processes.

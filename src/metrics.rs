@@ -7,12 +7,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use governor::feature::counts_bytes;
-use governor::{Source, State, Status};
+use governor::{RestartsView, Source, State, Status};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
-use prometheus::{GaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder};
+use prometheus::{GaugeVec, IntCounter, Opts, Registry, TEXT_FORMAT, TextEncoder};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -83,6 +83,16 @@ fn render(status: &Status) -> prometheus::Result<String> {
         ("unenforced", "Warnings of what is not enforced.", status.unenforced.len() as f64),
     ] {
         gauge(name, help, &[])?.get_metric_with_label_values::<&str>(&[])?.set(value);
+    }
+
+    let RestartsView { count, lost_cpu_seconds } = status.restarts;
+    for (name, help, value) in [
+        ("restarts_total", "Builds that were restarted for want of memory.", count),
+        ("lost_cpu_seconds_total", "The CPU time that restarts threw away.", lost_cpu_seconds),
+    ] {
+        let counter = IntCounter::with_opts(Opts::new(name, help).namespace("buildgovernor"))?;
+        counter.inc_by(value);
+        registry.register(Box::new(counter))?;
     }
 
     for (name, help, amounts) in [

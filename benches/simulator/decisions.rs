@@ -58,7 +58,7 @@ fn mean_step(waiting: usize) -> Duration {
     }
     let mut governed = Governed::new(FARM, history);
     let mut host = Host::new(&builds, FARM, Setting { builds: usize::MAX, jobs: 1 });
-    (0..waiting).for_each(|index| governed.submit(index, &host));
+    (0..waiting).for_each(|index| governed.submit(index, None, &host));
     governed.step(&mut host);
     let started = Instant::now();
     for index in waiting..builds.len() {
@@ -67,7 +67,7 @@ fn mean_step(waiting: usize) -> Duration {
         governed.end(oldest, false, &host);
         host.running.remove(&oldest);
         governed.step(&mut host);
-        governed.submit(index, &host);
+        governed.submit(index, None, &host);
         governed.step(&mut host);
     }
     started.elapsed() / (2 * ROUNDS as u32)

@@ -11,7 +11,7 @@ use governor::history::{JobSample, Key, Outcome, Recent, Sample};
 use governor::scheduler::{Birth, JobGoal, JobReading};
 use governor::{
     Declaration, Effects, Goal, Governor, Id, Input, JobNews, MemoryKill, News, Now, Origin,
-    ProcessIdentity, Reading, Readings, Resources, Source, Steering,
+    ProcessIdentity, Reading, Readings, Resources, Retry, Source, Steering,
 };
 
 use crate::host::Host;
@@ -27,12 +27,15 @@ pub struct History {
     jobs: BTreeMap<Key, Vec<JobSample>>,
 }
 
-/// A build's id is its index.
 pub struct Governed {
     governor: Governor,
     pub history: History,
-    /// The CPU time that rewinds have thrown away.
-    pub rewound_seconds: f64,
+    /// The CPU time that rewinds and restarts have thrown away.
+    pub wasted_seconds: f64,
+    pub restarts: usize,
+    /// By id: the index of the build that it is a try of. And by index, its latest.
+    indices: Vec<usize>,
+    ids: BTreeMap<usize, Id>,
     inputs: Vec<Input>,
     meters: BTreeMap<usize, Meter>,
     /// The build of each job.
@@ -59,14 +62,30 @@ impl Governed {
         let host = Arc::new(governor::Host { config, resources, ..Default::default() });
         let governor = Governor::new(host, Steering::default(), Vec::new(), Now::default());
         let inputs = vec![Input::HistoryLoaded(history.recent.clone())];
-        let (rewound_seconds, meters, owners, pause, last_sample) = Default::default();
-        Self { governor, history, rewound_seconds, inputs, meters, owners, pause, last_sample }
+        let (wasted_seconds, restarts, indices, ids) = Default::default();
+        let (meters, owners, pause, last_sample) = Default::default();
+        Self {
+            governor,
+            history,
+            wasted_seconds,
+            restarts,
+            indices,
+            ids,
+            inputs,
+            meters,
+            owners,
+            pause,
+            last_sample,
+        }
     }
 
-    pub fn submit(&mut self, index: usize, host: &Host<'_>) {
-        let (id, source, name) = (index as Id, Source::Nix, host.builds[index].name.clone());
+    pub fn submit(&mut self, index: usize, retry: Option<Retry>, host: &Host<'_>) {
+        let (id, source, name) =
+            (self.indices.len() as Id, Source::Nix, host.builds[index].name.clone());
+        self.indices.push(index);
+        self.ids.insert(index, id);
         let (process, arrived) = (Some(identity(id as u32)), Duration::from_secs_f64(host.now));
-        let origin = Origin { id, name, source, arrived, process, ..Origin::default() };
+        let origin = Origin { id, name, source, arrived, process, retry, ..Origin::default() };
         let declared = News::Declared(Declaration { source, ..Declaration::default() });
         self.inputs.extend([Input::Arrived(Box::new(origin)), Input::Build(id, declared)]);
     }
@@ -86,7 +105,7 @@ impl Governed {
                         can_repeat,
                     };
                     self.owners.insert(pid, *index);
-                    (pid, JobNews::Born(*index as Id, Box::new(birth)))
+                    (pid, JobNews::Born(self.ids[index], Box::new(birth)))
                 }
                 Event::Ended(pid) => {
                     self.owners.remove(&pid);
@@ -98,15 +117,31 @@ impl Governed {
     }
 
     pub fn end(&mut self, index: usize, is_killed: bool, host: &Host<'_>) {
-        let Meter { started, mut sample, .. } = self.meters.remove(&index).unwrap_or_default();
-        (sample.duration_ms, sample.outcome) =
-            (((host.now - started) * 1000.0) as u64, Outcome::Succeeded);
-        sample.cpu_ms = (host.running[&index].cpu * 1000.0) as u64;
+        let (id, sample) = (self.ids[&index], self.conclude(index, Outcome::Succeeded, host));
         let kill = is_killed
             .then(|| MemoryKill { peak_bytes: sample.peak_bytes, ..MemoryKill::default() });
         let ended = News::Ended(Some(Box::new((sample, Vec::new()))));
         let news = kill.map(News::OutOfMemory).into_iter().chain([ended]);
-        self.inputs.extend(news.map(|news| Input::Build(index as Id, news)));
+        self.inputs.extend(news.map(|news| Input::Build(id, news)));
+    }
+
+    fn restart(&mut self, index: usize, retry: Retry, host: &mut Host<'_>) {
+        let (id, sample) = (self.ids[&index], self.conclude(index, Outcome::Restarted, host));
+        self.wasted_seconds += host.running.remove(&index).unwrap().cpu;
+        self.restarts += 1;
+        self.submit(index, Some(retry), host);
+        self.inputs.push(Input::Build(id, News::Ended(Some(Box::new((sample, Vec::new()))))));
+    }
+
+    fn conclude(&mut self, index: usize, outcome: Outcome, host: &Host<'_>) -> Sample {
+        let Meter { started, sample, .. } = self.meters.remove(&index).unwrap_or_default();
+        let (duration, cpu) = (host.now - started, host.running[&index].cpu);
+        Sample {
+            duration_ms: (duration * 1000.0) as u64,
+            cpu_ms: (cpu * 1000.0) as u64,
+            outcome,
+            ..sample
+        }
     }
 
     /// Goes on until there is no more to report.
@@ -136,15 +171,19 @@ impl Governed {
         }
         for target in effects.orders.targets {
             let (id, Goal::Run(wanted)) = (target.record.origin.id, target.goal) else { continue };
-            if !host.running.contains_key(&(id as usize)) {
-                host.start(id as usize);
+            let index = self.indices[id as usize];
+            if let Some(retry) = wanted.restart {
+                self.restart(index, retry, host);
+                continue;
+            } else if !host.running.contains_key(&index) {
+                host.start(index);
                 self.meters.insert(
-                    id as usize,
+                    index,
                     Meter { started: host.now, last_cpu: (host.now, 0.0, 0.0), ..Meter::default() },
                 );
                 self.inputs.push(Input::Build(id, News::Started));
             }
-            let run = host.running.get_mut(&(id as usize)).unwrap();
+            let run = host.running.get_mut(&index).unwrap();
             (run.is_frozen, run.kill_limit) =
                 (wanted.is_frozen, wanted.kill_limit.map(|it| it as f64));
         }
@@ -155,7 +194,7 @@ impl Governed {
             if goal == JobGoal::Rewind {
                 let can =
                     process.job.children.first().is_none_or(|(start, _)| process.progress < *start);
-                self.rewound_seconds +=
+                self.wasted_seconds +=
                     if can { std::mem::take(&mut process.progress) } else { 0.0 };
                 let cpu_time = can.then(|| Duration::from_secs_f64(process.cpu));
                 self.inputs.push(Input::Job(pid, JobNews::Rewound(cpu_time)));
@@ -166,9 +205,10 @@ impl Governed {
     fn sample(&mut self, host: &Host<'_>) {
         let mut readings = Readings::default();
         for (index, run) in &host.running {
-            readings
-                .builds
-                .insert(*index as Id, self.meters.entry(*index).or_default().read(run, host.now));
+            readings.builds.insert(
+                self.ids[index],
+                self.meters.entry(*index).or_default().read(run, host.now),
+            );
             readings.jobs.extend(run.processes.iter().map(|(pid, process)| {
                 let (bytes, cpu_time) =
                     (process.bytes() as u64, Duration::from_secs_f64(process.cpu));

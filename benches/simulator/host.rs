@@ -26,6 +26,8 @@ pub struct Host<'a> {
 #[derive(Debug, Default)]
 pub struct Totals {
     pub seconds: f64,
+    /// Of the tries that came to an end.
+    pub cpu_seconds: f64,
     pub lost: usize,
 }
 
@@ -41,7 +43,7 @@ impl<'a> Host<'a> {
     /// With no governor, it gives up at the first loss.
     pub fn run(mut self, mut governor: Option<&mut Governed>) -> Totals {
         let mut unsubmitted: Vec<usize> = (0..self.builds.len()).collect();
-        let (mut ended, mut lost) = (BTreeSet::<usize>::new(), 0);
+        let (mut ended, mut lost, mut cpu_seconds) = (BTreeSet::<usize>::new(), 0, 0.0);
         while ended.len() < self.builds.len() && (lost == 0 || governor.is_some()) {
             assert!(self.now < 1e5, "the builds have stopped ending");
             while self.builds.len() - unsubmitted.len() - ended.len() < self.setting.builds {
@@ -52,7 +54,7 @@ impl<'a> Host<'a> {
                     break;
                 };
                 match (unsubmitted.remove(at), &mut governor) {
-                    (index, Some(governor)) => governor.submit(index, &self),
+                    (index, Some(governor)) => governor.submit(index, None, &self),
                     (index, None) => self.start(index),
                 }
             }
@@ -65,12 +67,12 @@ impl<'a> Host<'a> {
                 self.running.iter().filter(|(_, run)| run.is_done()).map(|(index, _)| *index);
             for index in BTreeSet::from_iter(done.chain(victim)) {
                 governor.iter_mut().for_each(|it| it.end(index, victim == Some(index), &self));
-                self.running.remove(&index);
+                cpu_seconds += self.running.remove(&index).unwrap().cpu;
                 ended.insert(index);
             }
         }
         governor.iter_mut().for_each(|governor| governor.step(&mut self));
-        Totals { seconds: self.now, lost }
+        Totals { seconds: self.now, cpu_seconds, lost }
     }
 
     /// In cgroups each build has an equal share, and otherwise each process has.

@@ -62,9 +62,14 @@ fn compare(title: &str, earlier: &[Build], builds: &[Build], machine: Machine) {
         let mut governed = Governed::new(machine, history);
         let totals = Host::new(builds, machine, all).run(Some(&mut governed));
         let ratio = totals.seconds / bound::lower_bound(builds, machine);
+        let Governed { history, wasted_seconds, restarts, .. } = governed;
+        let wasted = 100.0 * wasted_seconds / totals.cpu_seconds;
         (
-            format!("{ratio:.3} (lost {}, rewound {:.0} s)", totals.lost, governed.rewound_seconds),
-            governed.history,
+            format!(
+                "{ratio:.3} (lost {}, {restarts} restarts, {wasted:.1}% thrown away)",
+                totals.lost
+            ),
+            history,
         )
     };
     let (first_sight, history) = govern(earlier, History::default());

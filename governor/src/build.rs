@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::history::JobHistory;
 use crate::scheduler::{Appetite, FreezeCause, Ticket};
-use crate::{Entrance, GrantView, Id, Location, Origin, Reading, Sharer, Terms};
+use crate::{Entrance, GrantView, Id, Location, MemoryKill, Origin, Reading, Retry, Sharer, Terms};
 
 pub(crate) struct Build {
     pub origin: Origin,
@@ -56,6 +56,16 @@ pub(crate) struct Run {
     pub stall_explained: Duration,
     pub relief: Relief,
     pub has_memory_alarm: bool,
+    pub restarting: Option<Restarting>,
+}
+
+/// A restart that is under way. It is not stored, since it does not outlive the agent.
+pub(crate) struct Restarting {
+    pub next: Retry,
+    /// It had too little memory even alone.
+    pub is_too_wide: bool,
+    /// If the restart is given up, the build must fail for this.
+    pub kill: Option<MemoryKill>,
 }
 
 /// The latest to one group.
@@ -135,7 +145,10 @@ impl Build {
 impl Run {
     /// Whether the whole build should be frozen. Nothing else decides that.
     pub fn is_frozen(&self) -> bool {
-        self.terms.paused_by.is_some() || self.relief.frozen.is_some() || self.has_memory_alarm
+        self.terms.paused_by.is_some()
+            || self.relief.frozen.is_some()
+            || self.has_memory_alarm
+            || self.restarting.is_some()
     }
 
     pub fn is_only_observed(&self) -> bool {

@@ -78,6 +78,8 @@ pub enum News {
     /// rest of the build must not run, or it could finish without that process.
     MemoryAlarm(bool),
     OutOfMemory(MemoryKill),
+    /// Why not. It has not been touched.
+    CannotBeRestarted(String),
     SharerEnded(ProcessIdentity),
     LeaseClosed,
     /// It has no processes left that are its own. With what it used, if it ran.
@@ -102,6 +104,10 @@ pub struct Declaration {
     pub parent: Option<Id>,
     pub parent_sandbox: Option<ProcessIdentity>,
     pub is_recursive: bool,
+    pub is_download: bool,
+    /// Whether it says that it is not worth sending to another host.
+    pub is_brief: bool,
+    pub restart_obstacle: Option<String>,
 }
 
 /// The process that a client wants confined.
@@ -118,6 +124,8 @@ pub struct MemoryKill {
     pub victim: String,
     /// And not in the pool around it, or on the whole host.
     pub was_at_own_limit: bool,
+    /// The kernel of cgroup v1 kills one process, and that of v2 the whole build.
+    pub has_spared_first_process: bool,
     pub peak_bytes: u64,
     /// The limit of its daemon that was reached: the cgroup's name, and its memory.
     pub daemon_limit: Option<(String, u64)>,

@@ -25,7 +25,7 @@ pub mod text;
 pub mod tool;
 mod view;
 
-use build::{Build, Relief, Run, Stage, Visit};
+use build::{Build, Relief, Restarting, Run, Stage, Visit};
 pub use effects::*;
 use governor::Admitted;
 pub use governor::{Governor, Holdings, REMINDER};

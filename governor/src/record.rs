@@ -38,6 +38,25 @@ pub struct Origin {
     pub cgroup_owner: Option<(u32, u32)>,
     /// The secret that claims a reservation.
     pub token: Option<String>,
+    /// Whether its daemon checks its output against a hash, and so lets it use the network.
+    pub is_download: bool,
+    /// What was found in its sandbox that keeps it from being restarted.
+    pub restart_obstacle: Option<String>,
+    /// Absent on its first try.
+    pub retry: Option<Retry>,
+}
+
+/// What a build that was restarted brings to its next try.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Retry {
+    pub restarts: u64,
+    pub lost_cpu_time: Duration,
+    /// What the last try had, and the least estimate for this one.
+    pub reached_bytes: u64,
+    pub least_bytes: u64,
+    pub most_cores: Option<u64>,
+    /// Its place in line.
+    pub rank: i64,
 }
 
 /// What has been promised or done to a build since it was admitted.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::device::{Access, GrantedNode};
-use crate::{GrantFile, Id, Location, Record, Steering};
+use crate::{GrantFile, Id, Location, Record, Retry, Steering};
 
 /// Those of one step. They are carried out in this order.
 #[derive(Debug, Default, PartialEq)]
@@ -13,6 +13,8 @@ pub struct Orders {
     pub host: Option<HostTarget>,
     /// For the sandboxes' own logs.
     pub lines: Vec<(Id, String)>,
+    /// For their clients as well, since `guix build` shows no log by default.
+    pub reasons_for_kills: Vec<(Id, String)>,
     /// Builds that nothing should be left of.
     pub ended: Vec<Id>,
     /// Those that may have changed. One that gives something up is before one that takes it.
@@ -62,6 +64,8 @@ pub struct Confinement {
     pub is_swapped_out: bool,
     /// For a build that declares no memory. It leaves swap alone.
     pub kill_limit: Option<u64>,
+    /// Its sandbox is to be made as new, and to arrive again with this.
+    pub restart: Option<Retry>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -110,6 +114,8 @@ pub struct HostTarget {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pool {
     pub memory_bytes: Option<u64>,
+    /// Past this the kernel should slow its builds down. It is set only while one can be restarted.
+    pub tripwire_bytes: Option<u64>,
     pub cpu_weight: u64,
 }
 

@@ -80,9 +80,20 @@ pub struct GrantView {
     /// 1 for the first in line; 0 once it is admitted.
     #[serde(default)]
     pub place: u32,
+    /// Of its earlier tries.
+    #[serde(flatten)]
+    pub restarts: RestartsView,
     /// Absent unless it has running processes.
     #[serde(default)]
     pub usage: Option<UsageView>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RestartsView {
+    #[serde(rename = "restarts")]
+    pub count: u64,
+    pub lost_cpu_seconds: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -116,6 +127,9 @@ pub struct Status {
     #[serde(flatten)]
     pub host: HostView,
     pub overrides: Vec<String>,
+    /// Since the agent started.
+    #[serde(flatten)]
+    pub restarts: RestartsView,
     pub daemon_uids: Vec<u32>,
     pub unenforced: Vec<String>,
     pub units: Vec<UnitView>,

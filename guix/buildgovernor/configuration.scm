@@ -55,6 +55,7 @@
 (define (stopped-policy? value)
   (memq value '(open closed)))
 
+(define-maybe/no-serialization boolean)
 (define-maybe/no-serialization integer)
 (define-maybe/no-serialization string)
 (define-maybe/no-serialization feature)
@@ -96,7 +97,10 @@ wildcards.")
    "What a matching build is guaranteed, and capped at.")
   (priority
    maybe-integer
-   "From -100 to 100.  Each point counts as ten minutes in line."))
+   "From -100 to 100.  Each point counts as ten minutes in line.")
+  (restart?
+   maybe-boolean
+   "Whether a matching build may be restarted when memory runs out."))
 
 (define list-of-devices? (list-of buildgovernor-device?))
 (define list-of-rules? (list-of buildgovernor-rule?))
@@ -172,7 +176,7 @@ set 'units', 'shared', 'proxy' or 'discover'")
                               discover)))))))
 
 (define (rule->table rule)
-  (match-record rule <buildgovernor-rule> (name feature needs priority)
+  (match-record rule <buildgovernor-rule> (name feature needs priority restart?)
     (unless (or (maybe-value-set? name) (maybe-value-set? feature))
       (raise (formatted-message
               (G_ "the buildgovernor rule that needs ~s \
@@ -181,7 +185,8 @@ has no 'name' or 'feature' to match")
     (drop-unset `((name . ,name)
                   (feature . ,feature)
                   (needs . ,(list->vector needs))
-                  (priority . ,priority)))))
+                  (priority . ,priority)
+                  (restart . ,restart?)))))
 
 (define (buildgovernor-configuration->toml config)
   "Return the text of the agent's configuration file for CONFIG."

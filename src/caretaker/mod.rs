@@ -170,7 +170,9 @@ impl Caretaker {
 
     fn trace(&mut self, record: Record, process: Process) {
         let (id, news, process) = (record.origin.id, self.news.clone(), Arc::new(process));
-        let done = move |outcome| drop(news.send(News::BuilderStopped(id, outcome)));
+        let done = move |it: std::io::Result<bool>| {
+            drop(news.send(News::BuilderStopped(id, it.map(drop))))
+        };
         if let Err(error) = freezer::freeze_at_exec(&record, process.clone(), &self.tree, done) {
             let _ = self.news.send(News::BuilderStopped(id, Err(error)));
         }

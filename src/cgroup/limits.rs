@@ -87,6 +87,17 @@ impl Cgroup {
         branch.set_limit(branch.memory_limit_file(), bytes)
     }
 
+    /// v1 has none. Without swap it can stall a process for good, so someone must act on it.
+    pub fn set_tripwire(&self, bytes: Option<u64>) -> io::Result<()> {
+        let Some(branch) = self.branch("memory").filter(|it| it.unified) else { return Ok(()) };
+        branch.set_limit("memory.high", bytes)
+    }
+
+    /// Whether the kernel kills all of a build's processes when it must kill one.
+    pub fn dies_whole(&self) -> bool {
+        self.branch("memory").is_some_and(|branch| branch.unified)
+    }
+
     pub fn limit_cpu(&self, cores: Option<u64>) -> io::Result<()> {
         let Some(branch) = self.branch("cpu") else { return Ok(()) };
         let quota = cores.map(|cores| cores.saturating_mul(QUOTA_PERIOD_MICROS));

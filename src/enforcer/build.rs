@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use governor::device::DeviceNumber;
 use governor::{Goal, Id, Limits, Location, News, ProcessIdentity, Record};
@@ -16,7 +17,8 @@ use crate::cgroup::Cgroup;
 use crate::host::{self, Process};
 use crate::message::Threads;
 use crate::sampler::Task;
-use crate::sandbox::Log;
+use crate::sandbox::restart::Pinned;
+use crate::sandbox::{Log, client_of_sandbox};
 use crate::state::{Fittings, Store};
 
 /// What should be true of a build, and what has been done towards that.
@@ -32,6 +34,8 @@ pub(super) struct Build {
     pub done: Done,
     pub shown: Shown,
     pub jobs: Option<Jobs>,
+    /// Absent if it cannot be restarted.
+    pub beginning: Option<Arc<Pinned>>,
     /// They wait for its lease to close and its sharers to exit, and end with it.
     pub tasks: JoinSet<()>,
     pub threads: Threads,
@@ -49,6 +53,10 @@ pub(super) struct Done {
     pub kill_limit: Option<u64>,
     pub is_frozen: Option<bool>,
     pub is_swapped_out: bool,
+    /// The thread that is restarting it.
+    pub restarter: Option<JoinHandle<()>>,
+    /// Its sandbox is another build's now.
+    pub is_restarted: bool,
     pub watched_sharers: BTreeSet<ProcessIdentity>,
     /// The groups that it has left, by visit, and whether the governor knows that they are unused.
     pub left_groups: BTreeMap<(String, u64), bool>,
@@ -67,6 +75,7 @@ impl Build {
             done: Done { denied: Some(Vec::new()), ..Done::default() },
             shown: Shown::default(),
             jobs: None,
+            beginning: None,
             tasks: JoinSet::new(),
             threads,
         }
@@ -106,6 +115,13 @@ impl Build {
         self.log.iter().flatten().for_each(|log| log.say(line));
     }
 
+    pub fn tell_client(&self, line: &str) {
+        let origin = &self.record.origin;
+        let log =
+            origin.process.and_then(client_of_sandbox).and_then(|it| Log::of_client(&it).ok());
+        log.inspect(|log| log.say(&format!("{}: {line}", origin.name)));
+    }
+
     /// For a sandbox whose builder has not run, so that its standard error is still its daemon's.
     fn open_log(&mut self) {
         let origin = &self.record.origin;
@@ -125,6 +141,9 @@ impl Build {
 
     /// One that fails is tried again among the chores.
     pub fn save(&mut self, store: &mut Store) {
+        if self.done.is_restarted {
+            return;
+        }
         if self.goal != Goal::Catch {
             self.open_log();
         }

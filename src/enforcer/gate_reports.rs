@@ -3,17 +3,36 @@
 use std::io;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use governor::config::WhenStopped;
 use governor::text::label;
-use governor::{Denial, Goal, Id, Input, News, Origin, Record};
+use governor::{Declaration, Denial, Goal, Id, Input, News, Origin, Record};
 use tracing::warn;
 
 use super::{Build, Enforcer, Order};
+use crate::cgroup::Tree;
 use crate::freezer;
 use crate::gate::Report;
 use crate::host::Process;
 use crate::sampler::requests;
+use crate::sandbox::restart::Pinned;
+
+/// What is read from a sandbox that has stopped at its `exec`.
+pub struct Caught {
+    pub(super) declaration: Declaration,
+    pub(super) beginning: Result<Arc<Pinned>>,
+}
+
+impl Caught {
+    fn read(sandbox: &Process, tree: &Tree, is_in_time: bool) -> Result<Self> {
+        let declaration = requests::declaration(sandbox, tree)?;
+        let beginning = match is_in_time {
+            true => Pinned::take(sandbox, declaration.is_download).map(Arc::new),
+            false => Err(anyhow!("it began while the agent was away")),
+        };
+        Ok(Self { declaration, beginning })
+    }
+}
 
 impl Enforcer {
     pub(super) fn listen_to_gate(&self) -> Result<()> {
@@ -74,16 +93,32 @@ impl Enforcer {
         build.done.is_caught = true;
         let (id, tree, threads) = (build.id(), self.site.tree.clone(), self.threads.clone());
         let sandbox = process.clone();
-        let done = move |outcome: io::Result<()>| {
+        let done = move |outcome: io::Result<bool>| {
             let stopped = outcome.context("it could not be frozen");
-            let news = match stopped.and_then(|()| requests::declaration(&sandbox, &tree)) {
-                Ok(declaration) => News::Declared(declaration),
-                Err(_) if !sandbox.is_alive() => return,
-                Err(error) => News::Failed(Denial::Never(format!("{error:#}")).to_string()),
-            };
-            threads.tell_after_sample(Input::Build(id, news));
+            match stopped.and_then(|is_in_time| Caught::read(&sandbox, &tree, is_in_time)) {
+                Ok(caught) => threads.to_enforcer(Order::Caught(id, Box::new(caught))),
+                Err(_) if !sandbox.is_alive() => {}
+                Err(error) => {
+                    let news = News::Failed(Denial::Never(format!("{error:#}")).to_string());
+                    threads.tell_after_sample(Input::Build(id, news));
+                }
+            }
         };
         freezer::freeze_at_exec(&build.record, process, &self.site.tree, done)
+    }
+
+    pub(super) fn declare(&mut self, id: Id, Caught { mut declaration, beginning }: Caught) {
+        let Some(build) = self.builds.get_mut(&id) else { return };
+        match beginning {
+            Ok(pinned) => {
+                self.site.store.try_saving_beginning(id, &pinned.beginning);
+                build.beginning = Some(pinned);
+            }
+            // An earlier agent was in time.
+            Err(_) if build.beginning.is_some() => {}
+            Err(obstacle) => declaration.restart_obstacle = Some(format!("{obstacle:#}")),
+        }
+        self.threads.tell_after_sample(Input::Build(id, News::Declared(declaration)));
     }
 }
 

@@ -14,6 +14,7 @@ mod mounts;
 mod pool;
 mod recovery;
 mod repair;
+mod restarts;
 pub mod site;
 
 use std::collections::BTreeMap;
@@ -32,6 +33,8 @@ use crate::message::{Inbox, Message, Threads};
 use crate::sampler::Task;
 use crate::state::Fittings;
 use build::Build;
+use gate_reports::Caught;
+use restarts::Restarted;
 use site::Site;
 
 pub enum Order {
@@ -45,6 +48,10 @@ pub enum Order {
     IssueLease(Id, oneshot::Sender<io::Result<OwnedFd>>),
     /// By feature, for the devices that the build holds.
     CountHandles(Id, oneshot::Sender<BTreeMap<String, u32>>),
+    /// From the thread that has stopped a sandbox at its `exec`.
+    Caught(Id, Box<Caught>),
+    /// From the thread that restarts it, which waits for the answer.
+    Restarted(Id, Box<Restarted>, oneshot::Sender<()>),
     /// With the pid of the gate that spoke. No report means that it has died.
     FromGate(Option<u32>, Option<Report>),
     /// A client of build control has sent this token.
@@ -82,6 +89,8 @@ impl Enforcer {
                 Order::Marker(done) => self.threads.to_loop(Message::Marker(done)),
                 Order::IssueLease(id, reply) => drop(reply.send(self.issue_lease(id))),
                 Order::CountHandles(id, reply) => self.count_handles(id, reply),
+                Order::Caught(id, caught) => self.declare(id, *caught),
+                Order::Restarted(id, outcome, done) => self.end_restart(id, *outcome, done),
                 // The numbers in an earlier gate's reports mean something else to this one.
                 Order::FromGate(speaker, _) if speaker != self.site.gate.pid() => {}
                 Order::FromGate(_, Some(report)) => self.hear(report),
@@ -90,17 +99,23 @@ impl Enforcer {
                     drop(reply.send(self.join_build_control(&token)))
                 }
                 Order::LeftControl => self.tend_jobservers(),
-                Order::Stop => return self.stop().await,
+                Order::Stop => {
+                    self.finish_restarts(inbox).await?;
+                    return self.stop().await;
+                }
             }
         }
     }
 
     /// Every record is stored before any is acted on, and before the one that it replaces is dropped.
     /// So no crash leaves a thing granted twice, or loses a reservation.
-    fn enforce(&mut self, Orders { host, lines, ended, targets }: Orders) {
+    fn enforce(&mut self, Orders { host, lines, reasons_for_kills, ended, targets }: Orders) {
         host.into_iter().for_each(|target| self.set_host_target(target));
         for (id, line) in lines {
             self.builds.entry(id).and_modify(|build| build.say(&line));
+        }
+        for (id, reason) in reasons_for_kills {
+            self.builds.get(&id).inspect(|build| build.tell_client(&reason));
         }
         let mut ids: Vec<Id> = Vec::new();
         for Target { record, goal } in targets {

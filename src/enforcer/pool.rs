@@ -75,6 +75,9 @@ impl Enforcer {
         if before.is_none_or(|before| before.memory_bytes != wanted.memory_bytes) {
             outcome = outcome.and(cgroup.limit_memory(wanted.memory_bytes));
         }
+        if before.is_none_or(|before| before.tripwire_bytes != wanted.tripwire_bytes) {
+            outcome = outcome.and(cgroup.set_tripwire(wanted.tripwire_bytes));
+        }
         if let (Err(error), false) = (&outcome, pool.is_failing) {
             warn!("cannot set the pool's limits yet: {error}");
         }

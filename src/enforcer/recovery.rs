@@ -1,5 +1,7 @@
 //! Taking over from an earlier agent, replacing a gate that has died, and leaving it all to the next.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use governor::{Goal, Host, Id, Input, Origin, Record, Source};
 use tokio::sync::oneshot;
@@ -28,9 +30,12 @@ impl Enforcer {
         }
         for (record, fittings) in records {
             let mut build = Build::new(record.clone(), None, self.threads.clone());
-            let log = build.process.as_ref().zip(fittings.log);
-            let log = log.and_then(|(process, identity)| Log::find(process, identity));
+            // The first process may have redirected its output.
+            let others = build.cgroup(site).members().into_iter().flat_map(Process::open);
+            let mut processes = build.process.iter().cloned().chain(others.map(Arc::new));
+            let log = fittings.log.and_then(|log| processes.find_map(|it| Log::find(&it, log)));
             build.log = record.ticket.is_some().then_some(log);
+            build.find_beginning(&site.store);
             build.done.denied.take_if(|_| record.holding.is_some());
             (build.fittings, build.saved) = (fittings.clone(), Some((record, fittings)));
             if build.record.origin.source == Source::Client {

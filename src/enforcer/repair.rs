@@ -25,8 +25,13 @@ impl Enforcer {
                 Ok(())
             }
             Goal::Wait | Goal::Count => Ok(()),
+            Goal::Run(_) if build.done.restarter.is_some() || build.done.is_restarted => Ok(()),
+            Goal::Run(_) if build.waits_for_its_ports() => Ok(()),
             Goal::Run(wanted) => {
-                self.confine(&mut build, &wanted).context("it could not be confined")
+                let confined = self.confine(&mut build, &wanted);
+                let next = wanted.restart.filter(|_| confined.is_ok() && build.done.is_started);
+                next.into_iter().for_each(|next| self.begin_restart(&mut build, next));
+                confined.context("it could not be confined")
             }
             Goal::Join { parent, stays_with_daemon, build_cores } => self
                 .join(&build, Some(parent).filter(|_| !stays_with_daemon), build_cores)

@@ -1,6 +1,7 @@
 //! What is stored or sent, in types of its own. A name here is a part of a format, and a name in a
 //! live type is not, so a rename there can change nothing that another version must read.
 
+pub mod beginning;
 pub mod history;
 pub mod state;
 
@@ -61,7 +62,7 @@ use converted;
 macro_rules! stored_as_they_are {
     ($($type:ty),+) => { $(converted! { $type as $type: |it| it, |it| it })+ };
 }
-stored_as_they_are!(bool, i32, i64, u32, u64, (u32, u32), (u64, Duration));
+stored_as_they_are!(bool, i32, i64, u32, u64, (u32, u32), (u64, u64), (u64, Duration));
 stored_as_they_are!(Duration, PathBuf, String, BTreeSet<String>);
 
 impl<Live, T: Stores<Live>> Stores<Option<Live>> for Option<T> {

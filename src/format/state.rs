@@ -14,7 +14,9 @@ use super::{Stores, converted, stored};
 mod live {
     pub use governor::feature::{Amounts, Demand, Needs};
     pub use governor::scheduler::{HeldUnit, Holding, Overrides, Prediction, Ticket, Turn};
-    pub use governor::{DaemonLimits, Origin, ProcessIdentity, Record, Sharer, Steering, Terms};
+    pub use governor::{
+        DaemonLimits, Origin, ProcessIdentity, Record, Retry, Sharer, Steering, Terms,
+    };
 
     pub use crate::cgroup::{Branch, Cgroup, Tree};
     pub use crate::jobserver::{FifoIdentity, FifoRecord};
@@ -55,7 +57,12 @@ struct Sharer {
 stored! { #[serde(default)] Origin for Origin {
     id: u64, name: String, package: Option<String>, source: String, uid: u32, arrived: Duration,
     process: Option<ProcessIdentity>, daemon_limits: DaemonLimits,
-    cgroup_owner: Option<(u32, u32)>, token: Option<String>,
+    cgroup_owner: Option<(u32, u32)>, token: Option<String>, is_download: bool,
+    restart_obstacle: Option<String>, retry: Option<Retry>,
+}}
+stored! { #[serde(default)] Retry for Retry {
+    restarts: u64, lost_cpu_time: Duration, reached_bytes: u64, least_bytes: u64,
+    most_cores: Option<u64>, rank: i64,
 }}
 stored! { #[serde(default)] Terms for Terms {
     memory_offered: Option<u64>, asked: Option<Needs>, overrides: Overrides,
@@ -71,7 +78,7 @@ stored! { #[serde(default)] DaemonLimits for DaemonLimits {
 stored! { #[serde(default)] Ticket for Ticket {
     needs: Needs, estimate: Amounts, expires: Option<Duration>, prediction: Option<Prediction>,
     turn: Turn, waived: Option<Needs>, parent: Option<u64>, awaited_by: Vec<u64>,
-    shared_limits: BTreeMap<String, Amounts>, cores: Vec<u32>,
+    shared_limits: BTreeMap<String, Amounts>, cores: Vec<u32>, may_be_trivial: bool, is_brief: bool,
 }}
 stored! { Needs for Needs { base: Demand, groups: BTreeMap<String, Demand> }}
 stored! { #[serde(default)] Prediction for Prediction {

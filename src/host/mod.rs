@@ -22,6 +22,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use procfs::{Current, Meminfo};
+use rustix::fs::OFlags;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -173,6 +174,14 @@ pub fn unless<T>(harmless: io::ErrorKind, outcome: io::Result<T>) -> io::Result<
 /// Leads to the very file that is open, whatever has become of its name.
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// With the `flags` that /proc gives for another descriptor. It never waits for a pipe's reader.
+pub fn reopen(path: &Path, flags: u32) -> io::Result<OwnedFd> {
+    let flags = OFlags::from_bits_retain(flags);
+    let at_first = (flags & OFlags::RWMODE) | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = rustix::fs::open(path, at_first, rustix::fs::Mode::empty())?;
+    Ok(rustix::fs::fcntl_setfl(&file, flags).map(|()| file)?)
 }
 
 /// A reader sees the old contents or the new, never a part.

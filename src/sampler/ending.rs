@@ -44,25 +44,32 @@ impl Sampler {
             let kill = MemoryKill {
                 victim: victim.unwrap_or("a process").to_owned(),
                 was_at_own_limit: cause == OutOfMemory::AtOwnLimit,
+                has_spared_first_process: first_lives && !build.cgroup.dies_whole(),
                 peak_bytes: build.meter.peak(&build.cgroup),
                 daemon_limit: daemon_limits::reached_by(&build.record, &self.tree),
             };
             self.threads.report(id, News::OutOfMemory(kill));
         }
         if let Some(build) = has_ended.then(|| self.forget(id)).flatten() {
-            self.report_end(id, build);
+            self.report_end(id, build.outcome(), build);
         }
     }
 
-    fn report_end(&mut self, id: Id, mut build: Followed) {
+    pub(super) fn end_try(&mut self, id: Id) {
+        if let Some(build) = self.forget(id) {
+            self.report_end(id, Outcome::Restarted, build);
+        }
+    }
+
+    fn report_end(&mut self, id: Id, outcome: Outcome, mut build: Followed) {
         if build.record.holding.is_none() {
             return self.threads.report(id, News::Ended(None));
         }
-        if build.outcome() != Outcome::Succeeded {
+        if outcome != Outcome::Succeeded {
             self.report_refused_forks(&build);
         }
         build.meter.finish(&build.cgroup, build.age());
-        build.meter.sample.outcome = build.outcome();
+        build.meter.sample.outcome = outcome;
         let used = Box::new((build.meter.sample, build.meter.profile));
         let mut inputs: Vec<Input> = vec![Input::Build(id, News::Ended(Some(used)))];
         inputs.extend(self.plan.is_room_awaited.then(|| self.sample()));

@@ -73,7 +73,8 @@ impl Meter {
             cores,
             floor_cores,
             cpu_demand,
-            paused: false,
+            large_processes: self.sample.large_processes,
+            ..Reading::default()
         }
     }
 

@@ -44,6 +44,8 @@ pub enum Task {
     /// Also for a build that is about to move.
     Follow(Box<Record>, Option<Arc<Process>>),
     Forget(Id),
+    /// Its first process lives on, as another build's.
+    Restarted(Id),
     Alert(Id, Alert),
     /// Some process on the host has started a program.
     Exec,
@@ -115,6 +117,7 @@ impl Sampler {
             Task::Plan(plan) => self.plan = plan,
             Task::Follow(record, process) => self.follow(*record, process),
             Task::Forget(id) => drop(self.forget(id)),
+            Task::Restarted(id) => self.end_try(id),
             Task::Alert(id, alert) => {
                 self.check(id);
                 if alert != Alert::MayHaveChanged {

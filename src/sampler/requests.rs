@@ -64,6 +64,9 @@ pub fn declaration(sandbox: &Process, tree: &Tree) -> anyhow::Result<Declaration
         parent: parent.filter(|_| is_same_client),
         parent_sandbox: outside.filter(|_| is_same_client),
         is_recursive,
+        is_download: declared.is_download,
+        is_brief: declared.prefers_local_build,
+        restart_obstacle: None,
     })
 }
 

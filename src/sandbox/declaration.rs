@@ -27,6 +27,8 @@ pub enum Daemon {
 pub struct Declaration {
     pub daemon: Daemon,
     pub lists: Vec<String>,
+    pub is_download: bool,
+    pub prefers_local_build: bool,
 }
 
 impl Declaration {
@@ -38,15 +40,20 @@ impl Declaration {
         let text =
             |name: &str| Some(String::from_utf8_lossy(variable(environment, name)?.1).into_owned());
         let mut lists: Vec<String> = text(FEATURES).into_iter().collect();
+        let is_set = |name: &str| text(name).as_deref() == Some("1");
+        let mut prefers_local_build = is_set("preferLocalBuild");
         if let Some(path) = text("NIX_ATTRS_JSON_FILE") {
             #[derive(Deserialize)]
             struct Attributes {
                 #[serde(rename = "requiredSystemFeatures")]
                 features: Option<Vec<String>>,
+                #[serde(rename = "preferLocalBuild")]
+                prefers_local_build: Option<bool>,
             }
             let file = BufReader::new(open_in(directory, &path, MAX_ATTRIBUTES_BYTES)?);
             let attributes: Attributes = serde_json::from_reader(file)
                 .context("its structured attributes cannot be read")?;
+            prefers_local_build = attributes.prefers_local_build == Some(true);
             lists.extend(attributes.features.unwrap_or_default());
         } else if let Some(path) = text(&format!("{FEATURES}Path")) {
             let mut list = String::new();
@@ -57,7 +64,8 @@ impl Declaration {
             lists.extend(properties::needs(&alist)?);
         }
         let is_guix = text("NIX_STORE").as_deref() == Some("/gnu/store");
-        Ok(Self { daemon: if is_guix { Daemon::Guix } else { Daemon::Nix }, lists })
+        let daemon = if is_guix { Daemon::Guix } else { Daemon::Nix };
+        Ok(Self { daemon, lists, is_download: is_set("NIX_OUTPUT_CHECKED"), prefers_local_build })
     }
 }
 

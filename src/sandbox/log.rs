@@ -5,10 +5,14 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
@@ -24,6 +28,17 @@ const PSEUDO_TERMINAL_MAJORS: std::ops::RangeInclusive<u32> = 136..=143;
 pub struct Log {
     lines: mpsc::Sender<String>,
     pub identity: LogIdentity,
+    pub handle: LogHandle,
+}
+
+/// Leads to the log, and does not keep it open.
+#[derive(Clone, Debug)]
+pub struct LogHandle(Arc<File>);
+
+impl LogHandle {
+    pub fn reopen(&self, flags: u32) -> io::Result<OwnedFd> {
+        host::reopen(&host::path_of(&self.0), flags)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +57,18 @@ impl Log {
     pub fn find(process: &Process, identity: LogIdentity) -> Option<Self> {
         let mut links = host::entries(process.proc_path("fd"));
         links.find_map(|link| Self::open_link(process, &link, Some(identity)).ok())
+    }
+
+    /// The standard error of a user's process, if that may write to it itself.
+    pub fn of_client(client: &Process) -> io::Result<Self> {
+        let theirs = File::from(pidfd_getfd(client, 2, PidfdGetfdFlags::empty())?);
+        let log = match fcntl_getfl(&theirs)?.intersects(OFlags::WRONLY | OFlags::RDWR) {
+            true => Self::open_link(client, &host::path_of(&theirs), None),
+            false => Err(io::ErrorKind::PermissionDenied.into()),
+        };
+        // A file can make whoever closes it wait.
+        tokio::task::spawn_blocking(|| drop(theirs));
+        log
     }
 
     pub fn say(&self, line: &str) {
@@ -64,7 +91,7 @@ impl Log {
         let file = File::options().write(true).custom_flags(flags).open(host::path_of(&handle))?;
         let (lines, queued) = mpsc::channel(QUEUED_LINES);
         tokio::spawn(write_lines(pipe::Sender::from_file_unchecked(file)?, queued));
-        Ok(Self { lines, identity })
+        Ok(Self { lines, identity, handle: LogHandle(Arc::new(handle)) })
     }
 }
 

@@ -3,7 +3,8 @@
 //! Its first process rings the gate's doorbell while it sets itself up. `origin` decides whether
 //! to believe that, and `tracer` stops the process when it turns into the builder. Then, before
 //! any of the builder's code has run, `declaration` reads what it needs, `mounts` adds its gate
-//! directory and devices, and `log` talks to whoever started the build.
+//! directory and devices, and `log` talks to whoever started the build. `restart` takes it back
+//! to that moment.
 
 mod declaration;
 mod log;
@@ -12,12 +13,13 @@ mod origin;
 mod output_locks;
 mod properties;
 mod requester;
+pub mod restart;
 mod tracer;
 
 pub use declaration::{Daemon, Declaration, lower_build_cores};
-pub use log::{Log, LogIdentity};
+pub use log::{Log, LogHandle, LogIdentity};
 pub use mounts::{Bind, change_mounts, has_mount, processes_with_mount, rebind};
 pub use origin::{derivation_of, examine, is_first_of_its_namespace};
 pub use output_locks::OutputLocks;
-pub use requester::Requester;
+pub use requester::{Requester, client_of_sandbox};
 pub use tracer::{Moment, trace_to_exec};

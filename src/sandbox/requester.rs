@@ -5,6 +5,7 @@
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 
+use governor::ProcessIdentity;
 use nix::sys::socket::{UnixCredentials, getsockopt, sockopt::PeerCredentials};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
@@ -36,6 +37,13 @@ impl Requester {
             client: recursive.or_else(|| client_of(&worker, peer?)),
         }
     }
+}
+
+/// Also of one that has exited, and has not been collected.
+pub fn client_of_sandbox(sandbox: ProcessIdentity) -> Option<Process> {
+    let stat = host::stat_of(sandbox.pid).filter(|stat| stat.starttime == sandbox.start_ticks)?;
+    let worker = Process::open(stat.ppid.unsigned_abs()).ok()?;
+    client_of(&worker, peer_of(&worker)?)
 }
 
 /// The process that `worker` builds for. With no daemon in between, that is the worker itself.

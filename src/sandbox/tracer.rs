@@ -29,11 +29,11 @@ pub enum Moment {
 }
 
 /// Returns once the `exec` can no longer be missed. `done` is called when tracing has ended, unless
-/// the process has ended too.
+/// the process has ended too, with whether it was in time.
 pub fn trace_to_exec(
     process: Arc<Process>,
     act: impl Fn(Moment) -> io::Result<()> + Send + 'static,
-    done: impl FnOnce(io::Result<()>) + Send + 'static,
+    done: impl FnOnce(io::Result<bool>) + Send + 'static,
 ) -> io::Result<()> {
     let (report_start, started) = mpsc::channel::<io::Result<()>>();
     let trace = move || {
@@ -47,7 +47,11 @@ pub fn trace_to_exec(
         let in_time = |moment: Moment| if late { Ok(()) } else { act(moment) };
         match in_time(Moment::DuringSetUp).and_then(|()| stops_at_exec(pid, late)) {
             Ok(false) => {}
-            Ok(true) => done(in_time(Moment::AtExec).and_then(|()| Ok(ptrace::detach(pid, None)?))),
+            Ok(true) => done(
+                in_time(Moment::AtExec)
+                    .and_then(|()| Ok(ptrace::detach(pid, None)?))
+                    .map(|()| !late),
+            ),
             Err(error) => done(Err(error)),
         }
     };

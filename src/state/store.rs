@@ -22,16 +22,20 @@ use tracing::warn;
 use super::Paths;
 use crate::cgroup::Tree;
 use crate::format::Stores;
+use crate::format::beginning::Beginning as StoredBeginning;
 use crate::format::state::{self as format, FIRST_VERSION, VERSION};
 use crate::gate::Helper;
 use crate::host::{self, AtPath};
 use crate::jobserver::FifoRecord;
+use crate::sandbox::restart::Beginning;
 use crate::sandbox::{Bind, LogIdentity};
 
 const HOST_FILE: &str = "host.json";
 /// Ids are taken in blocks, so that most requests need not write `HOST_FILE`.
 const ID_BLOCK: Id = 100;
 const SPARE_BYTES: u64 = 1 << 20;
+/// /run is small, and a derivation chooses the size of its own.
+const MOST_BEGINNING_BYTES: usize = 512 << 10;
 const TAKEOVER_PATIENCE: Duration = Duration::from_secs(2);
 const TAKEOVER_RETRY: Duration = Duration::from_millis(20);
 
@@ -175,17 +179,33 @@ impl Store {
         self.write(&self.record_path(id), format::Record::of((record.clone(), fittings.clone())))
     }
 
+    /// Without it the next agent only cannot restart the build, so it gets none of the spare room.
+    pub fn try_saving_beginning(&self, id: Id, beginning: &Beginning) {
+        let (path, contents) = (self.beginning_path(id), StoredBeginning::of(beginning.clone()));
+        let bytes = serde_json::to_vec(&Versioned { version: VERSION, contents }).ok();
+        let bytes = bytes.filter(|it| it.len() <= MOST_BEGINNING_BYTES && self.spare.is_some());
+        if bytes.is_some_and(|bytes| host::replace_file(&path, &bytes, 0o600).is_err()) {
+            let _ = fs::remove_file(path.with_extension("beginning.new"));
+        }
+    }
+
+    pub fn beginning(&self, id: Id) -> Option<Beginning> {
+        let path = Some(self.beginning_path(id)).filter(|path| path.exists())?;
+        Some(read_or_set_aside::<StoredBeginning>(&path)?.contents.live())
+    }
+
     pub fn forget(&self, id: Id) {
-        for path in [self.record_path(id), self.lease_path(id)] {
+        for path in [self.record_path(id), self.lease_path(id), self.beginning_path(id)] {
             let _ = fs::remove_file(path);
         }
     }
 
-    /// Drafts and leases that an agent had made when it died, and had not recorded yet.
+    /// Drafts, leases and beginnings that an agent had made when it died, and had not recorded yet.
     pub fn remove_orphans(&self) {
         for path in host::entries(&self.directory) {
             let is = |kind: &str| path.extension().is_some_and(|extension| extension == kind);
-            if is("new") || (is("lease") && !path.with_extension("json").exists()) {
+            let is_of_a_build = is("lease") || is("beginning");
+            if is("new") || (is_of_a_build && !path.with_extension("json").exists()) {
                 let _ = fs::remove_file(path);
             }
         }
@@ -222,6 +242,10 @@ impl Store {
                 outcome => return outcome.at(path),
             }
         }
+    }
+
+    fn beginning_path(&self, id: Id) -> PathBuf {
+        self.directory.join(format!("{id}.beginning"))
     }
 
     fn record_path(&self, id: Id) -> PathBuf {

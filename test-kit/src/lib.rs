@@ -23,6 +23,8 @@ pub mod recording;
 mod shell;
 mod status;
 mod terminal;
+pub mod tries;
+pub mod untidy;
 mod wait;
 
 pub use build::{Build, Via};

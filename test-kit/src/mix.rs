@@ -3,7 +3,10 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use super::{SHARED_DIRECTORY, TOOLS, nix};
+use super::{Process, SHARED_DIRECTORY, TOOLS, nix};
+
+/// The last line of a build that passes.
+pub const END: &str = "reached its end";
 
 /// A package's name, and its script.
 pub type Package = (String, String);
@@ -56,15 +59,23 @@ pub fn c_project(name: &str, files: usize, mebibytes: usize) -> Package {
 
 /// Builds them all, with a new `version`, and goes on past failures.
 pub fn build(packages: &[Package], version: u32, options: &str) -> Run {
+    finish(start(packages, version, options), packages.len())
+}
+
+pub fn start(packages: &[Package], version: u32, options: &str) -> Process {
     let derivation = |(name, script): &Package| {
         format!(
-            r#"(derivation {{ name = "{name}-{version}.{}"; system = "x86_64-linux"; builder = "{TOOLS}/sh"; PATH = "{TOOLS}:/usr/bin"; args = [ "-c" "{script} && echo >$out && echo reached its end" ]; }})"#,
+            r#"(derivation {{ name = "{name}-{version}.{}"; system = "x86_64-linux"; builder = "{TOOLS}/sh"; PATH = "{TOOLS}:/usr/bin"; args = [ "-c" "{script} && echo >$out && echo {END}" ]; }})"#,
             std::process::id()
         )
     };
     let list = packages.iter().map(derivation).collect::<Vec<_>>().join(" ");
     let options = format!("--keep-going --cores 2 {} {options}", nix::WITH_GUEST_PROGRAMS);
-    let mut client = nix::build_expression("mix", &format!("[ {list} ]"), &options);
+    nix::build_expression("mix", &format!("[ {list} ]"), &options)
+}
+
+/// For a client of this many builds.
+pub fn finish(mut client: Process, builds: usize) -> Run {
     let started = Instant::now();
     // The case's own time limit bounds this.
     while !client.has_exited() {
@@ -72,6 +83,6 @@ pub fn build(packages: &[Package], version: u32, options: &str) -> Run {
     }
     let (took, log) = (started.elapsed(), client.wait().stderr);
     println!("(the batch took {took:.1?})");
-    let finished = log.lines().filter(|line| *line == "reached its end").count();
-    Run { lost: packages.len() - finished, took, log }
+    let finished = log.lines().filter(|line| *line == END).count();
+    Run { lost: builds - finished, took, log }
 }

@@ -5,6 +5,8 @@ use test_kit::drm::{self, GPUS};
 use test_kit::guix::Declared::{Features, Nothing, Property};
 use test_kit::guix::Kind::{self, Root, Rootless};
 use test_kit::guix::{GuixBuild, STOCK_BUILD_USERS, client, connect, wait_for_daemon};
+use test_kit::tries::RESTARTED;
+use test_kit::untidy::{found_by, let_end, squeeze};
 use test_kit::{Status, agent, attempt, cases, median_runnable_compilers, sh, wait_until};
 
 cases![builds_are_governed(Root, Rootless).timeout_secs(360)];
@@ -19,6 +21,7 @@ fn builds_are_governed(kind: Kind) {
     agent::kill(&["gate"]);
     check_devices();
     agent::offer(agent::USUAL_OFFER);
+    check_a_second_try_equals_the_first();
     match kind {
         Root => {
             check_eight_wide_packages();
@@ -26,6 +29,14 @@ fn builds_are_governed(kind: Kind) {
         }
         Rootless => check_it_builds_through_a_restart_and_without_the_agent(),
     }
+}
+
+fn check_a_second_try_equals_the_first() {
+    let mut untidy = client(&["untidy"], Nothing, "exec busybox sh $PATH/untidy-builder guix $out");
+    let first = found_by("guix");
+    squeeze(&mut untidy, RESTARTED, 1);
+    assert_eq!(let_end("guix"), first);
+    untidy.wait().succeeded();
 }
 
 /// The guest has no compiler that a Guix sandbox could use, so the probe takes one's name.
@@ -56,7 +67,12 @@ fn check_one_ledger_with_nix_and_run() {
 
 fn check_caps_and_refusals() {
     let greedy = client(&["ruled-1.0"], Nothing, "probe allocate 128").wait();
-    greedy.failed().said("buildgovernor: out of memory").said("mem:64M");
+    greedy
+        .failed()
+        .said("buildgovernor: out of memory")
+        .said("mem:64M")
+        // This one is not in its log, which `guix build` may hide.
+        .said("buildgovernor: ruled-1.0: out of memory");
     let huge = client(&["huge"], Features("mem=4"), "true").wait();
     huge.failed().said("buildgovernor: can never run here");
 }

@@ -45,6 +45,7 @@ mod sizing;
 mod stand_in;
 mod standalone;
 mod steering;
+mod tries;
 mod upgrade;
 
 use test_kit::Case;
@@ -67,6 +68,7 @@ pub fn all() -> Vec<Case> {
         pool::cases(),
         sizing::cases(),
         pressure::cases(),
+        tries::cases(),
         compilers::cases(),
         release::cases(),
         dbus::cases(),

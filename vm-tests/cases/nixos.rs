@@ -165,7 +165,7 @@ fn every_option_renders_and_text_stays_text() {
           devices.gpu = { units = [ [ "/dev/a \"b\"" ] ]; shared = [ "/dev/kfd" ]; paths = [ "/run/opengl-driver" ]; };
           devices.dongle.proxy = "/dev/ttyUSB0";
           devices.card.discover = [ "amd" ];
-          rules = [ { name = "it's \"a\" \\ $(näme) *"; needs = [ "mem:24" ]; } { feature = "kvm"; priority = -2; } ];
+          rules = [ { name = "it's \"a\" \\ $(näme) *"; needs = [ "mem:24" ]; } { feature = "kvm"; priority = -2; restart = false; } ];
           settings.groups = [ "test" "bench" ];
         };"#,
     );
@@ -174,7 +174,7 @@ fn every_option_renders_and_text_stays_text() {
         acquire_group = "domain users"
         acquire_users = ["distcc"]
         groups = ["test", "bench"]
-        rule = [{ name = "it's \"a\" \\ $(näme) *", needs = ["mem:24"] }, { feature = "kvm", priority = -2 }]
+        rule = [{ name = "it's \"a\" \\ $(näme) *", needs = ["mem:24"] }, { feature = "kvm", priority = -2, restart = false }]
         [devices]
         gpu = { units = [["/dev/a \"b\""]], shared = ["/dev/kfd"], paths = ["/run/opengl-driver"] }
         dongle = { proxy = "/dev/ttyUSB0" }

@@ -42,6 +42,7 @@ pub(super) struct File {
     tools: Option<Spanned<List>>,
     extra_tools: Option<Spanned<List>>,
     observe_only: bool,
+    restart_builds: Option<bool>,
     when_stopped: WhenStopped,
     devices: BTreeMap<Spanned<String>, DeviceTable>,
     rule: Vec<Spanned<RuleTable>>,
@@ -54,6 +55,7 @@ struct RuleTable {
     feature: Option<Spanned<String>>,
     needs: Option<Spanned<List>>,
     priority: Option<Spanned<i64>>,
+    restart: Option<bool>,
 }
 
 /// Words, written as one string or as an array of them.
@@ -120,6 +122,7 @@ impl File {
             nix_build_hook: self.nix_build_hook,
             when_stopped: self.when_stopped,
             observe_only: self.observe_only,
+            restart_builds: self.restart_builds.unwrap_or(usual.restart_builds),
             ..usual
         };
         if let Some(most) = &self.max_requests {
@@ -193,13 +196,14 @@ fn read_offer(list: &Option<Spanned<List>>, groups: &[String]) -> Result<Offer> 
 }
 
 fn read_rule(table: &Spanned<RuleTable>, text: &str, groups: &[String]) -> Result<Rule> {
-    let RuleTable { name, feature, needs, priority } = table.get_ref();
+    let RuleTable { name, feature, needs, priority, restart } = table.get_ref();
     if name.is_none() && feature.is_none() {
         let advice = "give it `name` or `feature` (name = \"*\" matches every build)";
         return mistake(table, format!("this rule matches nothing; {advice}"));
     }
-    if needs.is_none() && priority.is_none() {
-        return mistake(table, "this rule changes nothing; give it `needs` or `priority`");
+    if needs.is_none() && priority.is_none() && restart.is_none() {
+        let advice = "give it `needs`, `priority` or `restart`";
+        return mistake(table, format!("this rule changes nothing; {advice}"));
     }
     let bare_feature = |word: &Spanned<String>| match read_feature(word, groups)? {
         Feature { amount: Some(_), name, .. } => {
@@ -212,6 +216,7 @@ fn read_rule(table: &Spanned<RuleTable>, text: &str, groups: &[String]) -> Resul
         feature: optional(feature, bare_feature)?,
         priority: optional(priority, read_priority)?,
         needs: each(&words(needs), |word| read_feature(word, groups))?.into_iter().collect(),
+        restart: *restart,
         line: line_at(text.as_bytes(), table.span().start),
     })
 }

@@ -42,6 +42,7 @@ pub struct Config {
     pub when_stopped: WhenStopped,
     pub history: Option<PathBuf>,
     pub observe_only: bool,
+    pub restart_builds: bool,
     pub build_directory: Option<PathBuf>,
     pub max_tasks: Option<u64>,
     pub max_requests: usize,
@@ -107,6 +108,7 @@ impl Default for Config {
             when_stopped: WhenStopped::default(),
             history: None,
             observe_only: false,
+            restart_builds: true,
             build_directory: None,
             max_tasks: None,
             max_requests: 10_000,
@@ -145,6 +147,13 @@ impl Config {
     pub fn priority(&self, name: &str, declared: &Needs) -> i32 {
         let mut matching = self.rules.iter().filter(|rule| rule.matches(name, declared));
         matching.find_map(|rule| rule.priority).unwrap_or(0)
+    }
+
+    /// The first matching rule that says so decides, and otherwise the key.
+    pub fn may_restart(&self, name: &str, declared: &Needs) -> bool {
+        let mut stating = self.rules.iter().filter(|rule| rule.restart.is_some());
+        let rule = stating.find(|rule| rule.matches(name, declared));
+        rule.and_then(|rule| rule.restart).unwrap_or(self.restart_builds)
     }
 
     /// One sentence for each rule whose builds `offer` would always refuse.

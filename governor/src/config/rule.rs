@@ -10,6 +10,7 @@ pub struct Rule {
     pub feature: Option<Feature>,
     pub needs: Needs,
     pub priority: Option<i32>,
+    pub restart: Option<bool>,
     pub line: usize,
 }
 

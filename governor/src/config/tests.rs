@@ -46,7 +46,7 @@ fn a_mistake_gets_its_line_and_its_fix() {
         ("features = 4", 1, "a string or a list"),
         ("\n\nFeatures = []", 3, "unknown field `Features`, expected one of `features`"),
         ("[[rule]]\nname = 'a'\nneed = []", 3, "`needs`"),
-        ("[[rule]]\nname = 'a'", 1, "give it `needs` or `priority`"),
+        ("[[rule]]\nname = 'a'", 1, "give it `needs`, `priority` or `restart`"),
         ("[[rule]]\nname = 'a'\npriority = 101", 3, "from -100 to 100"),
         ("\n[[rule]]\nneeds = 'mem:1'", 2, "give it `name` or `feature`"),
         ("[[rule]]\nfeature = 'kvm:1'\nneeds = ''", 2, "write `kvm`"),

@@ -43,6 +43,8 @@ pub struct Governor {
     vitals: Vitals,
     problems: BTreeMap<Topic, Vec<String>>,
     pool_cap: Option<u64>,
+    /// Since this governor began: how many builds were restarted, and the CPU time that they lost.
+    restarts: (u64, Duration),
     /// Of the step that is under way, or else of the last.
     now: Now,
     output: Output,
@@ -79,6 +81,7 @@ impl Governor {
             vitals: Vitals::default(),
             problems: BTreeMap::new(),
             pool_cap: None,
+            restarts: Default::default(),
             now,
             output: Output::default(),
         };
@@ -151,7 +154,9 @@ impl Governor {
             News::Appetite(appetite) => self.change_run(id, |run| run.appetite = appetite),
             News::JobsRecalled(earlier) => self.recall_jobs(id, earlier),
             News::MemoryAlarm(is_on) => self.change_run(id, |run| run.has_memory_alarm = is_on),
+            News::OutOfMemory(kill) if self.restart_after(id, &kill) => {}
             News::OutOfMemory(kill) => self.kill_for_memory(id, &kill),
+            News::CannotBeRestarted(obstacle) => self.give_up_restart(id, obstacle),
             News::SharerEnded(process) => {
                 self.change_run(id, |run| run.sharers.retain(|it| it.process != process))
             }

@@ -18,6 +18,11 @@ pub fn with_margin(bytes: u64) -> u64 {
     bytes.saturating_add(bytes / 8)
 }
 
+/// Whether a build that was killed at this size would have been killed alone as well.
+pub fn had_all(peak_bytes: u64, offered_bytes: u64) -> bool {
+    peak_bytes >= offered_bytes - offered_bytes / 16
+}
+
 impl Sample {
     /// Whether it says enough to size another build by. One that failed in its first seconds would
     /// otherwise pass for a small one.

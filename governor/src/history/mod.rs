@@ -8,7 +8,9 @@ mod recent;
 mod sample;
 
 pub use entry::{Entry, Key, Point};
-pub use estimate::{DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_memory, with_margin};
+pub use estimate::{
+    DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_memory, had_all, with_margin,
+};
 pub use jobs::{JOBS_KEPT, JobSample, Shape};
 pub(crate) use jobs::{JobHistory, Usual};
 pub use package::{package_of, pattern_for};

@@ -29,6 +29,8 @@ pub enum Outcome {
     Succeeded,
     Failed,
     OutOfMemory,
+    /// For want of memory. Its next try is another build.
+    Restarted,
     /// Cancelled, or killed for another reason.
     Stopped,
     /// The kernel did not say how, as when a daemon kills a build and collects it at once.
@@ -42,6 +44,7 @@ impl Outcome {
             Outcome::Succeeded => "succeeded",
             Outcome::Failed => "failed",
             Outcome::OutOfMemory => "out-of-memory",
+            Outcome::Restarted => "restarted",
             Outcome::Stopped => "stopped",
             Outcome::Ended => "ended",
         }
@@ -49,7 +52,8 @@ impl Outcome {
 
     /// A name from a later version is an end of unknown kind.
     pub fn named(name: &str) -> Self {
-        let known = [Self::Succeeded, Self::Failed, Self::OutOfMemory, Self::Stopped];
+        let known =
+            [Self::Succeeded, Self::Failed, Self::OutOfMemory, Self::Restarted, Self::Stopped];
         known.into_iter().find(|outcome| outcome.name() == name).unwrap_or_default()
     }
 }

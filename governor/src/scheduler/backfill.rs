@@ -106,10 +106,7 @@ impl<'a> Backfill<'a> {
 
     /// The running builds that have not passed `waiter`.
     fn found_running(&self, id: Id, waiter: &Ticket) -> impl Iterator<Item = &Grant> {
-        let came_first = move |(other, grant): &(Id, &Grant)| {
-            grant.ticket.position(*other) < waiter.position(id)
-                || grant.holding.since <= waiter.turn.arrived
-        };
+        let came_first = move |(own, grant): &(Id, &Grant)| grant.was_found_by(*own, id, waiter);
         self.scheduler.grants().filter(came_first).map(|(_, grant)| grant)
     }
 

@@ -64,6 +64,11 @@ impl Grant {
         Some(self.holding.since.saturating_add(self.ticket.duration()?).saturating_sub(now))
     }
 
+    /// Whether it has not passed the `waiter` of that `id`.
+    pub(super) fn was_found_by(&self, own: Id, id: Id, waiter: &Ticket) -> bool {
+        self.ticket.position(own) < waiter.position(id) || self.holding.since <= waiter.turn.arrived
+    }
+
     /// What it keeps from others.
     pub fn charged(&self, name: &str) -> u64 {
         self.held.get(name) + if name == MEM { self.excess_memory() } else { 0 }
@@ -167,7 +172,8 @@ impl Scheduler {
     pub fn restore(&mut self, id: Id, ticket: Ticket, holding: Holding) {
         self.expiries.extend(ticket.expires.map(|deadline| (id, deadline)));
         let (held, maximum) = (Amounts::default(), ticket.maximum(&self.limits));
-        self.book(id, Grant { ticket, holding, held, maximum, observed_memory: 0 });
+        let observed_memory = self.least_charge(&ticket);
+        self.book(id, Grant { ticket, holding, held, maximum, observed_memory });
     }
 
     pub(super) fn change_ticket(&mut self, id: Id, ticket: Ticket) {
@@ -197,8 +203,9 @@ impl Scheduler {
     }
 
     pub(super) fn observe(&mut self, id: Id, memory_bytes: u64) {
+        let least = self.grant(id).map_or(0, |grant| self.least_charge(&grant.ticket));
         if let Some(grant) = self.grants.get_mut(&id).filter(|grant| grant.ticket.is_pooled()) {
-            grant.observed_memory = memory_bytes;
+            grant.observed_memory = memory_bytes.max(least);
         }
     }
 

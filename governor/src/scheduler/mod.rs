@@ -1,7 +1,7 @@
 //! Who may run. Events and the time go in and actions come out; there is no I/O and no clock.
 //!
 //! A grant is all or nothing. Requests are served in the order of `queue`, and a later one goes
-//! first only within the rule in `backfill`. `ledger` keeps the books, and `groups` keeps builds
+//! first only within the rules in `backfill` and `trials`. `ledger` keeps the books, and `groups` keeps builds
 //! that ask for more in mid-run from deadlocking, as `nesting` does for those that wait for another.
 //! `sizing` guesses what a build will use, and `pressure` steps in when the guess is wrong. `jobs`
 //! decides which compilers run inside the builds that are admitted.
@@ -21,6 +21,7 @@ mod slots;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod trials;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -31,7 +32,10 @@ pub use jobs::{Birth, JobGoal, JobReading};
 pub(crate) use jobs::{Job, Jobs, Supply, Tenant};
 pub use ledger::{Capacity, Grant, HeldUnit, Holding};
 pub use overrides::Overrides;
-pub use pressure::{FreezeCause, LATEST_LOOK, Plan, Reading, Readings, Restraint, SOONEST_LOOK};
+pub use pressure::{
+    FreezeCause, LATEST_LOOK, Plan, Reading, Readings, Recourse, Restart, Restraint, SOONEST_LOOK,
+    tripwire,
+};
 pub use slots::{Appetite, share_slots};
 pub use ticket::{Prediction, Ticket, Turn};
 
@@ -151,7 +155,10 @@ impl Scheduler {
         self.serve_entries(&mut actions);
         loop {
             let next = self.next_admissible().or_else(|| self.next_admissible_child());
-            if let Some((id, ticket)) = next.and_then(|id| Some((id, self.queue.remove(id)?))) {
+            if let Some((id, ticket)) = next.and_then(|id| self.take(id)) {
+                self.admit(id, ticket, &mut actions);
+            } else if let Some((id, mut ticket)) = self.next_trial().and_then(|id| self.take(id)) {
+                ticket.estimate.clamp_to(&self.remaining());
                 self.admit(id, ticket, &mut actions);
             } else if let Some(id) = self.stranded_child() {
                 self.forget(id);
@@ -207,6 +214,10 @@ impl Scheduler {
         self.grant(reservation).is_some_and(|grant| {
             ticket.needs.base.counted().iter().all(|(name, amount)| amount <= grant.held.get(name))
         })
+    }
+
+    fn take(&mut self, id: Id) -> Option<(Id, Ticket)> {
+        Some((id, self.queue.remove(id)?))
     }
 
     fn submit(&mut self, id: Id, mut ticket: Ticket, actions: &mut Vec<Action>) {
@@ -281,7 +292,12 @@ impl Scheduler {
     }
 
     fn restraints(&self) -> Restraints {
-        self.ladder.restraints(&self.grants, self.offered_cpu().unwrap_or(u64::MAX))
+        self.restraints_among(|_| true)
+    }
+
+    fn restraints_among(&self, counts: impl Fn(Id) -> bool) -> Restraints {
+        let counted: Vec<(Id, &Grant)> = self.grants().filter(|(id, _)| counts(*id)).collect();
+        self.ladder.restraints(&counted, self.offered_cpu().unwrap_or(u64::MAX))
     }
 
     fn next_admissible(&self) -> Option<Id> {

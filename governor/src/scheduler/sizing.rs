@@ -9,6 +9,10 @@ use crate::history::{DEFAULT_ESTIMATE, Sample, estimate_memory};
 /// On a small host the default shrinks, so that it alone never holds back this many builds.
 const UNKNOWN_BUILDS_THAT_ALWAYS_FIT: u64 = 16;
 
+pub(super) fn default_estimate(offered_bytes: u64) -> u64 {
+    DEFAULT_ESTIMATE.min(offered_bytes / UNKNOWN_BUILDS_THAT_ALWAYS_FIT)
+}
+
 fn median(history: &[Sample], milliseconds: impl Fn(&Sample) -> u64) -> Option<Duration> {
     let complete = history.iter().filter(|sample| sample.is_complete());
     let mut values: Vec<u64> = complete.map(milliseconds).collect();
@@ -45,7 +49,7 @@ impl Scheduler {
                 / self.limits.get(MEM).max(1) as f64;
             let known = known.map(|bytes| bytes.min(offered).next_multiple_of(MIB).min(offered));
             prediction.largest_job = prediction.largest_job.min(offered);
-            let default = DEFAULT_ESTIMATE.min(offered / UNKNOWN_BUILDS_THAT_ALWAYS_FIT);
+            let default = default_estimate(offered);
             let least = if history.iter().any(Sample::is_complete) { 0 } else { default };
             ticket.estimate.set(MEM, known.unwrap_or(0).max(least));
         }

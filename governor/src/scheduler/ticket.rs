@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Id;
-use crate::feature::{Amounts, MEM, Needs};
+use crate::feature::{Amounts, MEM, MIB, Needs};
+
+const MOST_TRIVIAL_BYTES: u64 = 64 * MIB;
+const LONGEST_TRIVIAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ticket {
@@ -27,6 +30,9 @@ pub struct Ticket {
     pub shared_limits: BTreeMap<String, Amounts>,
     /// The cores that its daemon may use. Empty if that is all of them.
     pub cores: Vec<u32>,
+    /// Whether it may be tried out of turn, and whether there is a sign that it will soon be over.
+    pub may_be_trivial: bool,
+    pub is_brief: bool,
 }
 
 /// What history says of a build.
@@ -84,6 +90,19 @@ impl Ticket {
 
     pub fn cpu_time(&self) -> Option<Duration> {
         self.prediction?.cpu_time
+    }
+
+    /// For the first try of a build that can be restarted.
+    pub fn allow_trial(&mut self, is_said_to_be_brief: bool) {
+        let is_small = self.estimate.get(MEM) + self.largest_job() <= MOST_TRIVIAL_BYTES;
+        let is_brief = self.prediction.map_or(is_said_to_be_brief, |known| {
+            is_small && known.duration.is_some_and(|it| it <= LONGEST_TRIVIAL)
+        });
+        let is_free = self.is_pooled()
+            && self.parent.is_none()
+            && self.needs.features().all(|feature| feature.amount.is_none());
+        self.may_be_trivial = is_free && (is_brief || self.prediction.is_none());
+        self.is_brief = is_free && is_brief;
     }
 
     /// What admission takes.

@@ -5,7 +5,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use governor::feature::{GIB, MEM, MIB, spell_amount};
-use governor::history::{Entry, Key, Outcome, Sample, add_sample, estimate_memory, pattern_for};
+use governor::history::{
+    Entry, Key, Outcome, Sample, add_sample, estimate_memory, had_all, pattern_for,
+};
 use governor::text::{briefly, join, size};
 use wildmatch::WildMatch;
 
@@ -19,8 +21,8 @@ const SHARE_WORTH_A_RULE: u64 = 8;
 const OTHERS_NAMED: usize = 3;
 const BUILD_COLUMNS: [&str; 10] =
     ["ENDED", "NAME", "FROM", "OUTCOME", "PEAK", "GRANTED", "CPU", "CORES", "TOOK", "WAITED"];
-const PACKAGE_COLUMNS: [&str; 9] =
-    ["PACKAGE", "FROM", "BUILDS", "KILLED", "PEAK", "CPU", "TOOK", "WAITED", "LAST"];
+const PACKAGE_COLUMNS: [&str; 10] =
+    ["PACKAGE", "FROM", "BUILDS", "KILLED", "RESTARTED", "PEAK", "CPU", "TOOK", "WAITED", "LAST"];
 
 /// Its builds, oldest first. There is at least one.
 struct Package<'a> {
@@ -98,12 +100,14 @@ impl Package<'_> {
         self.builds.iter().map(|entry| entry.sample.peak_bytes).max().unwrap_or(0)
     }
 
-    fn row(&self) -> [String; 9] {
-        let killed = self.builds.iter().filter(|it| it.sample.outcome == Outcome::OutOfMemory);
+    fn row(&self) -> [String; 10] {
+        let [killed, restarted] = [Outcome::OutOfMemory, Outcome::Restarted].map(|outcome| {
+            self.builds.iter().filter(|it| it.sample.outcome == outcome).count().to_string()
+        });
         let [_, _, source, outcome, _, _, cpu, _, took, waited] = build_row(self.last);
-        let (builds, killed) = (self.builds.len().to_string(), killed.count().to_string());
+        let builds = self.builds.len().to_string();
         let (package, peak) = (self.key.package.clone(), size(self.peak_bytes()));
-        [package, source, builds, killed, peak, cpu, took, waited, outcome]
+        [package, source, builds, killed, restarted, peak, cpu, took, waited, outcome]
     }
 
     /// A rule is a cap, so it has a quarter more than the estimate.
@@ -117,7 +121,10 @@ impl Package<'_> {
         let was_killed = samples.iter().any(|sample| sample.outcome == Outcome::OutOfMemory);
         let cap = estimate.saturating_add(estimate / 4).min(offered);
         let cap = cap.next_multiple_of(if cap > 4 * GIB { GIB } else { 64 * MIB }).min(offered);
-        if last_success.is_some_and(|sample| cap < sample.peak_bytes) {
+        let mut unfinished = samples.iter().take_while(|sample| !sample.is_complete());
+        let is_too_large =
+            unfinished.any(|it| it.ran_out_of_memory() && had_all(it.peak_bytes, offered));
+        if is_too_large || last_success.is_some_and(|sample| cap < sample.peak_bytes) {
             return None;
         }
         // A rule that declares mem also ends the lowering of its cores.
@@ -176,6 +183,7 @@ mod tests {
         let all = [
             entry("hello-2.12", 100 * MIB, Outcome::Succeeded),
             entry("llvm-19.1", 10 * GIB, Outcome::Succeeded),
+            entry("too-large-1", 32 * GIB, Outcome::OutOfMemory),
             entry("llvm-src-19.1", MIB, Outcome::Succeeded),
             entry("\"'*]-1", 100 * MIB, Outcome::OutOfMemory),
         ];

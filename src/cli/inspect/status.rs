@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use governor::feature::{MIB, spell_rounded};
-use governor::text::{join, label};
-use governor::{GrantView, HostView, State, Status};
+use governor::text::{briefly, join, label};
+use governor::{GrantView, HostView, RestartsView, State, Status};
 
 use crate::cli::locate;
 
@@ -60,7 +60,14 @@ pub fn summary(status: &Status) -> String {
     let mut summary = format!("{running} running, {} waiting; load {:.2}", host.waiting, host.load);
     summary.extend((!host.accepting).then(|| format!("; not accepting: {}", host.reason)));
     summary.extend(status.overrides.iter().map(|set| format!("; set to {set}")));
+    summary.extend(restarts(status.restarts).map(|restarts| format!("; {restarts}")));
     summary
+}
+
+/// Nothing, if there were none.
+pub fn restarts(RestartsView { count, lost_cpu_seconds }: RestartsView) -> Option<String> {
+    let lost = briefly(lost_cpu_seconds.saturating_mul(1000));
+    (count > 0).then(|| format!("restarts: {count}, at a cost of {lost} of CPU time"))
 }
 
 fn health(host: &HostView) -> String {
@@ -79,6 +86,7 @@ fn grant_row(grant: &GrantView) -> [String; 8] {
     }));
     notes.extend(grant.handles.iter().map(|(feature, open)| format!("{open} open on {feature}")));
     notes.extend(grant.overrides.iter().map(|set| format!("set to {set}")));
+    notes.extend(restarts(grant.restarts));
     notes.extend(Some(grant.reason.clone()).filter(|reason| !reason.is_empty()));
     [
         grant.id.to_string(),

@@ -24,12 +24,17 @@ pub fn fill(cache: &Cache, program: &Path) -> Result<()> {
     }
     copy(&sources.join("init"), "init")?;
     copy(&sources.join("provision"), "provision")?;
-    output_of(
-        Command::new("gcc")
-            .args(["-static", "-O2", "-Wall", "-Wextra", "-o"])
-            .arg(share.join("probe"))
-            .arg(sources.join("probe.c")),
-    )?;
+    copy(&sources.join("untidy-builder"), "untidy-builder")?;
+    let bare = ["-m32", "-nostdlib", "-fno-pic", "-fno-stack-protector"];
+    for (name, options) in [("probe", &[][..]), ("dirty", &[]), ("thirty-two", &bare)] {
+        output_of(
+            Command::new("gcc")
+                .args(options)
+                .args(["-static", "-O2", "-Wall", "-Wextra", "-o"])
+                .arg(share.join(name))
+                .arg(sources.join(name).with_extension("c")),
+        )?;
+    }
     output_of(
         Command::new("tar")
             .args(["--create", "--directory", CHECKOUT, "--file"])

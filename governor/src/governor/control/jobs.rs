@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::feature::{GIB, MEM};
 use crate::history::{JobSample, Key};
-use crate::scheduler::{Birth, Job, JobGoal, JobReading, Supply, Tenant};
+use crate::scheduler::{Birth, Job, JobGoal, JobReading, Supply, Tenant, tripwire};
 use crate::{Admitted, Governor, Id, JobNews, Location, Stage};
 
 /// This part of a limit is left to program text and files, without which no job can run.
@@ -191,7 +191,8 @@ impl Governor {
         let pool = self.pool_for_jobs().unwrap_or_else(|| self.offered_memory());
         let on_host =
             self.last_sample.host_room.map_or(u64::MAX, |room| room.saturating_add(in_jobs));
-        supply.room = usable(pool).saturating_sub(floors).min(on_host);
+        let slowed_from = if self.scheduler.plan().has_tripwire { tripwire(pool) } else { pool };
+        supply.room = usable(slowed_from).saturating_sub(floors).min(on_host);
         supply.has_swap = self.last_sample.has_swap;
         supply
     }

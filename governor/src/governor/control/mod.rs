@@ -5,6 +5,7 @@ mod job_slots;
 mod jobs;
 mod offer;
 mod pressure;
+mod restarts;
 mod steering;
 
 type Done = Result<(), crate::Denial>;

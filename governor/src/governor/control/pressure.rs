@@ -2,7 +2,7 @@
 
 use crate::feature::MIB;
 use crate::scheduler::{Event, Readings};
-use crate::{Admitted, Governor, Id, Location, MemoryKill, Relief};
+use crate::{Admitted, Governor, Id, Location, MemoryKill, Pool, Relief};
 
 /// So that not every write to the disk signals a change.
 const DISK_STEP: u64 = 64 * MIB;
@@ -20,6 +20,7 @@ impl Governor {
         for (id, relief) in changed.collect::<Vec<(Id, Relief)>>() {
             self.set_relief(id, relief);
         }
+        self.scheduler.plan().restart.into_iter().for_each(|restart| self.begin_restart(restart));
         let lost = self.scheduler.plan().kill.and_then(|id| self.admitted(id));
         if let Some(Admitted { id, run, .. }) = lost {
             let (victim, peak_bytes) = ("it".to_owned(), run.reading.peak_bytes);
@@ -31,16 +32,16 @@ impl Governor {
 
     /// The limit that the pool's builds meet first.
     pub(crate) fn pool_memory(&self) -> Option<u64> {
-        self.pool().and_then(|pool| pool.memory_bytes).into_iter().chain(self.pool_cap).min()
+        self.pool().and_then(|pool| self.capped(pool))
     }
 
     /// The same, once the pool has shrunk to what it should be.
     pub(super) fn pool_for_jobs(&self) -> Option<u64> {
-        self.settled_pool()
-            .and_then(|pool| pool.memory_bytes)
-            .into_iter()
-            .chain(self.pool_cap)
-            .min()
+        self.settled_pool().and_then(|pool| self.capped(pool))
+    }
+
+    pub(crate) fn capped(&self, pool: Pool) -> Option<u64> {
+        pool.memory_bytes.into_iter().chain(self.pool_cap).min()
     }
 
     /// Adds what only the governor knows.
@@ -65,8 +66,13 @@ impl Governor {
                 reading.cpu_demand.map(|it| it + run.time_stalled + stalled.unwrap_or_default());
             // Jobs give way by themselves, so whole builds are disturbed only when that is not enough.
             if self.jobs.cornered.is_none() {
-                reading.resident = reading.floor();
+                (reading.resident, reading.in_jobs) = (reading.floor(), 0);
             }
+        }
+        for (id, reading) in &mut readings.builds {
+            let Some(admitted) = self.admitted(*id) else { continue };
+            reading.recourse = self.recourse(admitted);
+            reading.can_narrow = self.fewer_cores(admitted).is_some();
         }
     }
 

@@ -42,6 +42,10 @@ impl Governor {
         if !self.host.has_cgroups || build.location() == Some(Location::Daemon) {
             return Err(Denial::Failed(format!("grant {id} has no cgroup to freeze")));
         }
+        if run.restarting.is_some() {
+            let advice = "pause its next try, which has another id";
+            return Err(Denial::Busy(format!("grant {id} is being restarted; {advice}")));
+        }
         self.change_run(id, |run| run.terms.paused_by = paused.then_some(caller.uid));
         if paused {
             self.explain_wait(id)

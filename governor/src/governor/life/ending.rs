@@ -1,9 +1,11 @@
 //! Killing a build, its end, and what is learnt from it.
 
+use std::time::Duration;
+
 use crate::feature::{Feature, MEM, MIB, spell_amount};
-use crate::history::{Entry, Outcome, Point, Sample};
+use crate::history::{Entry, Outcome, Point, Sample, had_all};
 use crate::scheduler::Event;
-use crate::{Build, Denial, Governor, Id, Location, MemoryKill, Stage};
+use crate::{Build, Denial, Governor, Id, Location, MemoryKill, Source, Stage};
 
 const ENDED_BUILDS_KEPT: usize = 256;
 /// A second try gets a multiple of this.
@@ -24,7 +26,7 @@ impl Governor {
         larger.insert(Feature { group: None, name: MEM.to_owned(), amount: Some(more) });
         let is_declared = ticket.needs.base.amount(MEM).is_some();
         let after_rules = self.host.config.apply_rules(&build.origin.name, &larger);
-        if *had >= if is_declared { offered } else { offered - offered / 16 } {
+        if *had >= offered || (!is_declared && had_all(*had, offered)) {
             let offered = spell_amount(MEM, offered);
             Err(Denial::Invalid(format!("it had all of mem:{offered} that this host offers")))
         } else if after_rules.base.amount(MEM) != Some(more) {
@@ -68,6 +70,9 @@ impl Governor {
         self.output.effects.log.push(format!("{} ({id}): {reason}", build.origin.name));
         let (has_processes, has_grant) = (build.location().is_some(), build.stage.run().is_some());
         let line = reason.clone();
+        if build.origin.source == Source::Guix {
+            self.output.effects.orders.reasons_for_kills.push((id, line.clone()));
+        }
         build.stage.advance(|was| Stage::Killed { was: Box::new(was), reason, memory_had });
         build.wait = None;
         self.say(id, line);
@@ -88,6 +93,15 @@ impl Governor {
 
     pub(crate) fn end(&mut self, id: Id, used: Option<(Sample, Vec<Point>)>) {
         self.forget_jobs_of(id);
+        let restarting = self.admitted(id).and_then(|it| it.run.restarting.as_ref());
+        let kill = restarting.and_then(|restarting| restarting.kill.clone());
+        match used.as_ref().filter(|(sample, _)| sample.outcome == Outcome::Restarted) {
+            Some((sample, _)) => {
+                self.restarts.0 += 1;
+                self.restarts.1 += Duration::from_millis(sample.cpu_ms);
+            }
+            None => kill.into_iter().for_each(|kill| self.kill_for_memory(id, &kill)),
+        }
         if let Some(entry) = used.and_then(|(sample, profile)| self.entry(id, sample, profile)) {
             self.history.add(&entry);
             self.output.effects.finished.push(entry);

@@ -61,8 +61,10 @@ impl Governor {
         let arriving = self.builds.get_mut(&id).filter(|it| matches!(it.stage, Stage::Arriving));
         let Some(origin) = arriving.map(|build| &mut build.origin) else { return };
         (origin.source, origin.package) = (declaration.source, Some(package_of(&origin.name)));
+        origin.is_download = declaration.is_download;
+        origin.restart_obstacle.clone_from(&declaration.restart_obstacle);
         let (origin, parent) = (origin.clone(), self.parent_in(&declaration));
-        let Declaration { needs, user, is_recursive, .. } = declaration;
+        let Declaration { needs, user, is_recursive, is_brief, .. } = declaration;
         let request = Request { needs, is_derivation: true, ..Request::default() };
         let mut ticket = match self.ticket_for(&request, &origin, user.unwrap_or(origin.uid), true)
         {
@@ -73,8 +75,17 @@ impl Governor {
             return self.kill(id, Denial::Never(obstacle));
         }
         ticket.parent = parent.filter(|_| ticket.waived.is_none());
+        let can_restart = origin.restart_obstacle.is_none()
+            && origin.daemon_limits.obstacle.is_none()
+            && self.host.config.may_restart(&origin.name, &ticket.needs);
+        match origin.retry {
+            Some(retry) => retry.apply_to(&mut ticket),
+            None if can_restart => ticket.allow_trial(is_brief),
+            None => {}
+        }
         let reservation = self.reservation_named(&origin.name, &ticket, None);
         self.builds.entry(id).and_modify(|build| build.stage = Stage::Waiting(ticket));
+        origin.retry.inspect(|retry| self.say(id, retry.to_string()));
         if is_recursive && self.is_guaranteed_by_parent(id) {
             self.share_or_refuse(id);
         } else {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use crate::device::{Access, GrantedNode};
 use crate::feature::{CPU, MEM};
 use crate::history::with_margin;
+use crate::scheduler::tripwire;
 use crate::{
     Admitted, Build, Confinement, FORMAT, Goal, Governor, GrantFile, HostTarget, Id, LeftGroup,
     Limits, Location, Pool, Record, Sampling, Stage, Target,
@@ -102,6 +103,7 @@ impl Governor {
             is_frozen: run.is_frozen(),
             is_swapped_out: run.relief.is_swapped_out,
             kill_limit: pool.map_or(run.relief.kill_limit, |pool| pool.memory_bytes),
+            restart: run.restarting.as_ref().map(|restarting| restarting.next),
         }
     }
 
@@ -181,7 +183,9 @@ impl Governor {
             .any(|it| it.in_jobs > 0)
             .then(|| with_margin(pooled().map(|it| it.resident).sum()));
         let least = used.map_or(0, |used| used.min(before.unwrap_or(used)));
-        Some(Pool { memory_bytes: pool.memory_bytes.map(|bytes| bytes.max(least)), ..pool })
+        let pool = Pool { memory_bytes: pool.memory_bytes.map(|bytes| bytes.max(least)), ..pool };
+        let limit = self.capped(pool).filter(|_| self.scheduler.plan().has_tripwire);
+        Some(Pool { tripwire_bytes: limit.map(tripwire), ..pool })
     }
 
     /// The pool gets what the guarantees leave, so an undeclared build can take from none of them.
@@ -199,7 +203,7 @@ impl Governor {
             }
         }
         let memory_bytes = offered.map(|bytes| bytes.saturating_sub(guaranteed).max(estimated));
-        (weight > 0).then_some(Pool { memory_bytes, cpu_weight: weight })
+        (weight > 0).then_some(Pool { memory_bytes, tripwire_bytes: None, cpu_weight: weight })
     }
 
     fn copies_of_daemon_limits(&self) -> HostTarget {

@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 use crate::device::Unit;
 use crate::{
     Admitted, Build, DIRECTORY_VARIABLE, FORMAT, Governor, GrantView, Host, HostView, Id, Location,
-    Now, Stage, State, Status, Story, UnitView, UsageView, health,
+    Now, RestartsView, Stage, State, Status, Story, UnitView, UsageView, health,
 };
 
 impl Governor {
@@ -69,6 +69,10 @@ impl Governor {
             version: FORMAT,
             host: self.host_view(),
             overrides: self.steering.overrides.describe(now.uptime),
+            restarts: RestartsView {
+                count: self.restarts.0,
+                lost_cpu_seconds: self.restarts.1.as_secs(),
+            },
             daemon_uids: Vec::new(),
             unenforced: self.problems.values().flatten().cloned().chain(unconfined).collect(),
             units: units.collect(),
@@ -123,7 +127,7 @@ impl Governor {
         let story = |(Build { origin, said, .. }, state): (&Build, State)| {
             let mut lines: Vec<String> = said.iter().cloned().collect();
             if let Some(reason) = self.reason_for_waiting(origin.id) {
-                lines.retain(|line| !line.starts_with("waiting for "));
+                lines.retain(|line| !line.starts_with("waiting for ") && *line != reason);
                 lines.push(reason);
             }
             lines.extend(self.describe_jobs(origin.id));
@@ -174,6 +178,10 @@ impl Governor {
             },
             environment: environment.unwrap_or_default(),
             place: 0,
+            restarts: origin.retry.map_or_else(RestartsView::default, |retry| RestartsView {
+                count: retry.restarts,
+                lost_cpu_seconds: retry.lost_cpu_time.as_secs(),
+            }),
             usage: None,
         })
     }

@@ -1,11 +1,13 @@
 //! Putting waits and kills into words.
 
+use std::fmt;
 use std::time::Duration;
 
 use crate::feature::{DISK, MEM, spell_amount, spell_rounded};
+use crate::history::had_all;
 use crate::scheduler::{FreezeCause, Job, Obstacle, Restraint, Shortage, Wait};
-use crate::text::{join, ordinal, roughly, size};
-use crate::{Governor, Id, MemoryKill};
+use crate::text::{join, ordinal, roughly, size, whole_seconds};
+use crate::{Governor, Id, MemoryKill, Restarting, Retry};
 
 const HOLDERS_NAMED: usize = 3;
 
@@ -21,8 +23,11 @@ impl Governor {
         };
         if let Some(uid) = run.terms.paused_by {
             Some(format!("paused by user {uid}; `buildgovernor resume {id}` continues it"))
+        } else if let Some(restarting) = &run.restarting {
+            Some(self.describe_restart(restarting))
         } else if let Some((cause, _)) = run.relief.frozen {
-            Some(self.describe_freeze(cause, run.reading.peak_bytes, reader))
+            let freeze = self.describe_freeze(cause, run.reading.peak_bytes, reader);
+            Some(freeze + &self.why_not_restarted(id))
         } else {
             let (group, wait) = self.scheduler.waits_for_groups(id).next()?;
             Some(self.describe_wait(&wait, Some(group), reader))
@@ -82,6 +87,25 @@ impl Governor {
             FreezeCause::NoRoom => format!("while other builds have the rest of {pool}"),
         };
         format!("waiting for mem (frozen at {size}, {why}); a declared mem is never frozen")
+    }
+
+    fn describe_restart(&self, restarting: &Restarting) -> String {
+        let pool = memory(self.pool_memory().unwrap_or(self.scheduler.plan().pool_bytes));
+        let why = match restarting.is_too_wide {
+            true => format!("it needs more than mem:{pool} with this many cores"),
+            false if self.scheduler.plan().is_squeezed => "the host is short of memory".to_owned(),
+            false => {
+                format!("the builds that declare no mem have used up their pool of mem:{pool}")
+            }
+        };
+        format!("restarting at mem:{}, since {why}", memory(restarting.next.reached_bytes))
+    }
+
+    /// Empty for a command, which nobody expects to be.
+    fn why_not_restarted(&self, id: Id) -> String {
+        let sandbox = self.admitted(id).filter(|it| it.build.origin.source.is_sandbox());
+        let obstacle = sandbox.and_then(|it| self.obstacle_to_restart(it));
+        obstacle.map(|it| format!("; it cannot be restarted, because {it}")).unwrap_or_default()
     }
 
     fn describe_shortage(&self, shortage: &Shortage, reader: Reader) -> String {
@@ -161,14 +185,29 @@ impl Governor {
             (Some(cap), ..) => format!(
                 "within its declared mem:{cap}, because the host itself ran out; offer less mem in `features`"
             ),
+            (None, None, Some(_)) if had_all(kill.peak_bytes, self.offered_memory()) => format!(
+                "at mem:{had}, and this host offers mem:{}, which is too little for it; add memory or swap, offer more in `features`, or build it elsewhere",
+                memory(self.offered_memory())
+            ),
             (None, None, Some(pool)) => format!(
-                "at mem:{had}, when the builds that declare no mem had used up their pool of mem:{pool}; try again, or declare mem, or add a [[rule]]"
+                "at mem:{had}, when the builds that declare no mem had used up their pool of mem:{pool}; try again, or declare mem, or add a [[rule]]{}",
+                self.why_not_restarted(id)
             ),
             (None, None, None) => format!(
                 "at mem:{had}, because the host itself ran out; stop other programs, or declare mem"
             ),
         };
         format!("out of memory: {} was killed {circumstances}", kill.victim)
+    }
+}
+
+impl fmt::Display for Retry {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (number, lost) = (self.restarts + 1, whole_seconds(self.lost_cpu_time));
+        write!(
+            out,
+            "restarted in a clean sandbox; this is try {number}, and {lost} of CPU time is lost"
+        )
     }
 }
 

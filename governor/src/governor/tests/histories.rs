@@ -49,6 +49,7 @@ enum Step {
 impl Play {
     fn new(offer: &str) -> Self {
         let mut world = World::configured(offer, "[[rule]]\nname = 'p0'\npriority = 1");
+        world.refuses_restarts = true;
         for package in (0..14).step_by(2) {
             let (peak_bytes, duration_ms) =
                 (package * 797 % 9000 * MIB, package * 131_000 % 5_000_000);
@@ -80,8 +81,11 @@ impl Play {
         let asked = Request { is_derivation: true, ..request(&origin.name, needs) };
         let forecast = self.world.governor.fits(&asked).unwrap();
         let user = Some((number % 3) as u32);
+        // The others may be tried out of turn, which no forecast counts on.
+        let restart_obstacle = is_plain.then(|| "it is a test".to_owned());
+        let (needs, is_brief) = (vec![needs.into()], number % 4 == 1);
         let declaration =
-            Declaration { needs: vec![needs.into()], user, parent, ..Default::default() };
+            Declaration { needs, user, parent, is_brief, restart_obstacle, ..Default::default() };
         let id = self.world.sandbox(origin, declaration);
         if is_plain {
             assert_eq!(forecast == Verdict::Now, self.world.is_running(id), "{forecast:?}");

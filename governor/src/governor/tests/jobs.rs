@@ -301,6 +301,20 @@ fn unknown_jobs_that_have_all_printed_a_warning_fit_into_a_declaration() {
 }
 
 #[test]
+fn no_job_starts_beside_one_that_needs_the_last_of_the_pool() {
+    let mut play = Play::new("cpu:2 mem:256M");
+    let (large, other) = (play.world.nix("large", ""), play.world.nix("other", ""));
+    let link = play.start_as(large, &[(246, 200)], Birth::default());
+    (0..150).for_each(|_| play.pass());
+    play.start(other, &[(100, 20); 2]);
+    while play.processes.contains_key(&link[0]) {
+        assert_eq!((play.running(), play.world.runnable().len()), (link.clone(), 2));
+        play.pass();
+    }
+    play.finish();
+}
+
+#[test]
 fn late_news_that_a_job_has_escaped_does_not_leave_it_held() {
     let mut play = Play::new("cpu:1 mem:64");
     let id = play.world.nix("p", "");

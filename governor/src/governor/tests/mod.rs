@@ -3,6 +3,7 @@
 mod histories;
 mod jobs;
 mod pressure;
+mod restarts;
 mod scenarios;
 mod world;
 

@@ -27,6 +27,7 @@ pub struct World {
     pub lines: BTreeMap<Id, Vec<String>>,
     pub job_goals: Vec<(ProcessIdentity, JobGoal)>,
     pub finished: Vec<Entry>,
+    pub refuses_restarts: bool,
     /// As a follower of the signals has them.
     announced: BTreeMap<Id, GrantView>,
     history: Recent,
@@ -71,6 +72,7 @@ impl World {
             lines: BTreeMap::new(),
             job_goals: Vec::new(),
             finished: Vec::new(),
+            refuses_restarts: false,
             announced: BTreeMap::new(),
             history: Recent::default(),
             host,
@@ -110,6 +112,7 @@ impl World {
                 inputs.extend(
                     self.enforce(id, &target.goal).into_iter().map(|it| Input::Build(id, it)),
                 );
+                inputs.extend(self.restart_build(&target));
                 self.targets.insert(id, target);
             }
         }
@@ -132,6 +135,27 @@ impl World {
             Goal::Count if is_new() => vec![News::Started],
             Goal::Catch | Goal::Wait | Goal::Count => Vec::new(),
         }
+    }
+
+    fn restart_build(&mut self, Target { record, goal }: &Target) -> Vec<Input> {
+        let retry = if let Goal::Run(wanted) = goal { wanted.restart } else { None };
+        let old = record.origin.id;
+        if retry.is_none() {
+            return Vec::new();
+        } else if self.refuses_restarts {
+            return vec![Input::Build(old, News::CannotBeRestarted("it is a test".to_owned()))];
+        }
+        let (id, source) = (self.next_id(), record.origin.source);
+        vec![
+            Input::Arrived(Box::new(Origin {
+                id,
+                arrived: self.time,
+                retry,
+                ..record.origin.clone()
+            })),
+            Input::Build(id, News::Declared(Declaration { source, ..Declaration::default() })),
+            Input::Build(old, self.ending(old, Outcome::Restarted)),
+        ]
     }
 
     fn hear(&mut self, change: Change) {
@@ -216,12 +240,11 @@ impl World {
         id
     }
 
+    /// It cannot be restarted.
     pub fn nix(&mut self, name: &str, needs: &str) -> Id {
+        let (needs, restart_obstacle) = (vec![needs.to_owned()], Some("it is a test".to_owned()));
         let origin = Origin { name: name.to_owned(), ..Origin::default() };
-        self.sandbox(
-            origin,
-            Declaration { needs: vec![needs.to_owned()], ..Declaration::default() },
-        )
+        self.sandbox(origin, Declaration { needs, restart_obstacle, ..Declaration::default() })
     }
 
     pub fn reserve(&mut self, name: &str, needs: &str) -> Result<String, Denial> {

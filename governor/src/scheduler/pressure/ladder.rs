@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::restarts::Shortage;
 use super::track::{Member, Track};
-use super::{FreezeCause, LATEST_LOOK, Plan, Readings, SOONEST_LOOK};
+use super::{FreezeCause, LATEST_LOOK, Plan, Readings, Recourse, SOONEST_LOOK};
 use crate::feature::{GIB, MEM};
 use crate::scheduler::{Grant, Id};
 
@@ -48,12 +49,13 @@ struct Pool {
 }
 
 impl Pool {
-    fn new(members: Vec<Member>, seen: &Readings) -> Self {
+    /// `freed` is what builds that are not among the `members` would give up for them.
+    fn new(members: Vec<Member>, freed: u64, seen: &Readings) -> Self {
         let resident: u64 = members.iter().map(|member| member.usage.resident).sum();
         let own_room = seen.pool_bytes.saturating_sub(resident + seen.left_behind);
-        let room = own_room.min(seen.host_room.unwrap_or(u64::MAX));
+        let room = own_room.min(seen.host_room.map_or(u64::MAX, |room| room + freed));
         let bytes = resident + room;
-        let unpredictable = || members.iter().filter(|member| member.is_unpredictable);
+        let unpredictable = || members.iter().filter(|member| member.may_lead());
         let leader = unpredictable().filter(|it| it.is_active).max_by_key(|it| it.size).copied();
         let room_to_lead =
             |size: u64| size.saturating_mul(3).max(LEAST_ROOM_TO_LEAD).min(bytes - bytes / 4);
@@ -72,6 +74,17 @@ impl Pool {
         }
     }
 
+    fn for_restarts(&self, seen: &Readings, grants: &BTreeMap<Id, Grant>) -> Shortage<'_> {
+        let swapped: u64 = self.members.iter().map(|member| member.usage.swapped).sum();
+        Shortage {
+            members: &self.members,
+            bytes: self.bytes,
+            room: self.room,
+            guaranteed: grants.values().filter_map(|grant| grant.cap(MEM)).sum(),
+            can_swap: seen.has_swap && seen.stalled < STALLING && swapped < self.bytes / 4,
+        }
+    }
+
     fn freeze_cause(&self, member: &Member) -> Option<FreezeCause> {
         // A frozen build is thawed only well below the mark, or it would flutter there.
         let slack = if member.was_frozen { self.bytes / 32 + member.usage.swapped } else { 0 };
@@ -79,7 +92,7 @@ impl Pool {
         let to_double =
             if is_large { member.size.min(self.promised.max(self.bytes / 8)) } else { 0 };
         match self.leader.filter(|leader| is_large && leader.id != member.id) {
-            _ if !member.wants_more => None,
+            _ if !member.wants_more || member.usage.recourse != Recourse::Freeze => None,
             Some(leader) if Some(self.followers + slack) > self.follower_share => {
                 Some(FreezeCause::Behind(leader.id))
             }
@@ -112,7 +125,7 @@ impl Pool {
     fn newcomer_room(&self) -> Option<u64> {
         let leader = self.leader?;
         let followers =
-            self.members.iter().filter(|member| member.is_unpredictable && member.id != leader.id);
+            self.members.iter().filter(|member| member.may_lead() && member.id != leader.id);
         let doubled = |member: &Member| (member.size * 2).max(self.bytes / SMALL_PART);
         let expected = followers.map(|it| if it.is_active { doubled(it) } else { it.size });
         Some(self.follower_share?.saturating_sub(expected.sum()))
@@ -137,7 +150,13 @@ impl Pool {
 impl Ladder {
     pub fn look(&mut self, seen: &Readings, grants: &BTreeMap<Id, Grant>, now: Duration) {
         let (members, others_are_active) = self.follow(seen, grants, now);
-        let pool = Pool::new(members, seen);
+        let whole = Pool::new(members, 0, seen);
+        let shortage = whole.for_restarts(seen, grants);
+        let mut giving_way: Vec<&Member> = shortage.yielding();
+        giving_way.extend(shortage.returning());
+        let stays = |member: &&Member| giving_way.iter().all(|other| other.id != member.id);
+        let freed: u64 = giving_way.iter().map(|member| member.usage.resident).sum();
+        let pool = Pool::new(whole.members.iter().filter(stays).copied().collect(), freed, seen);
         let to_freeze = |member: &Member| Some((member.id, pool.freeze_cause(member)?));
         let mut frozen: BTreeMap<Id, FreezeCause> =
             pool.members.iter().filter_map(to_freeze).collect();
@@ -162,12 +181,12 @@ impl Ladder {
         let alone = largest.filter(|_| active == frozen.len() + 1).copied();
         let front =
             pool.leader.into_iter().chain(alone).find(|member| !frozen.contains_key(&member.id));
-        for member in pool.members.iter().filter(|member| !frozen.contains_key(&member.id)) {
+        for member in whole.members.iter().filter(|member| !frozen.contains_key(&member.id)) {
             self.tracks.entry(member.id).and_modify(|track| track.allow(member));
         }
         self.foreign_cores = seen.foreign_cores;
         self.newcomer_room = pool.newcomer_room();
-        self.has_progress = active > 0;
+        self.has_progress = whole.members.iter().any(|member| member.is_active);
         self.is_stalling = seen.stalled >= STALLING;
 
         let runs_alone = !others_are_active && active == frozen.len() + 1;
@@ -178,16 +197,23 @@ impl Ladder {
         };
         let must_swap = seen.has_swap && pool.room < pool.bytes / 4;
         self.plan = Plan {
-            pool_bytes: pool.bytes,
-            room: pool.room,
-            is_squeezed: pool.room < pool.own_room,
-            withheld: pool.shortage().max(if self.is_stalling { 0.5 } else { 0.0 }),
+            pool_bytes: whole.bytes,
+            room: whole.room,
+            is_squeezed: whole.room < whole.own_room,
+            withheld: whole.shortage().max(if self.is_stalling { 0.5 } else { 0.0 }),
+            restart: shortage.restart(),
+            has_tripwire: shortage.has_remedy(),
             swap_out: frozen.keys().copied().filter(|_| must_swap).collect(),
             kill_limit: front.and_then(|member| pool.kill_limit_for(&member, self.plan.kill_limit)),
             kill: front.filter(is_lost).map(|member| member.id),
             frozen,
-            look_again: pool.time_to_next_mark(),
+            look_again: whole.time_to_next_mark(),
         };
+    }
+
+    /// Nothing, until it has been seen.
+    pub fn size_of(&self, id: Id) -> Option<u64> {
+        self.tracks.get(&id).map(|track| track.allowed)
     }
 
     /// Returns the builds of the pool, and whether any other is getting on.
@@ -204,7 +230,8 @@ impl Ladder {
         let mut others_are_active = unseen.any(|(_, grant)| grant.cap(MEM).is_some());
         for (id, usage) in &seen.builds {
             let Some(grant) = grants.get(id) else { continue };
-            let mut member = Member::new(*id, *usage, grant, self.plan.frozen.contains_key(id));
+            let was_frozen = self.plan.frozen.contains_key(id);
+            let mut member = Member::new(*id, *usage, grant, was_frozen, now);
             let track = self.tracks.entry(*id).or_insert_with(|| Track::new(usage, now));
             track.follow(&mut member, seen.pool_bytes, now);
             if grant.ticket.is_pooled() {

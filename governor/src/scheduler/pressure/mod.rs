@@ -1,6 +1,9 @@
 //! What to do when estimates are wrong, from mildest to harshest.
 //!
-//! Without swap, freezing frees nothing. So builds must be stopped while one can still finish: two
+//! A build that can be restarted runs freely until the pool is out, and `restarts` says which gives
+//! way then. The rest of this is for the others, such as commands, and counts that memory as free.
+//!
+//! Without swap, freezing frees nothing. So those must be stopped while one can still finish: two
 //! that each need two thirds of the pool are both lost once each has half. A build that is unknown,
 //! or far past its estimate, is *unpredictable* until its size settles. The largest of those *leads*,
 //! and the others may grow only while they leave it room to multiply. Whatever does not grow is
@@ -10,6 +13,7 @@
 //! that makes it the only one that the kernel can kill.
 
 mod ladder;
+mod restarts;
 mod restraints;
 mod track;
 
@@ -17,6 +21,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub(super) use ladder::{FASTEST_GROWTH_PER_SECOND, Ladder};
+pub use restarts::tripwire;
 pub use restraints::Restraint;
 pub(super) use restraints::Restraints;
 
@@ -42,8 +47,36 @@ pub struct Reading {
     /// Those that it keeps busy, and the part of that outside its jobs.
     pub cores: f64,
     pub floor_cores: f64,
-    /// The governor fills this in.
+    /// Outside its jobs, at about its peak.
+    pub large_processes: u64,
+    /// The governor fills in these three.
     pub paused: bool,
+    pub recourse: Recourse,
+    /// Whether it can be restarted with fewer cores, and might then use less.
+    pub can_narrow: bool,
+}
+
+/// What can be done to a build when memory runs out, short of killing it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Recourse {
+    #[default]
+    Freeze,
+    /// A frozen download loses its connection. A frozen build with a cornered job loses its lead,
+    /// and other jobs take the last of the room.
+    None,
+    Restart,
+    /// It has been restarted until it was given the whole offer.
+    LastRestart,
+    /// Its memory is on its way back.
+    Restarting,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Restart {
+    /// When there is more room.
+    Later(Id),
+    /// With fewer cores.
+    Narrower(Id),
 }
 
 impl Reading {
@@ -89,6 +122,8 @@ pub struct Plan {
     pub is_squeezed: bool,
     /// The part of the job slots that is withheld.
     pub withheld: f64,
+    pub restart: Option<Restart>,
+    pub has_tripwire: bool,
     pub frozen: BTreeMap<Id, FreezeCause>,
     pub swap_out: BTreeSet<Id>,
     /// A build, and the limit at which it has exhausted the pool.

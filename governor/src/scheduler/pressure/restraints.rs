@@ -1,7 +1,5 @@
 //! The first rung: admitting nothing more, though the ledger has room.
 
-use std::collections::BTreeMap;
-
 use super::ladder::SMALL_PART;
 use super::{FreezeCause, Ladder};
 use crate::feature::{CPU, MEM};
@@ -9,6 +7,8 @@ use crate::scheduler::{Grant, Id, Ticket};
 
 /// Builds that share a core end together, where a line leaves cores idle beside its last build.
 const BUILDS_PER_CORE: f64 = 2.0;
+/// With those that are tried out of turn, and may not be trivial after all.
+const MOST_BUILDS_PER_CORE: f64 = 3.0;
 /// Once this part of the pool is promised, more builds on full cores only hold memory for longer.
 const MEMORY_THAT_MATTERS: f64 = 0.25;
 const FULL: f64 = 0.95;
@@ -35,10 +35,11 @@ pub struct Restraints {
     host_room: Option<u64>,
     newcomer_room: Option<u64>,
     no_core: Option<Restraint>,
+    builds_per_core: f64,
 }
 
 impl Ladder {
-    pub fn restraints(&self, grants: &BTreeMap<Id, Grant>, cores: u64) -> Restraints {
+    pub fn restraints(&self, grants: &[(Id, &Grant)], cores: u64) -> Restraints {
         let (mut promised, mut unseen_unknowns, mut has_progress): (u64, u64, bool) = (0, 0, false);
         for (id, grant) in grants.iter().filter(|(_, grant)| grant.ticket.is_pooled()) {
             let track = self.tracks.get(id);
@@ -49,21 +50,24 @@ impl Ladder {
                 unseen_unknowns += unused.max(self.plan.pool_bytes / SMALL_PART);
             }
         }
-        let frozen = || self.plan.frozen.iter().filter(|(id, _)| grants.contains_key(id));
+        let frozen = || grants.iter().filter_map(|(id, _)| self.plan.frozen.get(id));
+        let (no_core, builds_per_core) = self.want_of_cores(grants, cores as f64);
         let for_newcomers = |room: u64| {
             if frozen().next().is_some() { 0 } else { room.saturating_sub(unseen_unknowns) }
         };
         Restraints {
-            is_short: frozen().any(|(_, cause)| *cause == FreezeCause::NoRoom),
+            is_short: frozen().any(|cause| *cause == FreezeCause::NoRoom),
             has_progress,
             is_stalling: self.is_stalling,
             host_room: self.plan.is_squeezed.then(|| self.plan.room.saturating_sub(promised)),
             newcomer_room: self.newcomer_room.map(for_newcomers),
-            no_core: self.want_of_cores(grants, cores as f64),
+            no_core,
+            builds_per_core,
         }
     }
 
-    fn want_of_cores(&self, grants: &BTreeMap<Id, Grant>, cores: f64) -> Option<Restraint> {
+    /// With the busy builds that there are for each core.
+    fn want_of_cores(&self, grants: &[(Id, &Grant)], cores: f64) -> (Option<Restraint>, f64) {
         let foreign = self.foreign_cores.min(cores - 1.0).max(0.0);
         let (mut taken, mut in_use, mut charged): (f64, f64, u64) = (0.0, foreign, 0);
         for (id, grant) in grants {
@@ -78,13 +82,18 @@ impl Ladder {
             charged += grant.charged(MEM);
         }
         let memory_matters = charged as f64 > self.plan.pool_bytes as f64 * MEMORY_THAT_MATTERS;
-        let is_crowded = taken >= (cores - foreign) * BUILDS_PER_CORE * FULL;
+        let builds_per_core = taken / (cores - foreign).max(f64::EPSILON);
+        let is_crowded = builds_per_core >= BUILDS_PER_CORE * FULL;
         let is_full = is_crowded || (memory_matters && in_use >= cores * FULL);
-        is_full.then_some(Restraint::Cores { foreign: foreign.round() as u64 })
+        (is_full.then_some(Restraint::Cores { foreign: foreign.round() as u64 }), builds_per_core)
     }
 }
 
 impl Restraints {
+    pub fn allow_trial(&self, ticket: &Ticket) -> bool {
+        !self.is_stalling && (ticket.is_brief || self.builds_per_core < MOST_BUILDS_PER_CORE * FULL)
+    }
+
     /// None of them delays a build while the pool has nothing to wait for.
     pub fn on(&self, ticket: &Ticket) -> Option<Restraint> {
         let estimate = ticket.estimate.get(MEM);

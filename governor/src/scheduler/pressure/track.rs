@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Reading;
+use super::{Reading, Recourse};
 use crate::feature::{MEM, MIB};
 use crate::scheduler::{Grant, Id};
 
@@ -11,6 +11,8 @@ const IDLE_PATIENCE: Duration = Duration::from_secs(20);
 const SOONEST_SETTLED: Duration = Duration::from_secs(60);
 const IDLE_CORES: f64 = 0.02;
 const CPU_WINDOW: Duration = Duration::from_millis(900);
+/// About what a restart takes, from the sample that calls for it to the memory's return.
+const TIME_TO_RESTART: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Track {
@@ -24,6 +26,9 @@ pub(super) struct Track {
     first_seen: Duration,
     /// When it last grew by an eighth, and to what.
     last_spurt: (Duration, u64),
+    /// When it was last seen, and its floor then.
+    last_look: (Duration, u64),
+    growth: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,15 +49,25 @@ pub(super) struct Member {
     pub is_active: bool,
     pub was_frozen: bool,
     pub wants_more: bool,
+    /// What it would add to its floor during a restart.
+    pub growth: u64,
+    /// What it would lose by one: its CPU time, and the time that it has run.
+    pub work: Duration,
 }
 
 impl Member {
     /// It is neither active nor growing until its `Track` says so.
-    pub fn new(id: Id, usage: Reading, grant: &Grant, was_frozen: bool) -> Self {
+    pub fn new(id: Id, usage: Reading, grant: &Grant, was_frozen: bool, now: Duration) -> Self {
         let (size, estimate) = (usage.resident + usage.swapped, grant.held.get(MEM));
         let is_unforeseen = grant.ticket.prediction.is_none() || size > estimate + estimate / 2;
         let is_unpredictable = grant.ticket.is_pooled() && is_unforeseen;
-        Self { id, usage, size, estimate, is_unpredictable, was_frozen, ..Self::default() }
+        let work = usage.cpu_time + now.saturating_sub(grant.holding.since);
+        Self { id, usage, size, estimate, is_unpredictable, was_frozen, work, ..Self::default() }
+    }
+
+    /// Room is kept only for a build that would be lost without it.
+    pub fn may_lead(&self) -> bool {
+        self.is_unpredictable && self.usage.recourse == Recourse::Freeze
     }
 }
 
@@ -60,11 +75,13 @@ impl Track {
     pub fn new(usage: &Reading, now: Duration) -> Self {
         let window =
             Window { start: now, cpu_demand: usage.cpu_demand.unwrap_or_default(), size: 0 };
-        Self { window, last_active: now, first_seen: now, last_spurt: (now, 0), ..Self::default() }
+        let (last_spurt, last_look) = ((now, 0), (now, usage.floor()));
+        Self { window, last_active: now, first_seen: now, last_spurt, last_look, ..Self::default() }
     }
 
     pub fn follow(&mut self, member: &mut Member, pool: u64, now: Duration) {
         member.is_unpredictable &= !self.has_settled(member, now);
+        member.growth = self.follow_growth(member.usage.floor(), now);
         let (Member { usage, size, .. }, window) = (*member, self.window);
         if let Some(cpu_demand) = usage.cpu_demand.filter(|_| now >= window.start + CPU_WINDOW) {
             let cores =
@@ -84,6 +101,14 @@ impl Track {
             self.last_active = now;
         }
         member.is_active = !usage.paused && now < self.last_active + IDLE_PATIENCE;
+    }
+
+    /// A moving average, over about `TIME_TO_RESTART`.
+    fn follow_growth(&mut self, floor: u64, now: Duration) -> u64 {
+        let (then, before) = std::mem::replace(&mut self.last_look, (now, floor));
+        let elapsed = now.saturating_sub(then).div_duration_f64(TIME_TO_RESTART);
+        self.growth = ((self.growth + floor as f64 - before as f64) / (1.0 + elapsed)).max(0.0);
+        self.growth as u64
     }
 
     /// Whether it has been free to grow, and has not, for half as long as it took to get this large.

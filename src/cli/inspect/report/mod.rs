@@ -47,6 +47,7 @@ fn render(entries: &[Entry]) -> String {
 fn sections(entries: &[Entry], span: Span) -> String {
     let series = Series::of(entries, span);
     let count = |outcome: Outcome| entries.iter().filter(|it| it.sample.outcome == outcome).count();
+    let restarted = entries.iter().filter(|it| it.sample.outcome == Outcome::Restarted);
     let sum = |values: &[f64]| values.iter().sum::<f64>();
     let whole = |number: f64| format!("{number:.0}");
     let memory = [("granted", &series.granted_bytes[..]), ("used", &series.bytes)];
@@ -59,6 +60,8 @@ fn sections(entries: &[Entry], span: Span) -> String {
         builds = entries.len(),
         failed = count(Outcome::Failed),
         killed = count(Outcome::OutOfMemory),
+        restarted = count(Outcome::Restarted),
+        lost = briefly(restarted.fold(0, |sum, it| it.sample.cpu_ms.saturating_add(sum))),
         used = 100.0 * sum(&series.cores) / sum(&series.offered_cores).max(1.0),
         longest_wait = briefly(entries.iter().map(|entry| entry.wait_ms).max().unwrap_or(0)),
         memory = charts::areas(span, &memory, &series.offered_bytes, |bytes| size(bytes as u64)),

@@ -136,6 +136,9 @@ fn row(grant: &GrantView) -> Row<'static> {
         _ if grant.paused => ("paused".to_owned(), Color::Magenta),
         _ if usage.is_some_and(|usage| usage.frozen) => ("frozen".to_owned(), Color::Cyan),
         _ if usage.is_none() => ("held".to_owned(), Color::Reset),
+        _ if grant.restarts.count > 0 => {
+            (format!("try {}", grant.restarts.count + 1), Color::Reset)
+        }
         _ => ("running".to_owned(), Color::Reset),
     };
     let about = if grant.estimated.iter().any(|name| name == MEM) { "~" } else { "" };
