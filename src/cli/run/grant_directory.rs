@@ -61,14 +61,20 @@ pub fn retry_while_remounting<T>(
     mut attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
     let has_gate = || directory.ancestors().nth(2).is_some_and(|gate| gate.join(DOORBELL).exists());
-    let mut was_dead = false;
+    let (mut was_dead, mut is_second_look) = (false, false);
     for _ in 0..REMOUNT_TRIES {
         let is_missing = || !directory.join(GRANT_FILE).exists() && (was_dead || has_gate());
         match attempt() {
             Err(error) if is_gate_dead(&error) => was_dead = true,
             Err(error) if error.kind() == ErrorKind::NotFound && is_missing() => {}
+            // The grant may have appeared only after that attempt.
+            Err(error) if error.kind() == ErrorKind::NotFound && !is_second_look => {
+                is_second_look = true;
+                continue;
+            }
             outcome => return outcome,
         }
+        is_second_look = false;
         std::thread::sleep(REMOUNT_PAUSE);
     }
     attempt()
@@ -76,4 +82,22 @@ pub fn retry_while_remounting<T>(
 
 fn is_gate_dead(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotConnected | ErrorKind::ConnectionAborted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_missing_only_if_it_was_so_while_its_grant_was_there() {
+        let directory = tempfile::tempdir().unwrap();
+        std::fs::write(directory.path().join(GRANT_FILE), "").unwrap();
+        let after = |failures: usize| {
+            let mut errors = std::iter::repeat_n(ErrorKind::NotFound, failures);
+            retry_while_remounting(directory.path(), || {
+                errors.next().map_or(Ok(()), |it| Err(it.into()))
+            })
+        };
+        assert!(after(1).is_ok() && after(2).is_err());
+    }
 }
