@@ -30,7 +30,8 @@ pub fn reset() {
         &format!(
             "exec >/dev/null 2>&1
         set +e
-        rm -f {RUN_FILLER}
+        swapoff --all
+        rm -f {RUN_FILLER} /var/swap
         systemctl kill --signal KILL buildgovernor-builds.scope
         timeout 30 buildgovernor setup --undo
         systemctl stop buildgovernor.service buildgovernor-builds.scope nix-daemon.service

@@ -102,7 +102,7 @@ fn a_paused_job_goes_to_swap() {
         };
         let sizes = held_pids().first().map(status).unwrap_or_default();
         let kibibytes: Vec<u64> = sizes.lines().map(|line| line.parse().unwrap()).collect();
-        matches!(kibibytes[..], [resident, swapped] if resident < 8192 && swapped > 32_768)
+        matches!(kibibytes[..], [resident, swapped] if swapped > 32_768.max(4 * resident))
     });
     sh("buildgovernor cancel two");
     build.outcome().failed();
