@@ -3,6 +3,7 @@
 mod cost;
 mod devices;
 mod fleet;
+mod sizing;
 mod soak;
 mod tries;
 
@@ -10,6 +11,7 @@ fn main() -> std::process::ExitCode {
     let mut cases = cost::cases();
     cases.extend(devices::cases());
     cases.extend(fleet::cases());
+    cases.extend(sizing::cases());
     cases.extend(soak::cases());
     cases.extend(tries::cases());
     test_kit::harness::main(env!("CARGO_BIN_EXE_buildgovernor"), cases)

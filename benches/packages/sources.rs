@@ -27,22 +27,8 @@ pub fn install_tools() {
 }
 
 impl Package {
-    /// From the host's own Debian mirror, with a private list of sources.
     pub fn fetch(&self) {
-        let name = self.name;
-        shell(&format!(
-            r#"[ ! -d source/{name} ] || exit 0
-            mkdir -p source apt/lists/partial; cd apt
-            apt="apt-get -qq -o Dir::Etc::sourcelist=$PWD/list -o Dir::Etc::sourceparts=- \
-                -o Dir::State::lists=$PWD/lists -o Dir::Cache=$PWD -o APT::Sandbox::User=root"
-            if [ ! -s list ]; then
-                apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' \
-                    'Label: Debian' 'Identifier: Packages' | grep -v -e -updates -e -backports | sort -u >list
-                $apt update
-            fi
-            $apt source --download-only {name} >/dev/null
-            dpkg-source -q --no-check -x {name}_*.dsc ../source/{name} >/dev/null"#
-        ));
+        shell(&format!("{}/scripts/debian-source {} .", env!("CARGO_MANIFEST_DIR"), self.name));
     }
 
     pub fn unpack(&self) {

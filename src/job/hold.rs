@@ -21,6 +21,7 @@ const ROUNDS: usize = 8;
 pub struct Hold(BTreeMap<u32, Option<i32>>);
 
 /// What has become of one traced thread.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub enum Stop {
     Awaited,
     Stopped { signal: i32 },

@@ -360,6 +360,18 @@ mod tests {
     }
 
     #[test]
+    fn a_beginning_is_written_as_it_is_read() {
+        let (text, (_directory, paths)) =
+            (include_str!("../../tests/data/state-2/7.beginning"), paths());
+        fs::write(paths.state().join("7.beginning"), text).unwrap();
+        let store = Store::open(&paths, true).unwrap();
+        let beginning = store.beginning(7).unwrap();
+        assert_eq!(beginning.start.environment, b"A=\xff\0");
+        store.try_saving_beginning(8, &beginning);
+        assert_eq!(json(&fs::read_to_string(store.beginning_path(8)).unwrap()), json(text));
+    }
+
+    #[test]
     fn what_cannot_be_read_is_set_aside() {
         let (_directory, paths) = paths();
         fs::write(paths.state().join("3.json"), "{").unwrap();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use super::{Process, SHARED_DIRECTORY, TOOLS, nix};
+use super::{Process, TOOLS, nix};
 
 /// The last line of a build that passes.
 pub const END: &str = "reached its end";
@@ -31,8 +31,8 @@ pub fn four_large_and_twelve_small(seconds: f64) -> Vec<Package> {
 
 /// make and gcc on `files` sources, each of which takes the compiler about `mebibytes`.
 pub fn c_project(name: &str, files: usize, mebibytes: usize) -> Package {
-    let directory = format!("{SHARED_DIRECTORY}/sources-{}-{name}", std::process::id());
-    fs::create_dir(&directory).unwrap();
+    let directory = format!("/usr/local/src/{}-{name}", std::process::id());
+    fs::create_dir_all(&directory).unwrap();
     // The compiler holds a literal three times over, and never writes this one out.
     let ballast = format!(
         "#define TEN(x) x x x x x x x x x x\nstatic const unsigned long BALLAST = sizeof TEN(TEN(TEN(TEN(\"{}\"))));\n",
@@ -84,5 +84,5 @@ pub fn finish(mut client: Process, builds: usize) -> Run {
     let (took, log) = (started.elapsed(), client.wait().stderr);
     println!("(the batch took {took:.1?})");
     let finished = log.lines().filter(|line| *line == END).count();
-    Run { lost: builds - finished, took, log }
+    Run { lost: builds.saturating_sub(finished), took, log }
 }

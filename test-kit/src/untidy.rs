@@ -11,8 +11,12 @@ pub const HOG: &str = "buildgovernor run -- probe work 472 400 600";
 
 /// It runs `script`, and then `untidy-builder`.
 pub fn untidy(name: &str, script: &str) -> String {
-    let arguments = format!(r#""-ec" "{script}; exec untidy-builder {name} $out""#);
-    derivation(name, &format!(r#"builder = "{TOOLS}/sh"; args = [ {arguments} ];"#))
+    let arguments =
+        format!(r#""-ec" "{script}; [ -L $dev ] || : >$dev; exec untidy-builder {name} $out""#);
+    derivation(
+        name,
+        &format!(r#"builder = "{TOOLS}/sh"; args = [ {arguments} ]; outputs = [ "out" "dev" ];"#),
+    )
 }
 
 pub fn derivation(name: &str, attributes: &str) -> String {

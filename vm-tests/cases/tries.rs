@@ -65,7 +65,7 @@ fn a_wipe_stays_inside_the_sandbox() {
     let outside = format!("{SHARED_DIRECTORY}/precious");
     sh(&format!("mkdir -p -m 777 {outside}; install -m 666 /dev/null {outside}/file"));
     let planted = format!(
-        "ln -s {outside} link; ln -s ${{input}} input; mkdir -p deep/mount; (unshare -rm sh -c \\\"mount --bind ${{input}} deep/mount; sleep 600\\\" &); export outputs=input"
+        "ln -s {outside} link; ln -s ${{input}} input; mkdir -p deep/mount; (unshare -rm sh -c \\\"mount --bind ${{input}} deep/mount; sleep 600\\\" &); ln -s ${{input}} $dev; export outputs=input"
     );
     let input = sh(&format!("nix-store --add {outside}"));
     let with_input = |it: String| format!("(let input = builtins.storePath {input}; in {it})");

@@ -52,8 +52,8 @@ pub struct Restart<'a> {
 impl Pinned {
     /// For a builder that has not run. The error completes "it cannot be restarted, because".
     pub fn take(sandbox: &Process, is_download: bool) -> Result<Self> {
-        ensure!(cfg!(target_arch = "x86_64"), "that is not possible on this architecture");
         let start = Start::read(sandbox)?;
+        tracee::check_architecture(&start)?;
         wipe::check(sandbox)?;
         let (files, directories) = Files::read(sandbox, &start, is_download)?;
         let (cores, last_pid) = (sandbox.cores()?, wipe::last_pid(sandbox)?);

@@ -22,6 +22,9 @@ use super::Start;
 use super::calls::{self, *};
 use crate::host::Process;
 
+const UNSUPPORTED: &str = "that is not possible on its architecture";
+/// The personality that the daemons give to a 32-bit builder, and the bits that hold it.
+const LINUX_32: (u64, u64) = (0x08, 0xff);
 const AT_SYSTEM_CALL: i32 = libc::SIGTRAP | 0x80;
 /// A fault would be met again for ever.
 const MOST_STOPS: usize = 4096;
@@ -48,7 +51,8 @@ impl Program {
         let mut code: Vec<u8> = vec![0; 2 * PAGE];
         memory.read_at(&mut code, vdso.address.0)?;
         let is_32_bit = code[libc::EI_CLASS] == libc::ELFCLASS32;
-        let offset = memchr::memmem::find(&code, calls::instruction(is_32_bit));
+        let instruction = calls::instruction(is_32_bit).context(UNSUPPORTED)?;
+        let offset = memchr::memmem::find(&code, instruction);
         let offset = offset.context("its vDSO has changed")?;
         Ok(Self { memory, is_32_bit, call_instruction: vdso.address.0 + offset as u64 })
     }
@@ -57,6 +61,10 @@ impl Program {
         let size: usize = if self.is_32_bit { 4 } else { 8 };
         words.iter().flat_map(|word| word.to_le_bytes().into_iter().take(size)).collect()
     }
+}
+
+pub(super) fn check_architecture(start: &Start) -> Result<()> {
+    calls::instruction(start.personality & LINUX_32.1 == LINUX_32.0).map(drop).context(UNSUPPORTED)
 }
 
 impl<'a> Tracee<'a> {
@@ -128,7 +136,7 @@ impl<'a> Tracee<'a> {
             &pidfd_getfd(self.process, 1, PidfdGetfdFlags::empty())?,
             descriptors.map(AsFd::as_fd),
         )?;
-        self.call(DUP2, &[0, 3])?;
+        self.call(DUP3, &[0, 3])?;
         self.call(CLOSE_RANGE, &[0, 2])?;
         // A message with no name and no data, and room behind it for what comes with it.
         let header: Vec<u8> = self.program.words(&[0, 0, 0, 0, page + 64, 64, 0]);

@@ -19,8 +19,8 @@ pub fn fill(cache: &Cache, program: &Path) -> Result<()> {
     };
     copy(&env::current_exe()?, "cases")?;
     copy(program, "buildgovernor")?;
-    if let Some(earlier) = env::var_os("VM_EARLIER_PROGRAM") {
-        copy(earlier.as_ref(), "earlier")?;
+    for (variable, name) in [("VM_EARLIER_PROGRAM", "earlier"), ("VM_SOURCE", "source.tar")] {
+        env::var_os(variable).map(|path| copy(path.as_ref(), name)).transpose()?;
     }
     copy(&sources.join("init"), "init")?;
     copy(&sources.join("provision"), "provision")?;
