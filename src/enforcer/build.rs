@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use governor::device::DeviceNumber;
-use governor::{Goal, Id, Limits, Location, News, ProcessIdentity, Record};
+use governor::{Goal, Id, Limits, Location, News, ProcessIdentity, Record, Source};
 use rustix::process::Signal;
 use tokio::task::JoinSet;
 use tracing::warn;
@@ -99,6 +99,15 @@ impl Build {
 
     pub fn report_notice(&self, line: String) {
         self.report(News::Notice(line));
+    }
+
+    /// Guix's worker can abort without killing its builder. On a stock host, stopping the daemon
+    /// would end that builder, but ours is in another cgroup.
+    pub fn end_if_abandoned(&self) {
+        let sandbox = self.live_process().filter(|_| self.record.origin.source == Source::Guix);
+        if sandbox.is_some_and(|sandbox| sandbox.stat().is_ok_and(|stat| stat.ppid == 1)) {
+            self.report(News::Failed("killed, because its daemon has gone".to_owned()));
+        }
     }
 
     /// Whatever is done to a build can fail because it has just ended.

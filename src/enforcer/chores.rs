@@ -73,6 +73,7 @@ impl Enforcer {
         for id in if is_slow_due { self.chores.active.clone() } else { self.chores.leaving.clone() }
         {
             if let Some(build) = self.builds.get_mut(&id).filter(|_| is_slow_due) {
+                build.end_if_abandoned();
                 build.audit_tokens(&self.site);
                 build.save(&mut self.site.store);
             }

@@ -44,8 +44,6 @@ struct Chaos {
     /// A generator of their own makes the builds the same whatever the timing.
     recipes: Rng,
     jobs: Vec<Job>,
-    /// Guix builds whose client we killed. The daemon's worker can then abort, and leave them running.
-    orphans: Vec<String>,
     submitted: usize,
     tally: BTreeMap<&'static str, usize>,
     progressed: Instant,
@@ -59,8 +57,7 @@ pub fn run(builds: usize) {
     guix::client(&["first"], Declared::Nothing, "true").wait().succeeded();
     let (random, recipes) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (jobs, tally, progressed) = (Vec::new(), BTreeMap::new(), Instant::now());
-    let mut chaos =
-        Chaos { random, recipes, jobs, orphans: Vec::new(), submitted: 0, tally, progressed };
+    let mut chaos = Chaos { random, recipes, jobs, submitted: 0, tally, progressed };
     chaos.build_until(builds - builds / 5, true);
 
     // Killing a process would hide what it has leaked, so the same two see the rest through.
@@ -95,13 +92,9 @@ impl Chaos {
                 self.crash(crashes.next().unwrap());
             }
             self.collect();
-            self.end_orphans();
             assert!(self.progressed.elapsed() < 2 * PATIENCE, "builds have stopped ending");
         }
-        wait_until("the orphans have ended", || {
-            self.end_orphans();
-            agent::try_status().is_ok_and(|it| it.is_idle())
-        });
+        agent::wait_for("the last have ended", |status| status.is_idle());
     }
 
     fn submit(&mut self, most: usize) {
@@ -221,23 +214,16 @@ impl Chaos {
 
     fn collect(&mut self) {
         while let Some(index) = self.jobs.iter_mut().position(|job| job.client.has_exited()) {
-            let Job { client, kind, builds, is_doomed, .. } = self.jobs.swap_remove(index);
+            let Job { client, builds, is_doomed, .. } = self.jobs.swap_remove(index);
             let outcome = client.wait();
             self.progressed = Instant::now();
             if is_doomed {
-                self.orphans.extend(builds.into_keys().filter(|_| kind == "guix"));
                 continue;
             }
             let is_lost = builds.values().any(|stage| *stage < Stage::Released);
             assert!(!is_lost, "a build was lost: {builds:?} {outcome:?}");
             let all_ended_well = builds.values().all(|stage| *stage == Stage::Released);
             assert_eq!(outcome.code == 0, all_ended_well, "{builds:?} {outcome:?}");
-        }
-    }
-
-    fn end_orphans(&self) {
-        for (pid, _) in builders().filter(|(_, name)| self.orphans.contains(name)) {
-            let _ = kill_process(pid, Signal::USR1);
         }
     }
 

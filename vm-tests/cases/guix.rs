@@ -117,9 +117,9 @@ fn check_waiting_builds_do_not_exhaust_the_build_users() {
 }
 
 fn check_it_builds_through_a_restart_and_without_the_agent() {
-    // A stock guix-daemon takes its builds with it.
+    // A stock guix-daemon takes its builds with it, even if their worker has died first.
     let ended = GuixBuild::running("ended", Features("mem=512M"));
-    sh("systemctl restart guix-daemon.service");
+    sh("pkill -KILL --newest --exact guix-daemon; systemctl restart guix-daemon.service");
     ended.client.wait().failed();
     agent::wait_for("its grant is returned", Status::is_idle);
     wait_for_daemon();
