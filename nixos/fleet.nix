@@ -13,6 +13,9 @@ let
 
   machinesFile = pkgs.writeText "buildgovernor-machines" cfg.fleet.machines;
   hookSetting = "build-hook = ${lib.getExe cfg.package} build-hook";
+  # It speaks another protocol to its hook.
+  isRecentLix =
+    config.nix.package.pname or "" == "lix" && builtins.compareVersions config.nix.package.version "2.94" >= 0;
 in
 {
   options.services.buildgovernor = {
@@ -37,8 +40,8 @@ in
 
     buildHook = mkOption {
       type = types.bool;
-      default = cfg.fleet.enable && cfg.fleet.feedNix;
-      defaultText = literalExpression "fleet.enable && fleet.feedNix";
+      default = cfg.fleet.enable && cfg.fleet.feedNix && !isRecentLix;
+      defaultText = lib.literalMD "`fleet.enable && fleet.feedNix`, except with Lix 2.94 or later";
       description = ''
         Whether buildgovernor is Nix's `build-hook`. It sends each build to a builder where it fits
         now, and keeps local builds that must wait from filling Nix's job slots.
@@ -47,6 +50,13 @@ in
   };
 
   config = {
+    assertions = [
+      {
+        assertion = !(cfg.buildHook && isRecentLix);
+        message = "Lix cannot speak to the hook of services.buildgovernor.buildHook, and would build nothing. Remove that option.";
+      }
+    ];
+
     environment.etc = lib.mkIf cfg.fleet.enable { "buildgovernor/machines".source = machinesFile; };
     environment.systemPackages = lib.mkIf (cfg.fleet.enable && !cfg.enable) [ cfg.package ];
     systemd.packages = lib.mkIf (cfg.fleet.enable && !cfg.enable) [ cfg.package ];

@@ -8,6 +8,7 @@ mod caretaker;
 mod cgroup;
 mod cli;
 mod config_file;
+mod daemon;
 mod dbus;
 mod device;
 mod enforcer;

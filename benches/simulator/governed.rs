@@ -58,7 +58,13 @@ impl Governed {
         let mut config = Config::default();
         config.features.set(MEM, Some(machine.bytes));
         let (cores, cpu) = ((0..machine.cores as u32).collect(), machine.cores as u64);
-        let resources = Resources { cores, cpu, memory_bytes: machine.bytes, tasks: 1 << 22 };
+        let resources = Resources {
+            cores,
+            cpu,
+            memory_bytes: machine.bytes,
+            tasks: 1 << 22,
+            ..Resources::default()
+        };
         let host = Arc::new(governor::Host { config, resources, ..Default::default() });
         let governor = Governor::new(host, Steering::default(), Vec::new(), Now::default());
         let inputs = vec![Input::HistoryLoaded(history.recent.clone())];

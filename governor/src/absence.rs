@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::config::{Config, Device};
+use crate::device::asks_for_card;
 use crate::feature::Needs;
 use crate::{Id, Record, Source};
 
@@ -61,5 +62,11 @@ pub fn missing_device(
         let mut nodes = it.units.iter().flatten().chain(&it.shared).chain(&it.proxy);
         !(it.discover.is_empty() && nodes.all(&has))
     };
-    needs.features().map(|it| it.name).find(|name| config.devices.get(name).is_some_and(is_missing))
+    let cards =
+        config.devices.iter().filter(|(name, it)| *name == "gpu" || !it.discover.is_empty());
+    let is_unserved = |name: &String| match config.devices.get(name) {
+        Some(device) => is_missing(device),
+        None => asks_for_card(name) && cards.clone().any(|(_, device)| is_missing(device)),
+    };
+    needs.features().map(|it| it.name).find(is_unserved)
 }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use crate::config::Config;
 use crate::device::Inventory;
-use crate::feature::{DISK, GIB, Offer};
+use crate::feature::{DISK, GIB, Needs, Offer};
+use crate::history::Role;
+use crate::scheduler::Topology;
 
 const LEAST_JOB_SLOTS: u64 = 8;
 
@@ -13,8 +15,11 @@ pub struct Host {
     pub config: Config,
     pub resources: Resources,
     pub inventory: Inventory,
-    /// The size of the file system in which builds work.
+    /// Where builds work, and the size of that file system. Absent unless `disk` is offered.
+    pub build_directory: Option<PathBuf>,
     pub disk_bytes: u64,
+    /// Why `nix_build_hook` cannot be obeyed.
+    pub hook_obstacle: Option<String>,
     /// Each grant's directory is in this one, under its id.
     pub grants_directory: PathBuf,
     pub has_cgroups: bool,
@@ -23,7 +28,9 @@ pub struct Host {
 /// What the host has, or the cgroup around the agent.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resources {
+    /// In the order of `topology`.
     pub cores: Vec<u32>,
+    pub topology: Topology,
     pub cpu: u64,
     pub memory_bytes: u64,
     pub tasks: u64,
@@ -46,6 +53,10 @@ impl Host {
             device.units.as_ref().inspect(|units| offer.set(name, Some(units.len() as u64)));
         }
         offer
+    }
+
+    pub fn needs_of_derivation(&self, name: &str, role: Role, declared: &Needs) -> Needs {
+        self.inventory.with_cards(self.config.apply_rules(name, role.or_by_name(name), declared))
     }
 
     /// So that a fork bomb leaves some processes and threads to other builds.

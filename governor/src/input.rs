@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::health::Vitals;
-use crate::history::{JobSample, Point, Recent, Sample};
+use crate::history::{JobSample, Point, Recent, Role, Sample};
 use crate::scheduler::{Appetite, Birth, Readings};
 use crate::{Caller, Command, DaemonLimits, Host, Id, Origin, ProcessIdentity, Source};
 
@@ -90,6 +90,7 @@ pub enum News {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
     Host,
+    Strangers,
     Configuration,
     History,
 }
@@ -105,6 +106,8 @@ pub struct Declaration {
     pub parent_sandbox: Option<ProcessIdentity>,
     pub is_recursive: bool,
     pub is_download: bool,
+    pub role: Role,
+    pub variant: u32,
     /// Whether it says that it is not worth sending to another host.
     pub is_brief: bool,
     pub restart_obstacle: Option<String>,

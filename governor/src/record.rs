@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::feature::{Amounts, MEM, Needs};
+use crate::history::Key;
 use crate::scheduler::{Holding, Overrides, Ticket};
 use crate::{Id, Source};
 
@@ -27,6 +28,7 @@ pub struct Origin {
     pub name: String,
     /// Its name in history, if it is sized from that.
     pub package: Option<String>,
+    pub variant: u32,
     pub source: Source,
     /// The caller's, or the daemon's.
     pub uid: u32,
@@ -142,6 +144,12 @@ impl Origin {
             Some(ticket) if ticket.needs.base.amount(MEM).is_some() => Some(Location::Own),
             Some(_) => Some(Location::Pool),
         }
+    }
+
+    /// `user` asked for it.
+    pub fn key(&self, user: u32) -> Option<Key> {
+        let key = Key::new(self.source.name(), user, self.package.as_ref()?);
+        Some(Key { variant: self.variant, ..key })
     }
 
     pub fn has_token(&self, offered: &str) -> bool {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::feature::FeatureError;
+use crate::history::Role;
 use crate::{ClientProcess, Id};
 
 /// What a sandbox, a command or a reservation asks for, in the words that it came in.
@@ -14,6 +15,7 @@ pub struct Request {
     pub needs: Vec<String>,
     /// The needs are a derivation's features, some of which are only its daemon's business.
     pub is_derivation: bool,
+    pub role: Role,
     /// Amounts to wait for, which never refuse or cap it.
     pub hints: Vec<String>,
     /// A group to be inside from start to end.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use governor::{Host, Input, Topic};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -16,6 +17,9 @@ use crate::host::PathWatch;
 use crate::message::Threads;
 use crate::sampler::survey::survey;
 use crate::state::{Mode, Settings, usual_history};
+
+/// Its daemon starts after us.
+const ASK_STORE_AGAIN: Duration = Duration::from_secs(10);
 
 pub(super) struct Reloader {
     settings: Settings,
@@ -44,7 +48,10 @@ impl Reloader {
             if devices.is_some() && self.survey(false).await {
                 continue;
             }
+            let lacks_closure =
+                self.host.inventory.devices.values().any(|it| it.closure_error.is_some());
             tokio::select! {
+                () = tokio::time::sleep(ASK_STORE_AGAIN), if lacks_closure => {}
                 loaded = file.next() => self.reload(loaded).await,
                 Some(Ok(())) = async { Some(devices.as_mut()?.changed().await) } => {}
             }
@@ -101,6 +108,7 @@ impl Reloader {
 
     fn watch_devices(&self) -> Option<PathWatch> {
         let mut paths = self.host.inventory.watched_paths();
+        paths.extend(self.host.config.devices.values().flat_map(|device| device.paths.clone()));
         if self.host.config.devices.values().any(|device| !device.discover.is_empty()) {
             paths.extend(Discovery::watched_paths());
         }

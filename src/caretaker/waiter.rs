@@ -79,7 +79,8 @@ impl Waiter {
         origin.source = declaration.as_ref().map_or(origin.source, |it| it.source);
         let declaration = declaration.unwrap_or_default();
         let declared = Needs::parse_declared(&declaration.needs, &config.groups, &config.features);
-        let needs = config.apply_rules(&origin.name, &declared.unwrap_or_default());
+        let role = declaration.role.or_by_name(&origin.name);
+        let needs = config.apply_rules(&origin.name, role, &declared.unwrap_or_default());
         self.wait = wait_for(&needs, &self.sandbox, config);
         (self.is_recursive, self.log) = (declaration.is_recursive, Log::open(&self.sandbox).ok());
     }

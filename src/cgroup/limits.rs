@@ -87,6 +87,12 @@ impl Cgroup {
         branch.set_limit(branch.memory_limit_file(), bytes)
     }
 
+    /// v1 can limit only the sum of memory and swap, so there this does nothing.
+    pub fn limit_swap(&self, bytes: u64) -> io::Result<()> {
+        let branch = self.branch("memory").filter(|it| it.unified && it.limits_swap());
+        branch.map_or(Ok(()), |branch| branch.set_limit(branch.swap_limit_file(), Some(bytes)))
+    }
+
     /// v1 has none. Without swap it can stall a process for good, so someone must act on it.
     pub fn set_tripwire(&self, bytes: Option<u64>) -> io::Result<()> {
         let Some(branch) = self.branch("memory").filter(|it| it.unified) else { return Ok(()) };

@@ -36,9 +36,13 @@ impl Cgroup {
         Some(Memory { resident: private + tmpfs, tmpfs, reclaimable })
     }
 
+    /// What is in swap and not in memory as well.
     pub fn swapped(&self) -> Option<u64> {
         match self.branch("memory")? {
-            branch if branch.unified => branch.number("memory.swap.current"),
+            branch if branch.unified => Some(only_in_swap(
+                branch.number("memory.swap.current")?,
+                &branch.read("memory.stat").ok()?,
+            )),
             branch => keyed(&branch.read("memory.stat").ok()?, "total_swap"),
         }
     }
@@ -67,5 +71,22 @@ impl Cgroup {
     /// How long it has had work and no core.
     pub fn cpu_stall(&self) -> Option<Duration> {
         Some(Duration::from_micros(self.unified()?.stall("cpu.pressure", "total")? as u64))
+    }
+}
+
+/// A page in the swap cache is still in memory, and so is the compressed copy that zswap keeps.
+fn only_in_swap(charged: u64, stat: &str) -> u64 {
+    let also_in_memory = ["swapcached", "zswap"].into_iter().filter_map(|key| keyed(stat, key));
+    also_in_memory.fold(charged, u64::saturating_sub)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_page_counts_twice() {
+        assert_eq!(
+            super::only_in_swap(900, "anon 500\nzswapped 400\nzswap 100\nswapcached 200\n"),
+            600
+        );
     }
 }

@@ -8,7 +8,6 @@ macro_rules! print_line {
 }
 
 mod arguments;
-mod build_daemons;
 mod daemon;
 mod fleet;
 mod inspect;

@@ -25,12 +25,6 @@ pub fn path(named: Option<&Path>) -> &Path {
     named.unwrap_or(Path::new(DEFAULT_PATH))
 }
 
-/// Where `disk` is measured. Recent versions of Nix no longer build in /tmp.
-pub fn build_directory(config: &Config) -> &Path {
-    let of_nix = Some(Path::new("/nix/var/nix/builds")).filter(|directory| directory.is_dir());
-    config.build_directory.as_deref().or(of_nix).unwrap_or(Path::new("/tmp"))
-}
-
 fn parse(named: Option<&Path>, contents: io::Result<Vec<u8>>) -> Loaded {
     let path = path(named);
     match contents {

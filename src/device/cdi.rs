@@ -1,7 +1,8 @@
 //! Container Device Interface files, in which vendors' tools list each card's nodes and libraries.
-//! Their hooks and variables are for container runtimes, and are ignored.
+//! No hook is run. Where one would make a link to a library, that library is mounted once more.
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
 use governor::config::Vendor;
@@ -9,6 +10,9 @@ use serde::Deserialize;
 
 use super::discover::{common_nodes, is_uuid};
 use super::{Discovery, ExtraPath, Gpu};
+
+/// NVIDIA's go up to 4.
+const MOST_SONAMES: u32 = 10;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -32,6 +36,13 @@ struct Device {
 struct Edits {
     device_nodes: Vec<DeviceNode>,
     mounts: Vec<Mount>,
+    hooks: Vec<Hook>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Hook {
+    args: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -52,6 +63,53 @@ impl Edits {
     fn nodes(&self) -> impl Iterator<Item = PathBuf> {
         self.device_nodes.iter().map(|node| node.host_path.as_ref().unwrap_or(&node.path).clone())
     }
+
+    fn paths(&self) -> Vec<ExtraPath> {
+        let mounted = |it: &Mount| ExtraPath {
+            source: it.host_path.clone(),
+            target: it.container_path.clone(),
+        };
+        let mut paths: Vec<ExtraPath> = self.mounts.iter().map(mounted).collect();
+        let sonames: Vec<ExtraPath> = paths.iter().flat_map(links_beside).collect();
+        paths.extend(sonames);
+        // As in `--link libcuda.so.1::/usr/lib/libcuda.so`.
+        let arguments = self.hooks.iter().flat_map(|hook| &hook.args);
+        for (original, link) in arguments.filter_map(|argument| argument.split_once("::")) {
+            let (original, target) = (where_it_leads(link, original), PathBuf::from(link));
+            let source = paths.iter().find(|it| it.target == original).map(|it| it.source.clone());
+            paths.extend(source.map(|source| ExtraPath { source, target }));
+        }
+        let mut targets: BTreeSet<PathBuf> = BTreeSet::new();
+        paths.retain(|path| targets.insert(path.target.clone()));
+        paths
+    }
+}
+
+/// In a container, so the host's own links do not count.
+fn where_it_leads(link: &str, text: &str) -> PathBuf {
+    let mut path = PathBuf::new();
+    for component in Path::new(link).with_file_name(text).components() {
+        match component {
+            Component::ParentDir => _ = path.pop(),
+            other => path.push(other),
+        }
+    }
+    path
+}
+
+/// A hook has ldconfig make these in a container, and the host has them already.
+fn links_beside(library: &ExtraPath) -> Vec<ExtraPath> {
+    let Ok(real) = library.source.canonicalize() else { return Vec::new() };
+    let name = library.source.file_name().unwrap_or_default().to_string_lossy();
+    let Some((stem, _)) = name.split_once(".so.") else { return Vec::new() };
+    let names = (0..MOST_SONAMES).map(|number| format!("{stem}.so.{number}"));
+    let is_link =
+        |it: &String| library.source.with_file_name(it).canonicalize().is_ok_and(|it| it == real);
+    let link = |it: String| ExtraPath {
+        source: library.source.clone(),
+        target: library.target.with_file_name(it),
+    };
+    names.filter(is_link).map(link).collect()
 }
 
 pub(super) fn merge(file: &Path, found: &mut Discovery) -> Result<()> {
@@ -78,10 +136,7 @@ pub(super) fn merge(file: &Path, found: &mut Discovery) -> Result<()> {
         }
     }
     found.shared.extend(common.into_iter().map(|node| (vendor, node)));
-    let path = |mount: Mount| ExtraPath { source: mount.host_path, target: mount.container_path };
-    found
-        .paths
-        .extend(specification.container_edits.mounts.into_iter().map(|it| (vendor, path(it))));
+    found.paths.extend(specification.container_edits.paths().into_iter().map(|it| (vendor, it)));
     Ok(())
 }
 

@@ -8,13 +8,15 @@ use governor::config::Vendor;
 use super::{ExtraPath, Gpu, cdi};
 
 const CDI_DIRECTORIES: [&str; 2] = ["etc/cdi", "var/run/cdi"];
+/// ROCm finds its cards here.
+const AMD_TOPOLOGY: [&str; 2] = ["/sys/class/kfd", "/sys/devices/virtual/kfd"];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Discovery {
     pub gpus: Vec<Gpu>,
     pub shared: Vec<(Vendor, PathBuf)>,
     pub paths: Vec<(Vendor, ExtraPath)>,
-    /// CDI files that could not be read.
+    /// CDI files that could not be read, and cards that cannot be used.
     pub problems: Vec<String>,
 }
 
@@ -49,6 +51,13 @@ impl Discovery {
         found.shared.retain(|(_, node)| exists(node));
         found.shared.sort();
         found.shared.dedup();
+        for path in AMD_TOPOLOGY.map(PathBuf::from).into_iter().filter(|path| exists(path)) {
+            found.paths.push((Vendor::Amd, ExtraPath { source: path.clone(), target: path }));
+        }
+        let cards = sorted_entries(&root.join("proc/driver/nvidia/capabilities"));
+        if cards.iter().any(|card| !sorted_entries(&card.join("mig")).is_empty()) {
+            found.problems.push("an NVIDIA card is split by MIG, which is not supported: a build that is given it cannot use it".into());
+        }
         found
     }
 

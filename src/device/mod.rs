@@ -1,8 +1,10 @@
 //! Finding out what the host has of the devices that the configuration names.
 
 mod cdi;
+mod closure;
 mod discover;
 mod handles;
+mod nvidia;
 #[cfg(test)]
 mod tests;
 
@@ -13,9 +15,11 @@ use std::path::{Path, PathBuf};
 
 use governor::config::{self, Vendor};
 use governor::device::{Device, DeviceNumber, ExtraPath, Gpu, Inventory, Node, Unit};
+use governor::text::label;
 
 pub use discover::Discovery;
 pub use handles::open_handles;
+pub use nvidia::load_missing_module;
 
 /// A discovered unit of `earlier` that has gone stays listed, so builds can wait for its return.
 pub fn probe(
@@ -50,11 +54,24 @@ pub fn probe(
         let mut paths: Vec<ExtraPath> = config.paths.iter().map(at_same_path).collect();
         paths.extend(of_vendors(&discovery.paths, &config.discover).cloned());
         let sources = paths.iter().map(|path| path.source.clone());
+        let missing_paths = sources.filter(|source| !source.exists()).collect();
+        let closure = closure::closure_of(paths.iter().map(|path| path.source.as_path()));
+        let closure_error = closure.as_ref().err().map(|error| label(&format!("{error:#}")));
+        // Running holders must not lose what they have.
+        let before = earlier.devices.get(name).map(|device| device.closure.clone());
+        let closure = closure.ok().or(before).unwrap_or_default();
+        // When a link comes to lead elsewhere, a holder's mount must change with its closure.
+        for ExtraPath { source, .. } in &mut paths {
+            *source = source.canonicalize().unwrap_or(source.clone());
+        }
+        paths.extend(closure.iter().map(at_same_path));
         let device = Device {
             units: (!units.is_empty() || !config.discover.is_empty()).then_some(units),
             shared: shared.map(|path| probe_node(path)).collect(),
             proxy: config.proxy.as_deref().map(probe_node),
-            missing_paths: sources.filter(|source| !source.exists()).collect(),
+            missing_paths,
+            closure,
+            closure_error,
             paths,
         };
         inventory.devices.insert(name.clone(), device);

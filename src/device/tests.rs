@@ -132,6 +132,57 @@ fn cdi_files_show_the_cards_of_all_three_vendors() {
 }
 
 #[test]
+fn a_library_of_a_cdi_file_comes_under_its_other_names_too() {
+    let host = tempfile::tempdir().unwrap();
+    let library = host.path().join("libcuda.so.550.54");
+    fs::write(&library, "").unwrap();
+    std::os::unix::fs::symlink("libcuda.so.550.54", host.path().join("libcuda.so.1")).unwrap();
+    let file = format!(
+        "kind: nvidia.com/gpu\ndevices: []\ncontainerEdits:\n  \
+         mounts: [{{hostPath: {library:?}, containerPath: /lib/libcuda.so.550.54}}]\n  \
+         hooks: [{{args: [hook, create-symlinks, --link, 'libcuda.so.1::/lib/libcuda.so', --link, '../card1::/dev/x', --link, '../libcuda.so.1::/lib/gbm/a.so']}}]"
+    );
+    let paths = scan(&[("etc/cdi/nvidia.yaml", &file)]).paths;
+    assert!(paths.iter().all(|(_, path)| path.source == library));
+    let targets = Vec::from_iter(paths.iter().map(|(_, path)| path.target.to_str().unwrap()));
+    assert_eq!(
+        targets,
+        ["/lib/libcuda.so.550.54", "/lib/libcuda.so.1", "/lib/libcuda.so", "/lib/gbm/a.so"]
+    );
+}
+
+#[test]
+fn a_store_that_does_not_answer_takes_nothing_from_holders() {
+    let farm = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink("/gnu/store/absent/lib", farm.path().join("lib")).unwrap();
+    let config = format!("[devices.gpu]\nshared = ['/dev/null']\npaths = [{:?}]", farm.path());
+    let known = Device { closure: ["/gnu/store/libc".into()].into(), ..Device::default() };
+    let earlier = Inventory { devices: [("gpu".to_owned(), known)].into() };
+    let device = &inventory(&config, vec![], &earlier).devices["gpu"];
+    assert!(device.closure_error.is_some());
+    assert!(device.paths.iter().any(|path| path.target == Path::new("/gnu/store/libc")));
+}
+
+#[test]
+fn rocm_gets_its_topology() {
+    let found = scan(&[("sys/class/kfd/kfd", ""), ("sys/devices/virtual/kfd/kfd/topology/x", "")]);
+    let targets =
+        Vec::from_iter(found.paths.iter().map(|(of, it)| (*of, it.target.to_str().unwrap())));
+    assert_eq!(
+        targets,
+        [(Vendor::Amd, "/sys/class/kfd"), (Vendor::Amd, "/sys/devices/virtual/kfd")]
+    );
+}
+
+#[test]
+fn a_card_that_is_split_is_said_to_be() {
+    let problems =
+        |path: &str| scan(&[(&format!("proc/driver/nvidia/capabilities/{path}"), "")]).problems;
+    assert!(problems("gpu0/mig/gi1/access")[0].contains("MIG"));
+    assert_eq!(problems("mig/config"), [""; 0]);
+}
+
+#[test]
 fn a_grant_is_denied_every_governed_node_but_its_own() {
     let config = "[devices.gpu]\nunits = [['/dev/null'], ['/dev/zero']]\nshared = ['/dev/full']";
     let inventory = inventory(

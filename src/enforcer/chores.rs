@@ -69,6 +69,7 @@ impl Enforcer {
         if is_slow_due {
             self.chores.leftovers.retain(|cgroup| cgroup.remove().is_err());
             self.limit_pool();
+            self.limit_swap();
         }
         for id in if is_slow_due { self.chores.active.clone() } else { self.chores.leaving.clone() }
         {

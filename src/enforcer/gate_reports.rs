@@ -6,16 +6,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use governor::config::WhenStopped;
 use governor::text::label;
-use governor::{Declaration, Denial, Goal, Id, Input, News, Origin, Record};
+use governor::{Declaration, Denial, Goal, Id, Input, News, Origin, Record, Topic};
 use tracing::warn;
 
 use super::{Build, Enforcer, Order};
 use crate::cgroup::Tree;
 use crate::freezer;
 use crate::gate::Report;
-use crate::host::Process;
+use crate::host::{self, Process};
 use crate::sampler::requests;
-use crate::sandbox::restart::Pinned;
+use crate::sandbox::{self, restart::Pinned};
+
+const MOST_STRANGERS: usize = 8;
 
 /// What is read from a sandbox that has stopped at its `exec`.
 pub struct Caught {
@@ -65,6 +67,9 @@ impl Enforcer {
         let (users, ids) = (&self.host.config.daemon_users, &self.site.store.ids);
         let arrival =
             if is_known { Ok(None) } else { requests::arrival(pid, users, &self.site.tree, ids) };
+        if !is_known && matches!(arrival, Ok(None)) {
+            self.note_stranger(pid);
+        }
         let outcome = arrival
             .and_then(|it| it.map_or(Ok(()), |(origin, process)| self.welcome(origin, process)));
         if let Err(error) = &outcome {
@@ -72,6 +77,23 @@ impl Enforcer {
         }
         let is_open = self.host.config.when_stopped == WhenStopped::Open;
         self.site.gate.answer(ring, outcome.is_ok() || is_open);
+    }
+
+    fn note_stranger(&mut self, pid: u32) {
+        let is_new =
+            self.strangers.len() < MOST_STRANGERS && self.site.tree.build_of(pid).is_none();
+        let maker =
+            Process::open(pid).ok().filter(|_| is_new).and_then(|it| sandbox::maker_of(&it));
+        let is_stranger = |uid: &u32| {
+            !self.strangers.contains(uid)
+                && !host::uids_of(&self.host.config.daemon_users).contains(uid)
+        };
+        if let Some(uid) = maker.filter(is_stranger) {
+            self.strangers.insert(uid);
+            warn!("{}", stranger(&uid));
+            let problems = self.strangers.iter().map(stranger).collect();
+            self.threads.tell(Input::Problems(Topic::Strangers, problems));
+        }
     }
 
     pub(super) fn welcome(&mut self, origin: Origin, process: Process) -> io::Result<()> {
@@ -120,6 +142,12 @@ impl Enforcer {
         }
         self.threads.tell_after_sample(Input::Build(id, News::Declared(declaration)));
     }
+}
+
+fn stranger(uid: &u32) -> String {
+    format!(
+        "user {uid} has built without root's daemon, and such builds are not governed; have that user use the daemon and reload the agent, or trust them as you do root, in `daemon_users`"
+    )
 }
 
 fn unknown_group(name: &str) -> String {

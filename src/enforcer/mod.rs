@@ -17,13 +17,12 @@ mod repair;
 mod restarts;
 pub mod site;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::Result;
-use governor::feature::DISK;
 use governor::{Host, Id, Input, Orders, Record, Target, Topic};
 use tokio::sync::{oneshot, watch};
 use tracing::{debug, warn};
@@ -69,13 +68,26 @@ pub struct Enforcer {
     build_control_listener: tokio::task::JoinSet<()>,
     chores: chores::Chores,
     problems: Vec<String>,
+    /// The users whose own sandboxes have rung, and were not believed.
+    strangers: BTreeSet<u32>,
     threads: Threads,
 }
 
 impl Enforcer {
     pub fn new(site: Site, threads: Threads) -> Self {
         let (host, builds, pool, build_control_listener, chores, problems) = Default::default();
-        Self { site, host, builds, pool, build_control_listener, chores, problems, threads }
+        let strangers = BTreeSet::new();
+        Self {
+            site,
+            host,
+            builds,
+            pool,
+            build_control_listener,
+            chores,
+            problems,
+            strangers,
+            threads,
+        }
     }
 
     /// Fails if the gate dies and cannot be replaced.
@@ -150,13 +162,14 @@ impl Enforcer {
         }
         let problems = site.unenforced(&host);
         problems.iter().filter(|it| !self.problems.contains(it)).for_each(|it| warn!("{it}"));
-        let counts_disk = host.config.features.names(DISK);
-        let directory =
-            counts_disk.then(|| crate::config_file::build_directory(&host.config).to_owned());
-        self.threads.to_sampler(Task::Use(site.tree.clone(), directory));
+        crate::device::load_missing_module(&host.inventory);
+        self.threads.to_sampler(Task::Use(site.tree.clone(), host.build_directory.clone()));
         self.threads.to_sampler(Task::Tools(host.config.tools.clone()));
         if host.config.build_control_listen != self.host.config.build_control_listen {
             self.listen_for_build_control_on(host.config.build_control_listen);
+        }
+        if !std::mem::take(&mut self.strangers).is_empty() {
+            self.threads.tell(Input::Problems(Topic::Strangers, Vec::new()));
         }
         (self.host, self.problems) = (Arc::new(host), problems.clone());
         let inputs =

@@ -24,6 +24,8 @@ pub(super) struct Pool {
     /// What the pool's cgroup was last set to. The kernel may refuse that for a while.
     written: Option<governor::Pool>,
     is_failing: bool,
+    /// The host's swap, when the pool was last given its share.
+    swap_bytes: Option<u64>,
     /// When the copies are to be written again. Absent while there are none.
     copies_due: Option<Duration>,
     cap: Option<u64>,
@@ -49,9 +51,18 @@ impl Enforcer {
         }
     }
 
+    /// An eighth is left to the host. With no swap there is no limit, for some may be added at any time.
+    pub(super) fn limit_swap(&mut self) {
+        let all = host::swap_bytes();
+        let most = if all == 0 { u64::MAX } else { all - all / 8 };
+        if self.pool.swap_bytes != Some(all) && self.site.tree.pool().limit_swap(most).is_ok() {
+            self.pool.swap_bytes = Some(all);
+        }
+    }
+
     /// For a subtree that may be new.
     pub(super) fn rewrite_pool(&mut self) {
-        self.pool.written = None;
+        (self.pool.written, self.pool.swap_bytes) = (None, None);
         self.limit_pool();
     }
 

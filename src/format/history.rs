@@ -23,6 +23,7 @@ stored! { Entry for Entry {
     granted_bytes: u64, was_declared: bool, offered_bytes: u64, offered_cores: u64,
     #[serde(flatten)] sample: Sample,
     profile: Vec<(u64, u64, u64)>,
+    #[serde(default)] variant: u32,
     #[serde(default)] jobs: Vec<Job>,
 }}
 

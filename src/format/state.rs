@@ -55,7 +55,7 @@ struct Sharer {
 }
 
 stored! { #[serde(default)] Origin for Origin {
-    id: u64, name: String, package: Option<String>, source: String, uid: u32, arrived: Duration,
+    id: u64, name: String, package: Option<String>, variant: u32, source: String, uid: u32, arrived: Duration,
     process: Option<ProcessIdentity>, daemon_limits: DaemonLimits,
     cgroup_owner: Option<(u32, u32)>, token: Option<String>, is_download: bool,
     restart_obstacle: Option<String>, retry: Option<Retry>,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use governor::Source;
-use governor::history::{Entry, JobSample, Key, MAX_ENTRIES, SAMPLES_USED};
+use governor::history::{Entry, JobSample, Key, MAX_ENTRIES, SAMPLES_USED, package_of};
 use governor::text::label;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params, types::FromSql};
 
@@ -62,17 +62,12 @@ pub(super) struct Database {
 
 impl Database {
     pub fn open(path: Option<&Path>) -> Result<Self, Trouble> {
-        let connection = match path {
+        let mut connection = match path {
             Some(path) => create_private(path).map(|()| Connection::open(path))??,
             None => Connection::open_in_memory()?,
         };
         connection.busy_timeout(BUSY_PATIENCE)?;
-        let missing = MIGRATIONS[format_of(&connection)?..].concat();
-        if !missing.is_empty() {
-            connection.execute_batch(&format!(
-                "BEGIN; {missing} PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}; COMMIT"
-            ))?;
-        }
+        migrate(&mut connection)?;
         connection.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;
              PRAGMA journal_size_limit = 1048576",
@@ -114,10 +109,11 @@ impl Database {
         Ok(entries)
     }
 
-    /// Those of the package's last build that had any.
+    /// Those of the package's last build that had any, and of the same variant if there is one.
     pub fn jobs_of(&self, key: &Key) -> Vec<JobSample> {
-        let query = "SELECT jobs FROM package_jobs WHERE package = ? AND source = ? AND owner = ?";
-        let key = params![key.package, key.source, key.owner.unwrap_or(0)];
+        let query = "SELECT jobs FROM package_jobs WHERE package = ? AND source = ? AND owner = ?
+            ORDER BY variant = ? DESC, id DESC";
+        let key = params![key.package, key.source, key.owner.unwrap_or(0), key.variant];
         jobs_in(self.connection.query_row(query, key, |row| row.get(0)))
     }
 
@@ -176,6 +172,30 @@ fn format_of(connection: &Connection) -> Result<usize, Trouble> {
     }
 }
 
+fn migrate(connection: &mut Connection) -> Result<(), Trouble> {
+    let format = format_of(connection)?;
+    if format == MIGRATIONS.len() {
+        return Ok(());
+    }
+    let transaction = connection.transaction()?;
+    transaction.execute_batch(&format!(
+        "{} PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}",
+        MIGRATIONS[format..].concat()
+    ))?;
+    if format == 1 {
+        rename_packages(&transaction)?;
+    }
+    Ok(transaction.commit()?)
+}
+
+/// Format 1 took less of a name for its version.
+fn rename_packages(connection: &Connection) -> rusqlite::Result<()> {
+    let mut select = connection.prepare("SELECT id, name FROM builds WHERE package != ''")?;
+    let rows: Vec<(i64, String)> = select.query_map([], |row| row.try_into())?.flatten().collect();
+    let mut update = connection.prepare("UPDATE builds SET package = ? WHERE id = ?")?;
+    rows.iter().try_for_each(|(id, name)| update.execute((package_of(name), id)).map(drop))
+}
+
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
@@ -207,7 +227,7 @@ fn prune(connection: &Connection, count: usize) -> rusqlite::Result<usize> {
         "DELETE FROM builds WHERE id IN (
            SELECT id FROM builds
            ORDER BY package != '' AND row_number() OVER (
-             PARTITION BY package, source, iif(source = ?1, user, 0), outcome = 'succeeded'
+             PARTITION BY package, variant, source, iif(source = ?1, user, 0), outcome = 'succeeded'
              ORDER BY id DESC) <= ?2, id
            LIMIT ?3)",
         params![Source::Client.name(), SAMPLES_USED, count],
@@ -216,8 +236,10 @@ fn prune(connection: &Connection, count: usize) -> rusqlite::Result<usize> {
 
 fn keep_jobs(connection: &Connection, entry: &Entry) -> rusqlite::Result<()> {
     let Some(key) = entry.key().filter(|_| !entry.jobs.is_empty()) else { return Ok(()) };
-    let values = params![key.package, key.source, key.owner.unwrap_or(0), json_of(&entry.jobs)];
-    connection.execute("INSERT OR REPLACE INTO package_jobs VALUES (NULL, ?, ?, ?, ?)", values)?;
+    let values =
+        params![key.package, key.source, key.owner.unwrap_or(0), key.variant, json_of(&entry.jobs)];
+    connection
+        .execute("INSERT OR REPLACE INTO package_jobs VALUES (NULL, ?, ?, ?, ?, ?)", values)?;
     Ok(())
 }
 
@@ -242,7 +264,7 @@ macro_rules! columns {
             let jobs = json_of(entry.jobs.get(..JOBS_IN_A_ROW).unwrap_or(&entry.jobs));
             let entry = format::Entry::of(entry.clone());
             let profile = serde_json::to_string(&entry.profile).unwrap_or_default();
-            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs];
+            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs, entry.variant];
             let statement = format!("INSERT INTO builds VALUES (NULL{})", ", ?".repeat(values.len()));
             connection.prepare_cached(&statement)?.execute(values).map(drop)
         }
@@ -252,7 +274,7 @@ macro_rules! columns {
             let [floor_bytes, job_bytes] = ["floor_bytes", "job_bytes"].map(|name| row.get(name).unwrap_or(0));
             let sample = format::Sample { floor_bytes, job_bytes, $($used: row.get(stringify!($used))?),+ };
             let profile = serde_json::from_str(&row.get::<_, String>("profile")?).unwrap_or_default();
-            let it = format::Entry { id: row.get("id")?, sample, profile, jobs: Vec::new(), $($own: row.get(stringify!($own))?),+ };
+            let it = format::Entry { id: row.get("id")?, variant: row.get("variant").unwrap_or(0), sample, profile, jobs: Vec::new(), $($own: row.get(stringify!($own))?),+ };
             let [name, package, source] = [&it.name, &it.package, &it.source].map(|text| label(text));
             Ok(Entry { jobs: jobs_in(row.get("jobs")), ..format::Entry { name, package, source, ..it }.live() })
         }

@@ -1,11 +1,13 @@
 ALTER TABLE builds ADD COLUMN floor_bytes INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE builds ADD COLUMN job_bytes INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE builds ADD COLUMN jobs TEXT NOT NULL DEFAULT '[]';
+ALTER TABLE builds ADD COLUMN variant INTEGER NOT NULL DEFAULT 0;
 CREATE TABLE package_jobs (
   id INTEGER PRIMARY KEY,
   package TEXT NOT NULL,
   source TEXT NOT NULL,
   owner INTEGER NOT NULL,
+  variant INTEGER NOT NULL,
   jobs TEXT NOT NULL,
-  UNIQUE (package, source, owner)
+  UNIQUE (package, source, owner, variant)
 );

@@ -109,6 +109,31 @@ fn format_1_opens_whole() {
 }
 
 #[test]
+fn the_packages_of_format_1_are_named_anew() {
+    let (_directory, path) = place();
+    let sql = include_str!("../../tests/data/history-1/history.sql");
+    let rename =
+        "UPDATE builds SET name = 'python3.12-x-a1b2c3d', package = 'python3.12-x-a1b2c3d'";
+    Connection::open(&path).unwrap().execute_batch(&format!("{sql} {rename}")).unwrap();
+    assert_eq!(
+        stored(&open(&path)).unwrap()[0].package,
+        governor::history::package_of("python3.13-x-e4f5a6b")
+    );
+}
+
+#[test]
+fn each_variant_keeps_its_jobs_and_a_new_one_gets_the_last() {
+    let built = |variant| {
+        let shape = Shape { peak_bytes: u64::from(variant), ..Shape::default() };
+        Entry { variant, jobs: vec![JobSample { shape, ..JobSample::default() }], ..entry("x", 1) }
+    };
+    let mut database = Database::open(None).unwrap();
+    database.add(&[built(9), built(5)]).unwrap();
+    let recalled = [9, 5, 7].map(|variant| database.jobs_of(&built(variant).key().unwrap()));
+    assert_eq!(recalled, [9, 5, 5].map(|variant| built(variant).jobs));
+}
+
+#[test]
 fn format_2_opens_whole() {
     let (_directory, path) = place();
     let sql = include_str!("../../tests/data/history-2/history.sql");
@@ -116,7 +141,8 @@ fn format_2_opens_whole() {
     let call = governor::tool::Call { program: "cc1".into(), output: "a.c".into() };
     let shape = Shape { peak_bytes: 90_000_000, half_way_bytes: 60_000_000, cpu_ms: 1500 };
     let database = Database::open(Some(&path)).unwrap();
-    let Entry { jobs, sample, .. } = database.page(u64::MAX, 1).unwrap().remove(0);
+    let Entry { jobs, sample, variant, .. } = database.page(u64::MAX, 1).unwrap().remove(0);
+    assert_eq!(variant, 77);
     assert_eq!(jobs, [JobSample { call, shape }]);
     assert_eq!((sample.floor_bytes, sample.job_bytes), (7_000_000, 90_000_000));
     assert_eq!(database.jobs_of(&Key::new("nix", 0, "hello")), jobs);

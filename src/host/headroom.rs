@@ -13,6 +13,7 @@ const MOST_KEPT_BACK: u64 = 256 * MIB;
 pub struct Headroom {
     /// Less a little for the programs that keep the host usable.
     pub memory_bytes: u64,
+    /// Whether memory can be freed by swapping.
     pub has_swap: bool,
     pub uses_swap: bool,
 }
@@ -24,10 +25,26 @@ impl Headroom {
         let kept_back = MOST_KEPT_BACK.min(memory.mem_total / 32);
         Some(Self {
             memory_bytes: memory.mem_available?.saturating_add(zfs).saturating_sub(kept_back),
-            has_swap: memory.swap_free > memory.swap_total / 16,
+            has_swap: memory.swap_total > 0
+                && has_room_on_disk(&super::read_text("/proc/swaps").unwrap_or_default()),
             uses_swap: memory.swap_free < memory.swap_total,
         })
     }
+}
+
+pub fn swap_bytes() -> u64 {
+    Meminfo::current().map_or(0, |memory| memory.swap_total)
+}
+
+/// zram is memory. Under an eighth is no room either, since the pool may not have the last eighth.
+fn has_room_on_disk(swaps: &str) -> bool {
+    let device = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+        [name, _, size, used, ..] if !name.contains("/zram") => {
+            Some((size.parse::<u64>().ok()?, used.parse::<u64>().ok()?))
+        }
+        _ => None,
+    };
+    swaps.lines().filter_map(device).any(|(size, used)| used < size - size / 8)
 }
 
 /// What ZFS would give back, which the kernel does not count as available.
@@ -58,6 +75,17 @@ mod tests {
     fn the_cache_of_zfs_counts_down_to_its_minimum() {
         let statistics = "name  type data\nc_min    4    100\nsize     4    900\ndata_size 4 1\n";
         assert_eq!(super::zfs_cache(statistics), 800);
+    }
+
+    #[test]
+    fn only_swap_on_a_disk_is_room() {
+        let zram = "Filename Type Size Used Priority\n/dev/zram0 partition 8000 0 100\n";
+        let with_file =
+            |used| super::has_room_on_disk(&format!("{zram}/swap file 800 {used} -2\n"));
+        assert_eq!(
+            [super::has_room_on_disk(zram), with_file(0), with_file(790)],
+            [false, true, false]
+        );
     }
 
     #[test]

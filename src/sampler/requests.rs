@@ -65,6 +65,8 @@ pub fn declaration(sandbox: &Process, tree: &Tree) -> anyhow::Result<Declaration
         parent_sandbox: outside.filter(|_| is_same_client),
         is_recursive,
         is_download: declared.is_download,
+        role: declared.role,
+        variant: declared.variant,
         is_brief: declared.prefers_local_build,
         restart_obstacle: None,
     })

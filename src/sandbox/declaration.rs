@@ -7,9 +7,10 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use governor::history::Role;
 use governor::text::label;
-use serde::Deserialize;
 
+use super::attributes::Attributes;
 use super::properties;
 use crate::host::Process;
 
@@ -29,43 +30,53 @@ pub struct Declaration {
     pub lists: Vec<String>,
     pub is_download: bool,
     pub prefers_local_build: bool,
+    pub role: Role,
+    pub variant: u32,
 }
 
 impl Declaration {
     pub fn read(process: &Process) -> Result<Self> {
-        Self::from_environment(&process.read("environ")?, &process.proc_path("cwd"))
+        let builder = process.proc_path("exe").read_link()?;
+        let builder = builder.to_string_lossy();
+        Self::from_environment(&process.read("environ")?, &process.proc_path("cwd"), &builder)
     }
 
-    fn from_environment(environment: &[u8], directory: &Path) -> Result<Self> {
+    fn from_environment(environment: &[u8], directory: &Path, builder: &str) -> Result<Self> {
         let text =
             |name: &str| Some(String::from_utf8_lossy(variable(environment, name)?.1).into_owned());
-        let mut lists: Vec<String> = text(FEATURES).into_iter().collect();
-        let is_set = |name: &str| text(name).as_deref() == Some("1");
-        let mut prefers_local_build = is_set("preferLocalBuild");
-        if let Some(path) = text("NIX_ATTRS_JSON_FILE") {
-            #[derive(Deserialize)]
-            struct Attributes {
-                #[serde(rename = "requiredSystemFeatures")]
-                features: Option<Vec<String>>,
-                #[serde(rename = "preferLocalBuild")]
-                prefers_local_build: Option<bool>,
+        let attributes = match text("NIX_ATTRS_JSON_FILE") {
+            Some(path) => {
+                let file = BufReader::new(open_in(directory, &path, MAX_ATTRIBUTES_BYTES)?);
+                serde_json::from_reader(file).context("its structured attributes cannot be read")?
             }
-            let file = BufReader::new(open_in(directory, &path, MAX_ATTRIBUTES_BYTES)?);
-            let attributes: Attributes = serde_json::from_reader(file)
-                .context("its structured attributes cannot be read")?;
-            prefers_local_build = attributes.prefers_local_build == Some(true);
-            lists.extend(attributes.features.unwrap_or_default());
-        } else if let Some(path) = text(&format!("{FEATURES}Path")) {
+            None => Attributes::from_variables(text),
+        };
+        let mut lists = attributes.features();
+        if let Some(path) = text(&format!("{FEATURES}Path")) {
             let mut list = String::new();
             open_in(directory, &path, MAX_LIST_BYTES)?.read_to_string(&mut list)?;
             lists.push(list);
         }
-        if let Some(alist) = text("guix properties") {
-            lists.extend(properties::needs(&alist)?);
-        }
+        let properties = text("guix properties").unwrap_or_default();
+        lists.extend(properties::needs(&properties)?);
         let is_guix = text("NIX_STORE").as_deref() == Some("/gnu/store");
-        let daemon = if is_guix { Daemon::Guix } else { Daemon::Nix };
-        Ok(Self { daemon, lists, is_download: is_set("NIX_OUTPUT_CHECKED"), prefers_local_build })
+        let is_download = text("NIX_OUTPUT_CHECKED").as_deref() == Some("1");
+        // Lix runs these as a program, with the daemon's variables in place of the derivation's.
+        let is_builtin = builder.ends_with("/builtin-builder");
+        let role = match () {
+            () if properties::is_graft(&properties) => Role::Graft,
+            () if is_download || is_builtin => Role::Source,
+            () if attributes.is_wrapper() => Role::Wrapper,
+            () => Role::Main,
+        };
+        Ok(Self {
+            daemon: if is_guix { Daemon::Guix } else { Daemon::Nix },
+            lists,
+            is_download,
+            prefers_local_build: attributes.prefers_local_build() || is_builtin,
+            role,
+            variant: attributes.variant(if is_guix { builder } else { "" }),
+        })
     }
 }
 
@@ -127,9 +138,56 @@ pub(super) fn derivation_name(mount_point: &Path) -> Option<String> {
 mod tests {
     use super::*;
 
+    fn declared(environment: &str, directory: &Path) -> Result<Declaration> {
+        Declaration::from_environment(environment.replace('|', "\0").as_bytes(), directory, "")
+    }
+
     fn lists(environment: &str, directory: &Path) -> Result<Vec<String>> {
-        Ok(Declaration::from_environment(environment.replace('|', "\0").as_bytes(), directory)?
-            .lists)
+        Ok(declared(environment, directory)?.lists)
+    }
+
+    #[test]
+    fn small_builds_are_told_from_a_packages_own() {
+        let role = |environment| declared(environment, Path::new("/")).unwrap().role;
+        let hook = "nativeBuildInputs=/nix/store/a-jq-1 /nix/store/b-make-shell-wrapper-hook|";
+        assert_eq!(role("guix properties=((type . graft) (graft (count . 2)))|"), Role::Graft);
+        assert_eq!(role("NIX_OUTPUT_CHECKED=1|"), Role::Source);
+        assert_eq!(role("buildCommandPath=/b/c|pathsPath=/b/p|preferLocalBuild=1|"), Role::Wrapper);
+        let of_lix =
+            Declaration::from_environment(b"", Path::new("/"), "/lix/builtin-builder").unwrap();
+        assert_eq!((of_lix.role, of_lix.prefers_local_build), (Role::Source, true));
+        let wrapper = format!("{hook}buildCommand=wrap|");
+        assert_eq!(role(&wrapper), Role::Wrapper);
+        assert_eq!([role(hook), role("buildCommand=test|preferLocalBuild=1|")], [Role::Main; 2]);
+    }
+
+    #[test]
+    fn a_variant_follows_the_system_and_the_inputs_and_not_their_versions() {
+        let directory = tempfile::tempdir().unwrap();
+        let variant = |system: &str, inputs: &str| {
+            let environment = format!("system={system}|buildInputs={inputs}|");
+            declared(&environment, directory.path()).unwrap().variant
+        };
+        let usual = variant("x86_64-linux", "/nix/store/a-zlib-1.2 /nix/store/b-python3.12-x-1");
+        assert_eq!(
+            usual,
+            variant("x86_64-linux", "/nix/store/c-python3.13-x-2 /nix/store/d-zlib-1.3")
+        );
+        assert_ne!(
+            usual,
+            variant("i686-linux", "/nix/store/a-zlib-1.2 /nix/store/b-python3.12-x-1")
+        );
+        assert_ne!(usual, variant("x86_64-linux", "/nix/store/a-zlib-1.2 /nix/store/b-cudnn-9"));
+        let json = r#"{"system":"x86_64-linux","buildInputs":[null,"/nix/store/a-zlib-1",["/nix/store/b-python3.9-x-1"]]}"#;
+        std::fs::write(directory.path().join("a"), json).unwrap();
+        assert_eq!(usual, declared("NIX_ATTRS_JSON_FILE=a|", directory.path()).unwrap().variant);
+        let of_guix = |builder| {
+            Declaration::from_environment(b"NIX_STORE=/gnu/store", Path::new("/"), builder).unwrap()
+        };
+        assert_ne!(
+            of_guix("/gnu/store/a-guile-3/bin/guile"),
+            of_guix("/gnu/store/b-guile-3/bin/guile")
+        );
     }
 
     #[test]
@@ -204,7 +262,11 @@ mod tests {
                     "it stays in its variable"
                 );
             }
-            governor::fuzz::accepted(Declaration::from_environment(environment, directory.path()))
+            governor::fuzz::accepted(Declaration::from_environment(
+                environment,
+                directory.path(),
+                "",
+            ))
         });
         governor::fuzz::bytes(
             &[br#"{"a":[{}],"requiredSystemFeatures":["mem:2"]}"#],

@@ -6,6 +6,7 @@
 //! directory and devices, and `log` talks to whoever started the build. `restart` takes it back
 //! to that moment.
 
+mod attributes;
 mod declaration;
 mod log;
 mod mounts;
@@ -19,7 +20,7 @@ mod tracer;
 pub use declaration::{Daemon, Declaration, lower_build_cores};
 pub use log::{Log, LogHandle, LogIdentity};
 pub use mounts::{Bind, change_mounts, has_mount, processes_with_mount, rebind};
-pub use origin::{derivation_of, examine, is_first_of_its_namespace};
+pub use origin::{derivation_of, examine, is_first_of_its_namespace, maker_of};
 pub use output_locks::OutputLocks;
 pub use requester::{Requester, client_of_sandbox};
 pub use tracer::{Moment, trace_to_exec};

@@ -23,6 +23,11 @@ const CLONE_TREE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
     .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
     .union(OpenTreeFlags::AT_RECURSIVE);
 
+const DIRECTORY: u32 = libc::S_IFDIR | 0o755;
+/// What we make to mount on has a mode that nothing else has, so that it can be taken away again.
+const PLACEHOLDER_DIRECTORY: u32 = libc::S_IFDIR | 0o1755;
+const PLACEHOLDER_FILE: u32 = libc::S_IFREG;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Bind {
     /// In our namespace.
@@ -117,9 +122,11 @@ fn set_attributes(tree: &OwnedFd, attr_set: u64, attr_clr: u64) -> io::Result<()
 
 fn attach(root: &OwnedFd, tree: &OwnedFd, target: &Path) -> io::Result<()> {
     let is_directory = FileType::from_raw_mode(fstat(tree)?.st_mode).is_dir();
-    let (parent, name) = walk(root, target, |parent, name| open_or_create(parent, name, true))?;
+    let (parent, name) =
+        walk(root, target, |parent, name| open_or_create(parent, name, DIRECTORY))?;
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(move_mount(tree, "", open_or_create(&parent, name, is_directory)?, "", flags)?)
+    let placeholder = if is_directory { PLACEHOLDER_DIRECTORY } else { PLACEHOLDER_FILE };
+    Ok(move_mount(tree, "", open_or_create(&parent, name, placeholder)?, "", flags)?)
 }
 
 /// Makes the directory that has `target` the working directory.
@@ -132,11 +139,13 @@ fn enter_parent<'a>(root: &OwnedFd, target: &'a Path) -> io::Result<(OwnedFd, &'
 fn take_away(root: &OwnedFd, target: &Path) -> io::Result<()> {
     let (parent, name) = enter_parent(root, target)?;
     unmount(name, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?;
-    // Only our own placeholder is an empty file with no permissions.
     let left = fstat(open_entry(&parent, name)?)?;
-    if left.st_mode == FileType::RegularFile.as_raw_mode() && left.st_size == 0 {
-        with_write_access(&parent, |parent| unlinkat(parent, name, AtFlags::empty()))?;
-    }
+    let flags = match (left.st_mode, left.st_size) {
+        (PLACEHOLDER_FILE, 0) => AtFlags::empty(),
+        (PLACEHOLDER_DIRECTORY, _) => AtFlags::REMOVEDIR,
+        _ => return Ok(()),
+    };
+    with_write_access(&parent, |parent| unlinkat(parent, name, flags))?;
     Ok(())
 }
 
@@ -156,7 +165,8 @@ fn open_entry(directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd, Errno> {
     openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
 }
 
-fn open_or_create(directory: &OwnedFd, name: &OsStr, is_directory: bool) -> io::Result<OwnedFd> {
+fn open_or_create(directory: &OwnedFd, name: &OsStr, mode: u32) -> io::Result<OwnedFd> {
+    let is_directory = FileType::from_raw_mode(mode).is_dir();
     match open_entry(directory, name) {
         Err(Errno::NOENT) => {}
         found => return Ok(found?),
@@ -165,7 +175,7 @@ fn open_or_create(directory: &OwnedFd, name: &OsStr, is_directory: bool) -> io::
     rustix::process::umask(Mode::empty());
     with_write_access(directory, |directory| {
         if is_directory {
-            mkdirat(directory, name, Mode::from_raw_mode(0o755))?;
+            mkdirat(directory, name, Mode::from_raw_mode(mode))?;
         } else {
             mknodat(directory, name, FileType::RegularFile, Mode::empty(), 0)?;
         }

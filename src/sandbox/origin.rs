@@ -50,6 +50,13 @@ pub fn examine(
     Ok(Some(Arrival { name, daemon_uid: owners.last().copied().unwrap_or(0), cgroup_owner }))
 }
 
+/// The user who has made this sandbox without a daemon. It says nothing of whether to believe it.
+pub fn maker_of(process: &Process) -> Option<u32> {
+    let is_sandbox = process.status().ok()?.is_first_of_its_namespace;
+    derivation_of(process).ok()?.filter(|_| is_sandbox)?;
+    user_namespace_owners(process).ok()?.last().copied().filter(|uid| *uid != 0)
+}
+
 pub fn derivation_of(sandbox: &Process) -> io::Result<Option<String>> {
     Ok(derivation_among(&String::from_utf8_lossy(&sandbox.read("mountinfo")?)))
 }

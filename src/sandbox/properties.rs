@@ -1,4 +1,4 @@
-//! The `buildgovernor` entry of a Guix derivation's `#:properties`, an association list as Guile
+//! What concerns us in a Guix derivation's `#:properties`, an association list as Guile
 //! writes it. The other entries may hold anything, so this only follows brackets and strings.
 
 use std::iter::Peekable;
@@ -40,6 +40,10 @@ pub(super) fn needs(alist: &str) -> Result<Vec<String>> {
         }
     }
     Ok(needs)
+}
+
+pub(super) fn is_graft(alist: &str) -> bool {
+    alist.contains("(type . graft)")
 }
 
 fn next_token(characters: &mut Peekable<Chars<'_>>) -> Option<Token> {

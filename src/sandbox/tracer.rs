@@ -5,6 +5,7 @@
 //! worker is free again. Each sandbox gets a thread, since a tracee obeys only one.
 
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, mpsc};
 
 use nix::errno::Errno;
@@ -59,14 +60,26 @@ pub fn trace_to_exec(
     started.recv().map_err(io::Error::other)?
 }
 
-/// True if the `exec` is past already.
+/// True if the builder's `exec` is past already. Lix makes an earlier one, for the program that sets
+/// the sandbox up.
 fn seize(process: &Process, pid: Pid) -> io::Result<bool> {
     ptrace::seize(pid, Options::PTRACE_O_TRACEEXEC)?;
-    let late = process.stat()?.flags & StatFlags::PF_FORKNOEXEC.bits() == 0;
+    let has_executed = process.stat()?.flags & StatFlags::PF_FORKNOEXEC.bits() == 0;
+    let late = has_executed && !has_daemons_root(process);
     if late {
         ptrace::interrupt(pid)?;
     }
     Ok(late)
+}
+
+/// No builder can get that back.
+fn has_daemons_root(sandbox: &Process) -> bool {
+    let root = |it: &Process| it.proc_path("root").metadata().map(|it| (it.dev(), it.ino())).ok();
+    sandbox
+        .parent()
+        .ok()
+        .and_then(|daemon| root(&daemon))
+        .is_some_and(|it| root(sandbox) == Some(it))
 }
 
 /// False if it exits first. This works on raw statuses, because nix cannot pass on the real-time

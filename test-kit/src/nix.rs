@@ -83,6 +83,28 @@ pub fn own_config() -> String {
     )
 }
 
+/// While this lives, the guest's Nix passes for another.
+pub struct PretendedVersion;
+
+impl PretendedVersion {
+    const PROGRAM: &str = "/usr/local/bin/nix";
+
+    pub fn new(version: &str) -> PretendedVersion {
+        let script = format!(
+            "#!/bin/sh\ncase $* in *--version) exec echo '{version}' ;; esac\nexec /usr/bin/nix \"$@\"\n"
+        );
+        fs::write(Self::PROGRAM, script).unwrap();
+        sh(&format!("chmod +x {}", Self::PROGRAM));
+        PretendedVersion
+    }
+}
+
+impl Drop for PretendedVersion {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(Self::PROGRAM);
+    }
+}
+
 /// As a client has it now.
 pub fn setting(name: &str) -> String {
     sh(&format!(

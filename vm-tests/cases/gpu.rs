@@ -21,7 +21,7 @@ cases![
     drained_unit_is_not_granted,
     unit_leaves_the_offer_until_it_returns,
     extra_paths_are_read_only_and_for_holders.also(Old),
-    bare_name_gets_only_the_shared_nodes(Nix, Run),
+    a_commands_bare_name_gets_only_the_shared_nodes,
 ];
 
 /// Which of `GPUS` a build holds. Asserts that it works by both paths.
@@ -152,12 +152,12 @@ fn extra_paths_are_read_only_and_for_holders() {
     other.finish();
 }
 
-fn bare_name_gets_only_the_shared_nodes(via: Via) {
+fn a_commands_bare_name_gets_only_the_shared_nodes() {
     let shared = GPUS[1].node;
     agent::configure(USUAL_OFFER, &format!("{}shared = [{shared:?}]", drm::config(1)));
     let mut holder = Run.running("holder", "gpu:1");
     holder.sh(&format!("probe drm {} && probe drm {shared}", GPUS[0].node));
-    let mut bare = via.running("bare", "gpu");
+    let mut bare = Run.running("bare", "gpu");
     assert_eq!(unit_of(&mut bare), 1);
     assert_denied(&mut bare, 0);
     bare.finish();

@@ -22,6 +22,7 @@ mod guix;
 mod guix_system;
 mod history;
 mod hostile;
+mod hosts;
 mod jobserver;
 mod kvm;
 mod limits;
@@ -65,6 +66,7 @@ pub fn all() -> Vec<Case> {
         arrival::cases(),
         limits::cases(),
         daemon_limits::cases(),
+        hosts::cases(),
         pool::cases(),
         sizing::cases(),
         pressure::cases(),

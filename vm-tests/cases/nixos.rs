@@ -25,6 +25,7 @@ cases![
     the_vm_test_outlives_an_out_of_memory_kill,
 ];
 
+const LIX: &str = r#"nix.package = { pname = "lix"; version = "2.95.1"; };"#;
 const EXPRESSION: &str = "/tmp/nixos-case.nix";
 
 /// `configuration` is the body of a module in which the service is enabled.
@@ -136,6 +137,7 @@ fn bad_values_fail_at_evaluation() {
         (own(r#"settings.features = "kvm""#), "Set services.buildgovernor.features instead"),
         (own("governDistcc = true"), "needs services.distccd.enable"),
         (own("governGuix = true"), "needs services.guix.enable"),
+        (format!("{LIX} {}", own("buildHook = true")), "Lix cannot speak"),
         ("nix.settings.sandbox = false;".into(), "nix.settings.sandbox is false"),
         (
             "systemd.services.buildgovernor.serviceConfig.PrivateTmp = true;".into(),
@@ -216,6 +218,10 @@ fn the_daemons_lose_nothing_that_they_were_given() {
     );
     assert_contains(nix[0].as_str().unwrap(), "nix-jobs.conf\nmax-jobs = 3\n");
     assert_eq!(nix[1], serde_json::json!(["nix"]));
+
+    let fleet = format!("{LIX} services.buildgovernor.fleet.enable = true;");
+    let options = evaluate_system(&fleet, "config.nix.extraOptions").to_string();
+    assert!(options.contains("builders = ") && !options.contains("build-hook"), "{options}");
 }
 
 /// NixOS gives its test guests 2, with which a kill inside a cgroup panics the kernel.

@@ -57,7 +57,7 @@ fn a_restart_leaves_nothing_frozen() {
 
 fn frozen_builds_are_swapped_out() {
     agent::offer(USUAL_OFFER);
-    sh("dd if=/dev/zero of=/var/swap bs=1M count=200 status=none; chmod 600 /var/swap
+    sh("dd if=/dev/zero of=/var/swap bs=1M count=256 status=none; chmod 600 /var/swap
         mkswap --quiet /var/swap; swapon /var/swap");
     let (leader, mut follower) = leader_and_follower();
     agent::wait_for("the follower is in swap", |status| {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use test_kit::Guest::Old;
 use test_kit::Via::Nix;
 use test_kit::agent::{self, USUAL_OFFER};
-use test_kit::{MIB, TOOLS, attempt, cases, cgroups, nix, sh};
+use test_kit::{MIB, TOOLS, assert_contains, attempt, cases, cgroups, nix, sh};
 
 cases![
     dry_run_changes_nothing,
@@ -17,6 +17,7 @@ cases![
     undo_restores_every_byte.also(Old),
     keeps_the_users_nix_settings.also(Old),
     leaves_the_store_and_a_persons_edits_alone.timeout_secs(360),
+    follows_determinate_nix_and_a_daemons_user,
     outlives_a_power_cut,
     is_idempotent,
 ];
@@ -42,12 +43,14 @@ fn refuses_with_the_sandbox_off() {
 fn undo_restores_every_byte() {
     agent::uninstall();
     fs::write(nix::CONFIG, nix::own_config() + "\n\ncores = 1 # no newline").unwrap();
-    agent::write_config(USUAL_OFFER, "");
+    sh("rm -rf /etc/buildgovernor");
     let before = Snapshot::take();
-    agent::install();
-    assert!(!before.differences().is_empty());
+    let outcome = attempt("SUDO_USER=stranger buildgovernor setup").succeeded();
+    outcome.said("usermod --append --groups buildgovernor stranger").said("buildgovernor run");
+    assert_contains(&fs::read_to_string(agent::CONFIG).unwrap(), "#[[rule]]");
 
-    agent::uninstall();
+    sh("buildgovernor setup --undo; test ! -e /etc/buildgovernor");
+    nix::assume_daemon_is_fresh();
     before.assert_unchanged();
     attempt("systemctl is-active buildgovernor.service").failed();
     attempt("grep /run/buildgovernor /proc/mounts").failed();
@@ -75,6 +78,38 @@ fn keeps_the_users_nix_settings() {
     sh("systemctl stop buildgovernor.service");
     assert_eq!(nix::setting("max-jobs"), "1");
     agent::uninstall();
+    fs::write(nix::CONFIG, nix::own_config()).unwrap();
+}
+
+fn follows_determinate_nix_and_a_daemons_user() {
+    const DROP_INS: &str = "/run/systemd/system/nix-daemon.service.d";
+    agent::uninstall();
+    let _determinate = nix::PretendedVersion::new("nix (Determinate Nix 3.11.2) 2.31.1");
+    let generated = nix::own_config().replace("= 4", "= auto") + "!include nix.custom.conf\n";
+    fs::write(nix::CONFIG, &generated).unwrap();
+    sh(&format!(
+        "echo 'include slots.conf' >/etc/nix/nix.custom.conf; : >/etc/nix/slots.conf
+        systemctl stop nix-daemon.service; mkdir -p {DROP_INS}
+        printf '[Service]\\nUser=member\\n' >{DROP_INS}/user.conf; systemctl daemon-reload"
+    ));
+    sh("rm -rf /etc/buildgovernor");
+    agent::install();
+    agent::offer(USUAL_OFFER);
+    sh(&format!("rm -r {DROP_INS}; systemctl cat buildgovernor | grep -e --daemon-user=member"));
+    assert_eq!(fs::read_to_string(nix::CONFIG).unwrap(), generated);
+    assert_contains(&nix::setting("sandbox-paths"), agent::DOORBELL);
+    assert_eq!(nix::setting("max-jobs"), "8");
+
+    // It is also the default, and it comes when our own slots are in force.
+    fs::write("/etc/nix/slots.conf", "max-jobs = 1\n").unwrap();
+    agent::install();
+    assert_eq!(nix::setting("max-jobs"), "1");
+    agent::uninstall();
+    assert_contains(&fs::read_to_string(agent::CONFIG).unwrap(), USUAL_OFFER);
+    assert_eq!(
+        sh("cd /etc/nix; cat nix.custom.conf; rm nix.custom.conf slots.conf"),
+        "include slots.conf"
+    );
     fs::write(nix::CONFIG, nix::own_config()).unwrap();
 }
 

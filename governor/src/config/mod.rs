@@ -19,6 +19,7 @@ pub use rule::Rule;
 pub use source::ConfigError;
 
 use crate::feature::{CPU, GIB, MEM, MIB, Needs, Offer};
+use crate::history::Role;
 use crate::tool::USUAL_TOOLS;
 
 pub const DEFAULT_PATH: &str = "/etc/buildgovernor/config.toml";
@@ -134,10 +135,10 @@ impl Config {
     }
 
     /// Resource by resource: the first matching rule that states it, else the declaration.
-    pub fn apply_rules(&self, name: &str, declared: &Needs) -> Needs {
+    pub fn apply_rules(&self, name: &str, role: Role, declared: &Needs) -> Needs {
         let mut needs = Needs::default();
         for rule in self.rules.iter().filter(|rule| rule.matches(name, declared)) {
-            needs.fill_from(&rule.needs);
+            needs.fill_from(&rule.needs_for(name, role));
         }
         needs.fill_from(declared);
         needs

@@ -2,7 +2,8 @@
 
 use wildmatch::WildMatch;
 
-use crate::feature::{Feature, Needs};
+use crate::feature::{CPU, Feature, MEM, Needs};
+use crate::history::Role;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
@@ -19,5 +20,15 @@ impl Rule {
         let is_declared = |wanted: &Feature| declared.has(wanted.group.as_deref(), &wanted.name);
         self.name.as_ref().is_none_or(|pattern| pattern.matches(name))
             && self.feature.as_ref().is_none_or(is_declared)
+    }
+
+    /// For a build that matches. A name alone does not size the small builds that go by it.
+    pub fn needs_for(&self, name: &str, role: Role) -> Needs {
+        let pattern = self.name.as_ref().filter(|_| self.feature.is_none());
+        let is_meant = pattern.is_none_or(|pattern| role.is_meant_by(pattern, name));
+        // What looks like a wrapper may be a test, which would fail without its device.
+        let is_vital =
+            |it: &Feature| role == Role::Wrapper && ![CPU, MEM].contains(&it.name.as_str());
+        self.needs.features().filter(|feature| is_meant || is_vital(feature)).collect()
     }
 }

@@ -81,7 +81,8 @@ fn the_host_fills_in_what_the_file_omits() {
 #[test]
 fn rules_win_resource_by_resource() {
     let config = parse(format!("{EXAMPLE}\n[[rule]]\nname = '*'\nneeds = 'cpu:2'")).unwrap();
-    let needs = |name, declared| config.apply_rules(name, &Needs::of(declared)).to_string();
+    let needs =
+        |name, declared| config.apply_rules(name, Role::Main, &Needs::of(declared)).to_string();
     assert_eq!(needs("chromium-140", "mem:1 matlab:1"), "cpu:16,matlab:1,mem:24");
     assert_eq!(needs("vm-test", "kvm mem:1"), "cpu:2,kvm:1,mem:1");
     assert_eq!(needs("ungoogled-chromium-140", "test.kvm"), "cpu:2,test.kvm");
@@ -100,7 +101,7 @@ fn fuzz_configuration() {
                     .hopeless_rules(&config.offer(2, 1 << 30))
                     .iter()
                     .for_each(|it| crate::fuzz::assert_plain(it));
-                config.apply_rules("chromium-1", &Default::default());
+                config.apply_rules("chromium-1", Role::Source, &Default::default());
             }
             crate::fuzz::accepted(config)
         },

@@ -1,11 +1,13 @@
 //! The devices that the configuration names, as the host has them now.
 
 mod access;
+mod cards;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 pub use access::{Access, GrantedNode};
+pub(crate) use cards::asks_for_card;
 
 use crate::config::Vendor;
 use crate::feature::Needs;
@@ -54,6 +56,9 @@ pub struct Device {
     pub proxy: Option<Node>,
     pub paths: Vec<ExtraPath>,
     pub missing_paths: Vec<PathBuf>,
+    /// Those of `paths` that the others need from a store, and why that could not be found out.
+    pub closure: BTreeSet<PathBuf>,
+    pub closure_error: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -126,6 +131,9 @@ impl Inventory {
             }
             faults.extend(device.missing_paths.iter().map(|it| it.display()).map(|path| {
                 format!("holders of {name} will lack {path}, which is missing; correct its `paths`")
+            }));
+            faults.extend(device.closure_error.iter().map(|why| {
+                format!("holders of {name} may lack what its `paths` need from the store: {why}")
             }));
         }
         faults

@@ -10,6 +10,7 @@ pub struct Entry {
     pub name: String,
     /// Empty for a build that nothing is learnt from.
     pub package: String,
+    pub variant: u32,
     pub source: String,
     pub user: u32,
     /// Since 1970.
@@ -37,6 +38,8 @@ pub struct Key {
     pub source: String,
     /// A daemon's packages are the same for everybody. A client's names are its own.
     pub owner: Option<u32>,
+    /// A digest of what it is built for and with. A new variant begins as the last one that was built.
+    pub variant: u32,
 }
 
 impl Key {
@@ -45,13 +48,15 @@ impl Key {
             package: package.to_owned(),
             source: source.to_owned(),
             owner: (source == Source::Client.name()).then_some(user),
+            variant: 0,
         }
     }
 }
 
 impl Entry {
     pub fn key(&self) -> Option<Key> {
-        (!self.package.is_empty()).then(|| Key::new(&self.source, self.user, &self.package))
+        let key = Key { variant: self.variant, ..Key::new(&self.source, self.user, &self.package) };
+        (!self.package.is_empty()).then_some(key)
     }
 
     pub fn started_ms(&self) -> u64 {

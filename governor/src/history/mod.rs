@@ -5,6 +5,7 @@ mod estimate;
 mod jobs;
 mod package;
 mod recent;
+mod role;
 mod sample;
 
 pub use entry::{Entry, Key, Point};
@@ -15,6 +16,7 @@ pub use jobs::{JOBS_KEPT, JobSample, Shape};
 pub(crate) use jobs::{JobHistory, Usual};
 pub use package::{package_of, pattern_for};
 pub use recent::Recent;
+pub use role::Role;
 pub use sample::{Outcome, Sample};
 
 /// The most builds that are remembered.

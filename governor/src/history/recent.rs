@@ -14,11 +14,24 @@ pub struct Recent {
 impl Recent {
     /// Newest first.
     pub fn samples(&self, key: &Key) -> &[Sample] {
-        self.packages.get(key).map_or(&[], |(_, samples)| samples)
+        let successes = |all: &[Sample]| all.iter().filter(|it| it.is_complete()).count();
+        // Anyone can make a variant, so one that has been built twice counts for more.
+        let last_built = || {
+            let [first, last] = [0, u32::MAX].map(|variant| Key { variant, ..key.clone() });
+            let variants = self.packages.range(first..=last).map(|(_, it)| it);
+            variants.max_by_key(|(ended_ms, samples)| (successes(samples).min(2), *ended_ms))
+        };
+        self.packages.get(key).or_else(last_built).map_or(&[], |(_, samples)| samples)
     }
 
     pub fn add(&mut self, entry: &Entry) {
         let Some(key) = entry.key().filter(|_| entry.sample.is_telling()) else { return };
+        // One that was cut short can only raise the estimate that its variant began with.
+        if !entry.sample.is_complete() && !self.packages.contains_key(&key) {
+            let inherited = self.samples(&key).to_vec();
+            self.count += inherited.len();
+            self.packages.insert(key.clone(), (0, inherited));
+        }
         let (ended_ms, samples) = self.packages.entry(key).or_default();
         self.count -= samples.len();
         add_sample(samples, entry.sample);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Id, Scheduler, Ticket};
+use super::{Id, Scheduler, Ticket, Topology};
 use crate::feature::{Amounts, CPU, DISK, MEM, Offer};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -13,6 +13,7 @@ pub struct Capacity {
     /// For each feature that comes in units, the keys of those that may be handed out now.
     pub units: BTreeMap<String, Vec<String>>,
     pub cores: Vec<u32>,
+    pub topology: Topology,
     /// What an operator has set. Nothing is admitted beyond it, and a larger request waits.
     pub ceilings: Amounts,
     /// Nothing is admitted, unless a running build waits for it.
@@ -229,13 +230,16 @@ impl Scheduler {
     fn resize_cores(&self, cores: &mut Vec<u32>, wanted: usize, allowed: &[u32]) {
         cores.retain(|core| self.offered.cores.contains(core));
         if cores.len() < wanted {
-            let mut spare: Vec<u32> =
-                self.offered.cores.iter().copied().filter(|core| !cores.contains(core)).collect();
-            spare.sort_by_cached_key(|core| {
-                let sharers = self.grants.values().filter(|it| it.holding.cores.contains(core));
-                (!allowed.contains(core), !self.offered_cores().contains(core), sharers.count())
-            });
-            cores.extend(spare);
+            let mut sharers: BTreeMap<u32, usize> = BTreeMap::new();
+            for core in self.grants.values().flat_map(|grant| &grant.holding.cores) {
+                *sharers.entry(*core).or_default() += 1;
+            }
+            let cost = |core: &u32| {
+                let is_outside = (!allowed.contains(core), !self.offered_cores().contains(core));
+                (*core, (is_outside, sharers.get(core).copied().unwrap_or(0)))
+            };
+            let costs = self.offered.cores.iter().map(cost).collect();
+            self.offered.topology.add_cores(cores, wanted, costs, |it| sharers.contains_key(&it));
         }
         cores.truncate(wanted);
     }

@@ -21,6 +21,7 @@ mod slots;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod topology;
 mod trials;
 
 use std::collections::BTreeMap;
@@ -38,6 +39,7 @@ pub use pressure::{
 };
 pub use slots::{Appetite, share_slots};
 pub use ticket::{Prediction, Ticket, Turn};
+pub use topology::{Seat, Topology};
 
 use crate::feature::{Amounts, Feature, Misfit};
 use crate::history::with_margin;

@@ -9,8 +9,8 @@ use governor::feature::is_valid_name;
 use governor::text::label;
 
 use super::arguments::{Export, Login};
-use crate::cli::build_daemons::NixSettings;
 use crate::cli::locate;
+use crate::daemon::Nix;
 use crate::fleet::formats::{self, Room};
 use crate::fleet::machines::Reader;
 use crate::fleet::{Builder, Machine, Menu, bazel};
@@ -23,7 +23,7 @@ pub async fn export(what: Export) -> Result<()> {
         Export::NixMachines { uri, from, groups, output, login } => {
             let text = match from {
                 Some(file) => expand(&file, &groups)?,
-                None => formats::nix_machine(&this_host(uri, login, NixSettings::read()).await?),
+                None => formats::nix_machine(&this_host(uri, login, Nix::read()).await?),
             };
             if let Some(path) = output {
                 return Ok(host::replace_file(&path, text.as_bytes(), 0o644).at(&path)?);
@@ -72,7 +72,7 @@ async fn own_menu() -> Result<Menu> {
     Ok(this_host(Some("localhost".to_owned()), Login::default(), None).await?.menu)
 }
 
-async fn this_host(uri: Option<String>, login: Login, nix: Option<NixSettings>) -> Result<Builder> {
+async fn this_host(uri: Option<String>, login: Login, nix: Option<Nix>) -> Result<Builder> {
     let host_name =
         || std::fs::read_to_string("/proc/sys/kernel/hostname").map(|it| it.trim().to_owned());
     let uri = uri.map_or_else(host_name, Ok)?;

@@ -1,12 +1,12 @@
 //! `history`: what finished builds used, and the rules that follow from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use governor::feature::{GIB, MEM, MIB, spell_amount};
 use governor::history::{
-    Entry, Key, Outcome, Sample, add_sample, estimate_memory, had_all, pattern_for,
+    Entry, Key, Outcome, Role, Sample, add_sample, estimate_memory, had_all, pattern_for,
 };
 use governor::text::{briefly, join, size};
 use wildmatch::WildMatch;
@@ -53,24 +53,24 @@ pub async fn history(arguments: &arguments::History) -> Result<()> {
         print_line!("{}", serde_json::to_string_pretty(&page)?);
         return Ok(());
     }
-    let packages = packages(&chosen);
-    let rules = suggest_rules(&packages, &all);
+    let rules = suggest_rules(&packages(&chosen, |entry| entry.variant), &all);
     let listing = match &arguments.name {
         _ if arguments.rules => String::new(),
         _ if chosen.is_empty() => "no such build has finished yet".to_owned(),
         Some(_) => table(BUILD_COLUMNS, chosen.iter().copied().map(build_row)),
-        None => table(PACKAGE_COLUMNS, packages.iter().map(Package::row)),
+        None => table(PACKAGE_COLUMNS, packages(&chosen, |_| 0).iter().map(Package::row)),
     };
     print_line!("{}", join([listing, rules].iter().filter(|section| !section.is_empty()), "\n\n"));
     Ok(())
 }
 
 /// Largest first. A command that was run with no name is listed under its program's.
-fn packages<'a>(entries: &[&'a Entry]) -> Vec<Package<'a>> {
+fn packages<'a>(entries: &[&'a Entry], variant_of: fn(&Entry) -> u32) -> Vec<Package<'a>> {
     let mut builds: BTreeMap<Key, Vec<&Entry>> = BTreeMap::new();
     for entry in entries {
         let unnamed = || Key::new(&entry.source, entry.user, &format!("({})", entry.name));
-        builds.entry(entry.key().unwrap_or_else(unnamed)).or_default().push(entry);
+        let key = Key { variant: variant_of(entry), ..entry.key().unwrap_or_else(unnamed) };
+        builds.entry(key).or_default().push(entry);
     }
     let package =
         |(key, builds): (Key, Vec<&'a Entry>)| Some(Package { key, last: builds.last()?, builds });
@@ -136,19 +136,24 @@ impl Package<'_> {
 }
 
 fn suggest_rules(packages: &[Package<'_>], all: &[Entry]) -> String {
-    let names: BTreeMap<&str, &str> =
+    let names: BTreeSet<(&str, &str)> =
         all.iter().map(|entry| (entry.name.as_str(), entry.package.as_str())).collect();
     let mut rules: Vec<(String, String)> = Vec::new();
     for package in packages {
         let Some(needs) = package.suggested_needs() else { continue };
         let pattern = pattern_for(&package.last.name);
-        if rules.iter().any(|(known, _)| *known == pattern) {
+        let matcher = WildMatch::new(&pattern);
+        let is_sized = |name: &str, package: &str| {
+            let role = Role::of_package(package).or_by_name(name);
+            matcher.matches(name) && role.is_meant_by(&matcher, name)
+        };
+        // The largest variant comes first, and its rule holds the others.
+        let is_known = rules.iter().any(|(known, _)| *known == pattern);
+        if is_known || !is_sized(&package.last.name, &package.key.package) {
             continue;
         }
-        let matcher = WildMatch::new(&pattern);
-        let others = names.iter().filter(|(_, other)| **other != package.key.package);
-        let others = others.map(|(name, _)| name).filter(|name| matcher.matches(name));
-        let others = join(others.take(OTHERS_NAMED), ", ");
+        let others = names.iter().filter(|it| it.1 != package.key.package && is_sized(it.0, it.1));
+        let others = join(others.map(|(name, _)| name).take(OTHERS_NAMED), ", ");
         let caution = if others.is_empty() { "" } else { "; it also matches " };
         let (name, needs) = (toml::Value::from(pattern.as_str()), toml::Value::from(needs));
         let peak = size(package.peak_bytes());
@@ -185,11 +190,14 @@ mod tests {
             entry("llvm-19.1", 10 * GIB, Outcome::Succeeded),
             entry("too-large-1", 32 * GIB, Outcome::OutOfMemory),
             entry("llvm-src-19.1", MIB, Outcome::Succeeded),
+            entry("llvm-19.1.tar.xz", MIB, Outcome::Succeeded),
+            Entry { variant: 1, ..entry("llvm-19.1", 5 * GIB, Outcome::Succeeded) },
+            Entry { package: "big (graft)".into(), ..entry("big-1", 9 * GIB, Outcome::Succeeded) },
             entry("\"'*]-1", 100 * MIB, Outcome::OutOfMemory),
         ];
-        let text = suggest_rules(&packages(&all.each_ref()), &all);
+        let text = suggest_rules(&packages(&all.each_ref(), |entry| entry.variant), &all);
         let expected = r#"rule = [{name = "llvm-*", needs = ["mem:15"]}, {name = "\"'?]-*", needs = ["mem:256M"]}]"#;
         assert_eq!(text.parse::<toml::Table>().unwrap(), expected.parse().unwrap());
-        assert!(text.contains("it also matches llvm-src-19.1"), "{text}");
+        assert!(text.contains("it also matches llvm-src-19.1\n"), "{text}");
     }
 }

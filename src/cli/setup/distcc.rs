@@ -8,8 +8,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::distcc_wrappers::{Commands, LIST_VARIABLE, PATH_VARIABLE, plain_path, quote};
-use super::installer::{Installer, is_loaded, unit_property};
-use crate::cli::build_daemons::output_of;
+use super::installer::{Installer, is_loaded};
+use crate::daemon::{output_of, unit_property};
 
 const SERVICES: [&str; 2] = ["distcc.service", "distccd.service"];
 const WRAPPERS: &str = "/usr/local/libexec/buildgovernor-distcc";

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use nix::unistd::Group;
 
-use super::installer::{Installer, is_active, unit_property};
-use crate::cli::build_daemons::guix_daemon_is_connected;
+use super::installer::{Installer, is_active, user_of};
+use crate::daemon::{guix_is_connected, unit_property};
 use crate::gate::FULL;
 use crate::state::Paths;
 
@@ -30,9 +30,7 @@ impl Daemon {
         let command = unit_property(SERVICE, "ExecStart").replace('=', " ");
         let mut rest = command.split_whitespace().skip_while(|word| *word != "--build-users-group");
         let build_users_group = rest.nth(1).and_then(|name| Group::from_name(name).ok()?);
-        let user = unit_property(SERVICE, "User");
-        let user = (!["", "root", "0"].contains(&user.as_str())).then_some(user);
-        Self { user, build_users_group, job_slots: stated_job_slots(&command) }
+        Self { user: user_of(SERVICE), build_users_group, job_slots: stated_job_slots(&command) }
     }
 
     /// True if its unit has changed.
@@ -79,10 +77,10 @@ fn stated_job_slots(command: &str) -> Option<usize> {
 }
 
 pub fn connect(installer: &Installer, unit_changed: bool) -> Result<()> {
-    if unit_changed || guix_daemon_is_connected() == Some(false) {
+    if unit_changed || guix_is_connected() == Some(false) {
         restart(installer)?;
     }
-    if !installer.dry_run && guix_daemon_is_connected() == Some(false) {
+    if !installer.dry_run && guix_is_connected() == Some(false) {
         bail!("guix-daemon is not connected; see `systemctl status {SERVICE}`");
     }
     Ok(())

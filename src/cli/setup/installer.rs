@@ -12,7 +12,7 @@ use nix::unistd::{Group, User};
 
 use super::journal::{Appendix, Journal};
 use super::store::{self, real_path, store_of};
-use crate::cli::build_daemons::output_of;
+use crate::daemon::{output_of, unit_property};
 use crate::host::{AtPath, durable};
 
 pub struct Installer {
@@ -21,10 +21,9 @@ pub struct Installer {
     journal: Journal,
 }
 
-/// Empty if systemd does not know.
-pub fn unit_property(unit: &str, property: &str) -> String {
-    let arguments = ["show", "--value", "--property", property, unit];
-    output_of(Command::new("systemctl").args(arguments)).unwrap_or_default().trim().to_owned()
+/// Nothing for root.
+pub fn user_of(unit: &str) -> Option<String> {
+    Some(unit_property(unit, "User")).filter(|user| !["", "root", "0"].contains(&user.as_str()))
 }
 
 pub fn is_active(unit: &str) -> bool {
@@ -59,6 +58,10 @@ impl Installer {
 
     pub fn has_written(&self, path: &Path) -> bool {
         self.journal.files.contains_key(path)
+    }
+
+    pub fn appended_files(&self) -> Vec<PathBuf> {
+        self.journal.appended.keys().cloned().collect()
     }
 
     /// True if the file has changed. An edited one stays, unless it lacks something new.
@@ -209,6 +212,15 @@ impl Installer {
         self.journal.forget(path)?;
         backup.map(|backup| durable::remove_file(&backup).at(&backup)).transpose()?;
         Ok(true)
+    }
+
+    /// An edited file is the person's from here on, and `restore` leaves it where it is.
+    pub fn give_up_if_edited(&mut self, path: &Path) -> Result<()> {
+        if self.has_written(path) && self.edited(path)?.is_some() {
+            self.say(format_args!("keep {}, which was edited", path.display()));
+            self.journal.forget(path)?;
+        }
+        Ok(())
     }
 
     /// True if something else has taken the file over since we changed it.

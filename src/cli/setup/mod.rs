@@ -12,21 +12,23 @@ mod store;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use governor::config::DEFAULT_PATH;
 use governor::feature::CPU;
-use governor::text::join;
+use governor::text::{join, label};
 
 use super::arguments::Setup;
-use super::build_daemons::NixSettings;
 use super::complain;
+use crate::daemon::{Nix, unit_property};
 use crate::dbus::{self, Client};
 use crate::host::{self, AtPath};
 use crate::state::Paths;
-use installer::{Installer, is_active, is_loaded, unit_property};
+use installer::{Installer, is_active, is_loaded, user_of};
 
 const SERVICE: &str = "buildgovernor.service";
 const UNIT_PATH: &str = "/etc/systemd/system/buildgovernor.service";
 const SLICE_PATH: &str = "/etc/systemd/system/buildgovernor.slice";
 const ENABLED_PATH: &str = "/etc/systemd/system/multi-user.target.wants/buildgovernor.service";
+const COMMENTED_CONFIG: &str = include_str!("config.toml");
 const JOURNAL: &str = "/var/lib/buildgovernor/setup";
 const INSTALLED_PROGRAM: &str = "/usr/local/bin/buildgovernor";
 /// Only root can write to these, and a package manager may own the program.
@@ -49,8 +51,8 @@ pub async fn setup(arguments: &Setup) -> Result<()> {
 async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     // Whatever can stop us is looked at before anything is changed.
     let config = crate::config_file::load(None)?;
-    let nix = NixSettings::read();
-    if let Some(problem) = nix.as_ref().and_then(NixSettings::sandbox_problem) {
+    let nix = Nix::read();
+    if let Some(problem) = nix.as_ref().and_then(Nix::sandbox_problem) {
         bail!("{problem}, and run setup again; nothing was changed");
     }
     let slots =
@@ -111,7 +113,21 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     ];
     let governed = join(governed.into_iter().flatten(), ", ");
     print_line!("governing {governed}, with {}", join(status.host.capacity.words(), ","));
+    explain_run(&config.acquire_group);
     Ok(())
+}
+
+/// To whoever ran this through sudo.
+fn explain_run(group: &str) {
+    let Some(user) = std::env::var("SUDO_USER").ok().filter(|user| user != "root") else { return };
+    let members = ::nix::unistd::Group::from_name(group).ok().flatten().map(|group| group.mem);
+    if !members.unwrap_or_default().contains(&user) {
+        let (group, user) = (label(group), label(&user));
+        print_line!(
+            "to use `run` without sudo, run `sudo usermod --append --groups {group} {user}`, and log in again"
+        );
+    }
+    print_line!("to govern any command: buildgovernor run --need mem:4 -- make");
 }
 
 struct Changed {
@@ -129,10 +145,15 @@ fn write_files(
     slots: u64,
 ) -> Result<Changed> {
     let (program, program_changed) = install_program(installer)?;
-    let guix_user = guix.and_then(|it| Some(format!("--daemon-user={}", it.user.as_ref()?)));
+    let users = [guix.and_then(|it| it.user.clone()), user_of(nix::SERVICE)].into_iter().flatten();
+    let daemon_users = users.map(|user| format!("--daemon-user={user}"));
     let distcc_user = distcc.map(|daemon| format!("--acquire-user={}", daemon.user));
-    let unit = generate::unit(&program, guix_user.into_iter().chain(distcc_user));
+    let unit = generate::unit(&program, daemon_users.chain(distcc_user));
     let policy = format!("/etc/dbus-1/system.d/{}.conf", dbus::NAME);
+    let config = Path::new(DEFAULT_PATH);
+    if config.symlink_metadata().is_err() && store::store_of(config).is_none() {
+        installer.write_defaults(config, COMMENTED_CONFIG.as_bytes())?;
+    }
     Ok(Changed {
         program: program_changed,
         units: installer.write_defaults(Path::new(SLICE_PATH), generate::SLICE.as_bytes())?
@@ -163,6 +184,7 @@ async fn undo(installer: &mut Installer) -> Result<()> {
     if !crate::enforcer::site::retire(&Paths::system()).await? {
         print_line!("some builds are still running; they will finish ungoverned");
     }
+    installer.give_up_if_edited(Path::new(DEFAULT_PATH))?;
     installer.restore_everything()?;
     installer.systemctl(&["daemon-reload"])?;
     reload_bus(installer);
@@ -185,5 +207,23 @@ fn reload_bus(installer: &Installer) {
     if is_active("dbus.service") {
         let reload = installer.systemctl(&["reload", "dbus.service"]);
         reload.unwrap_or_else(|error| complain(format_args!("warning: {error:#}")));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use governor::config::Config;
+
+    use super::*;
+
+    #[test]
+    fn the_commented_configuration_sets_nothing_and_its_examples_are_valid() {
+        let parse = |text: &str| Config::parse(Path::new("c"), text.as_bytes()).unwrap();
+        assert_eq!(parse(COMMENTED_CONFIG), Config::default());
+        let examples = COMMENTED_CONFIG.lines().filter(|line| !line.starts_with("# "));
+        let config = parse(&join(examples.map(|line| line.trim_start_matches('#')), "\n"));
+        assert!(
+            config.observe_only && config.rules.len() == 1 && config.devices.contains_key("gpu")
+        );
     }
 }

@@ -30,16 +30,19 @@ impl Site {
         if !self.wants_gate() {
             return;
         }
+        let mut features = host.offer().advertised(&config.groups);
+        let for_cards = host.inventory.words_for_cards().filter(|it| !config.features.names(it));
+        features.extend(for_cards.map(str::to_owned));
         let mut settings = format!(
             "extra-system-features = {}\nextra-sandbox-paths = {SANDBOX_PATH}={}{}\n",
-            host.offer().advertised(&config.groups).join(" "),
+            features.join(" "),
             paths.gate().join(DOORBELL).display(),
             if config.when_stopped == WhenStopped::Open { "?" } else { "" },
         );
         let link = paths.directory.join(BUILD_HOOK);
         // It is linked even when it is not wanted, for a daemon that has the older settings.
         match link_to_this_program(&link) {
-            _ if !config.nix_build_hook => {}
+            _ if !config.nix_build_hook || host.hook_obstacle.is_some() => {}
             Ok(()) => settings += &format!("build-hook = {}\n", link.display()),
             Err(error) => {
                 warn!("cannot make {}, so Nix keeps its own hook: {error}", link.display())

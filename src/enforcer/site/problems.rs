@@ -3,12 +3,10 @@
 use std::path::Path;
 
 use governor::Host;
-use governor::feature::DISK;
 use procfs::{Current, Meminfo};
 
 use super::Site;
 use crate::cgroup::Cgroup;
-use crate::config_file;
 use crate::host::{self, AtPath};
 use crate::job::Execs;
 
@@ -20,11 +18,11 @@ impl Site {
         let gate = self.gate.unavailable.as_deref().filter(|_| self.wants_gate());
         let filter =
             self.device_filter_error.as_ref().filter(|_| !host.inventory.devices.is_empty());
-        let directory = config_file::build_directory(config);
-        let disk = config.features.names(DISK).then(|| host::disk_space(directory).at(directory));
+        let disk = host.build_directory.as_deref().map(|it| host::disk_space(it).at(it));
         let has_tools = !config.tools.is_empty() && builds.is_usable();
         let unseen = has_tools.then(Execs::listen).and_then(Result::err);
-        let sentences: [Option<String>; 6] = [
+        let sentences: [Option<String>; 7] = [
+            host.hook_obstacle.as_ref().map(|why| format!("`nix_build_hook` is ignored: {why}; take it out")),
             unseen.map(|error| format!("compilers are not scheduled: the kernel does not tell us of them ({error}); run as root outside a container, or set `tools = []`")),
             can_swap.then(|| "a build can swap beyond its mem: the kernel does not account swap; boot with swapaccount=1".into()),
             gate.map(no_gate),

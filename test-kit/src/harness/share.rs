@@ -26,7 +26,9 @@ pub fn fill(cache: &Cache, program: &Path) -> Result<()> {
     copy(&sources.join("provision"), "provision")?;
     copy(&sources.join("untidy-builder"), "untidy-builder")?;
     let bare = ["-m32", "-nostdlib", "-fno-pic", "-fno-stack-protector"];
-    for (name, options) in [("probe", &[][..]), ("dirty", &[]), ("thirty-two", &bare)] {
+    for (name, options) in
+        [("probe", &[][..]), ("dirty", &[]), ("launcher", &[]), ("thirty-two", &bare)]
+    {
         output_of(
             Command::new("gcc")
                 .args(options)

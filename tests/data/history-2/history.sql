@@ -25,21 +25,23 @@ CREATE TABLE builds (
   profile TEXT NOT NULL,
   floor_bytes INTEGER NOT NULL DEFAULT 0,
   job_bytes INTEGER NOT NULL DEFAULT 0,
-  jobs TEXT NOT NULL DEFAULT '[]'
+  jobs TEXT NOT NULL DEFAULT '[]',
+  variant INTEGER NOT NULL DEFAULT 0
 );
 INSERT INTO builds VALUES (
   41, 'hello-2.12', 'hello', 'nix', 1000, 1798200000000, 1500, 268435456, 1, 4294967296, 8,
   200000000, 4096, 90000000, 2, 1, 4, 61000, 32000, 700, 'out-of-memory', '[[0,0,0],[32000,190,61000]]',
-  7000000, 90000000, '[{"program":"cc1","output":"a.c","peak_bytes":90000000,"half_way_bytes":60000000,"cpu_ms":1500}]'
+  7000000, 90000000, '[{"program":"cc1","output":"a.c","peak_bytes":90000000,"half_way_bytes":60000000,"cpu_ms":1500}]', 77
 );
 CREATE TABLE package_jobs (
   id INTEGER PRIMARY KEY,
   package TEXT NOT NULL,
   source TEXT NOT NULL,
   owner INTEGER NOT NULL,
+  variant INTEGER NOT NULL,
   jobs TEXT NOT NULL,
-  UNIQUE (package, source, owner)
+  UNIQUE (package, source, owner, variant)
 );
 INSERT INTO package_jobs VALUES (
-  1, 'hello', 'nix', 0, '[{"program":"cc1","output":"a.c","peak_bytes":90000000,"half_way_bytes":60000000,"cpu_ms":1500}]'
+  1, 'hello', 'nix', 0, 77, '[{"program":"cc1","output":"a.c","peak_bytes":90000000,"half_way_bytes":60000000,"cpu_ms":1500}]'
 );

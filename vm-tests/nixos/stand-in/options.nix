@@ -45,6 +45,7 @@ in
     nix.enable = option bool true;
     nix.extraOptions = option types.lines "";
     nix.nrBuildUsers = option types.int 32;
+    nix.package = option (attrsOf str) { pname = "nix"; version = "2.34"; };
     nix.settings.max-jobs = option (types.either types.int (types.enum [ "auto" ])) "auto";
     nix.settings.sandbox = option (types.either bool (types.enum [ "relaxed" ])) true;
     nix.settings.system-features = option (listOf str) [ "big-parallel" ];

@@ -57,10 +57,7 @@ impl Governor {
 
     /// For a build that has been admitted.
     pub(crate) fn ask_for_earlier_jobs(&mut self, id: Id) {
-        let key = self.admitted(id).and_then(|Admitted { build, run, .. }| {
-            let (origin, user) = (&build.origin, run.ticket.turn.user);
-            Some(Key::new(origin.source.name(), user, origin.package.as_ref()?))
-        });
+        let key = self.admitted(id).and_then(|it| it.build.origin.key(it.run.ticket.turn.user));
         let has_jobs = |key: &Key| self.history.samples(key).iter().any(|it| it.job_bytes > 0);
         self.output.effects.wanted_jobs.extend(key.filter(has_jobs).map(|key| (id, key)));
     }

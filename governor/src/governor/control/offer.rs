@@ -74,6 +74,7 @@ impl Governor {
         let mut capacity = Capacity {
             offer: self.host.offer(),
             cores: self.host.resources.cores.clone(),
+            topology: self.host.resources.topology.clone(),
             ceilings: steering.overrides.in_force(),
             drained: steering.drained,
             ..Capacity::default()

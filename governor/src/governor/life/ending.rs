@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::feature::{Feature, MEM, MIB, spell_amount};
-use crate::history::{Entry, Outcome, Point, Sample, had_all};
+use crate::history::{Entry, Outcome, Point, Role, Sample, had_all};
 use crate::scheduler::Event;
 use crate::{Build, Denial, Governor, Id, Location, MemoryKill, Source, Stage};
 
@@ -25,7 +25,7 @@ impl Governor {
         let mut larger = ticket.needs.clone();
         larger.insert(Feature { group: None, name: MEM.to_owned(), amount: Some(more) });
         let is_declared = ticket.needs.base.amount(MEM).is_some();
-        let after_rules = self.host.config.apply_rules(&build.origin.name, &larger);
+        let after_rules = self.host.config.apply_rules(&build.origin.name, Role::Main, &larger);
         if *had >= offered || (!is_declared && had_all(*had, offered)) {
             let offered = spell_amount(MEM, offered);
             Err(Denial::Invalid(format!("it had all of mem:{offered} that this host offers")))
@@ -134,6 +134,7 @@ impl Governor {
             id: 0,
             name: origin.name.clone(),
             package: origin.package.clone().unwrap_or_default(),
+            variant: origin.variant,
             source: origin.source.name().to_owned(),
             user: grant.ticket.turn.user,
             ended_ms: self.now.unix_ms,

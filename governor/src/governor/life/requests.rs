@@ -1,7 +1,7 @@
 //! From a request to a ticket, and who may make one.
 
 use crate::feature::{CPU, Feature, MAX_WORDS, MEM, Needs};
-use crate::history::{Key, Sample, package_of};
+use crate::history::{Role, Sample, package_of};
 use crate::scheduler::{Ticket, Turn};
 use crate::text::{join, label};
 use crate::{
@@ -60,12 +60,13 @@ impl Governor {
     pub(crate) fn take_declaration(&mut self, id: Id, declaration: Declaration) {
         let arriving = self.builds.get_mut(&id).filter(|it| matches!(it.stage, Stage::Arriving));
         let Some(origin) = arriving.map(|build| &mut build.origin) else { return };
-        (origin.source, origin.package) = (declaration.source, Some(package_of(&origin.name)));
+        (origin.source, origin.variant) = (declaration.source, declaration.variant);
+        origin.package = Some(declaration.role.package(&origin.name));
         origin.is_download = declaration.is_download;
         origin.restart_obstacle.clone_from(&declaration.restart_obstacle);
         let (origin, parent) = (origin.clone(), self.parent_in(&declaration));
-        let Declaration { needs, user, is_recursive, is_brief, .. } = declaration;
-        let request = Request { needs, is_derivation: true, ..Request::default() };
+        let Declaration { needs, user, is_recursive, is_brief, role, .. } = declaration;
+        let request = Request { needs, role, is_derivation: true, ..Request::default() };
         let mut ticket = match self.ticket_for(&request, &origin, user.unwrap_or(origin.uid), true)
         {
             Ok(ticket) => ticket,
@@ -117,8 +118,11 @@ impl Governor {
         // A derivation's bare word that we do not know is its daemon's business.
         let is_ours =
             |it: &Feature| !request.is_derivation || it.amount.is_some() || offer.names(&it.name);
-        let mut needs: Needs =
-            config.apply_rules(&origin.name, &declared).features().filter(is_ours).collect();
+        let mut needs = match request.is_derivation {
+            true => self.host.needs_of_derivation(&origin.name, request.role, &declared),
+            false => config.apply_rules(&origin.name, Role::Main, &declared),
+        };
+        needs = needs.features().filter(is_ours).collect();
         if let Some(group) = &request.group {
             let undeclared = || {
                 let group = label(group);
@@ -146,8 +150,7 @@ impl Governor {
     }
 
     pub(crate) fn samples_of(&self, origin: &Origin, user: u32) -> &[Sample] {
-        let key = origin.package.as_ref().map(|it| Key::new(origin.source.name(), user, it));
-        key.map_or(&[], |key| self.history.samples(&key))
+        origin.key(user).map_or(&[], |key| self.history.samples(&key))
     }
 
     /// Adds as much of each hint as the host has for good. A need of `cpu` or `mem` is a cap, so a

@@ -2,6 +2,7 @@
 
 mod histories;
 mod jobs;
+mod names;
 mod pressure;
 mod restarts;
 mod scenarios;

@@ -30,7 +30,7 @@ pub struct World {
     pub refuses_restarts: bool,
     /// As a follower of the signals has them.
     announced: BTreeMap<Id, GrantView>,
-    history: Recent,
+    pub history: Recent,
     host: Arc<Host>,
     last_id: Id,
 }
@@ -50,6 +50,7 @@ impl World {
             cpu,
             memory_bytes: 256 * GIB,
             tasks: 4000,
+            ..Resources::default()
         };
         let mut host = Host { config, resources, has_cgroups: true, ..Host::default() };
         if let Some(count) = host.config.features.amount("gpu") {

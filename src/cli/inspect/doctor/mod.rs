@@ -1,27 +1,24 @@
 //! `doctor` checks the configuration, the agent and the build daemons against the host.
 //! `check-config` checks the file alone.
 
+mod daemons;
+mod kernel;
+mod test_build;
+
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use governor::Host;
-use governor::device::{Gpu, Inventory};
+use governor::device::Gpu;
 use governor::feature::{MEM, spell_rounded};
-use governor::text::{join, label};
 
-use crate::cgroup::Cgroup;
-use crate::cli::build_daemons::{
-    NixSettings, guix_daemon_is_connected, nix_daemon_is_stale, running,
-};
 use crate::cli::{Exit, complain, locate};
 use crate::config_file;
 use crate::dbus::Client;
 use crate::device::Discovery;
 use crate::enforcer::site::unenforced_without_agent;
-use crate::gate::Helper;
-use crate::host::Process;
 use crate::sampler::survey::survey;
 use crate::state::Paths;
 
@@ -64,12 +61,11 @@ pub async fn examine(config_path: Option<&Path>) -> Result<()> {
     let mut problems = Problems::default();
     let discovery = Discovery::scan(Path::new("/"));
     discovery.problems.iter().for_each(note);
-    let mut inventory = Inventory::default();
+    let mut host = Host::default();
     match config_file::load(config_path) {
         Ok(config) => {
-            let host = survey(config, &inventory)?;
+            host = survey(config, &host.inventory)?;
             examine_offer(&host, &mut problems);
-            inventory = host.inventory;
         }
         Err(refusal) => problems.add(refusal),
     }
@@ -77,11 +73,11 @@ pub async fn examine(config_path: Option<&Path>) -> Result<()> {
         problems.add(format!("{error:#}"));
         unenforced_without_agent().into_iter().for_each(|problem| problems.add(problem));
     }
+    kernel::examine(&mut problems);
     if locate::socket().is_none_or(|socket| socket == Paths::system().socket()) {
-        examine_daemons(&mut problems);
-        examine_daemon_limits(&mut problems);
+        daemons::examine(&host.config, &mut problems).await?;
     }
-    if discovery.gpus.iter().any(|gpu| !gpu.overlaps(&inventory.watched_paths())) {
+    if discovery.gpus.iter().any(|gpu| !gpu.overlaps(&host.inventory.watched_paths())) {
         note(
             "this host has GPUs that are not governed; to offer them, add this to the configuration:",
         );
@@ -113,10 +109,7 @@ async fn examine_agent(problems: &mut Problems) -> Result<()> {
     }
     status.unenforced.iter().for_each(|problem| problems.add(problem));
     if locate::socket() == Some(Paths::system().socket()) {
-        let guix_uid = running("guix-daemon").and_then(|daemon| Some(daemon.status().ok()?.euid));
-        if let Some(uid @ 1..) = guix_uid.filter(|it| !status.daemon_uids.contains(it)) {
-            problems.add(format!("guix-daemon runs as user {uid}, whose builds are not governed; add it to `daemon_users`"));
-        }
+        daemons::examine_users(&status.daemon_uids, problems);
         match Client::is_on_system_bus().await {
             Ok(true) => fine("the agent is on the system bus"),
             Ok(false) => problems.add("the agent is not on the system bus; install its policy file, as `buildgovernor setup` does"),
@@ -124,47 +117,6 @@ async fn examine_agent(problems: &mut Problems) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn examine_daemons(problems: &mut Problems) {
-    const STALE: &str = "nix-daemon started before the offer last changed, and does not know it; restart nix-daemon";
-    if let Some(nix) = NixSettings::read() {
-        match nix.sandbox_problem().or_else(|| nix.connection_problem()) {
-            Some(problem) => problems.add(problem),
-            None if nix_daemon_is_stale() => problems.add(STALE),
-            None if nix.has("sandbox", "relaxed") => problems.add("a derivation with `__noChroot` is not governed, since Nix has `sandbox = relaxed`; set it to true"),
-            None => fine("Nix's builds are governed"),
-        }
-    }
-    match guix_daemon_is_connected() {
-        Some(true) => fine("guix-daemon is connected"),
-        Some(false) => {
-            problems.add("guix-daemon is not connected; restart it, or run `buildgovernor setup`")
-        }
-        None => {}
-    }
-}
-
-fn examine_daemon_limits(problems: &mut Problems) {
-    // The gate is in the agent's subtree, so limits that are around both are lost to no build.
-    let gate = Helper::Gate { mount_point: &Paths::system().gate() }.running().pop();
-    let cgroup_of = |process: Process| Cgroup::of_process(process.pid()).ok();
-    let destination = gate.and_then(cgroup_of);
-    for name in ["nix-daemon", "guix-daemon"] {
-        let Some(daemon) = running(name).and_then(cgroup_of) else { continue };
-        let destination = destination.clone().unwrap_or_else(|| daemon.at(Path::new("/")));
-        for imposed in daemon.limits_lost_in(&destination) {
-            match imposed.obstacle() {
-                Some(obstacle) => problems.add(format!("{name}'s builds stay in its cgroup, one at a time and with no limits of their own: {obstacle}; set it on buildgovernor.slice instead")),
-                None => fine(format_args!("{name}'s builds keep the limits of {}: {}", label(&imposed.name.to_string_lossy()), join(imposed.kinds(), ", "))),
-            }
-        }
-    }
-    if crate::host::firewall_knows_cgroups() {
-        note(
-            "the firewall may have rules for a daemon's cgroup, so builds that use the network stay in it, with no limits of their own",
-        );
-    }
 }
 
 fn ready_configuration(discovery: &Discovery) -> String {

@@ -1,0 +1,84 @@
+//! A small real build, to see whether its limit holds. Settings can look right and not be the daemon's.
+//!
+//! The builder only waits, and its cgroup is read from outside. To pass the limit would be a kill,
+//! which some hosts answer with a panic.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use governor::config::Config;
+use governor::feature::{MEM, Needs};
+use governor::history::Role;
+use governor::text::label;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::Command;
+
+use crate::cgroup::Cgroup;
+use crate::daemon::{Nix, has_argument};
+use crate::host::{self, Process};
+
+const NAME: &str = "buildgovernor-doctor";
+const LIMIT_MIB: u64 = 64;
+const PATIENCE: Duration = Duration::from_secs(60);
+const DAEMON_SOCKET: &str = "/nix/var/nix/daemon-socket/socket";
+
+pub(super) enum Outcome {
+    Limited,
+    Unlimited,
+    Failed(String),
+    /// Why nothing was learnt.
+    Unknown(&'static str),
+}
+
+pub(super) async fn run(nix: &Nix, config: &Config) -> Result<Outcome> {
+    if !nix.words("sandbox-paths").iter().any(|path| path.starts_with("/bin/sh")) {
+        return Ok(Outcome::Unknown("its sandbox has no /bin/sh"));
+    }
+    if nix.job_slots() == Some(0) {
+        return Ok(Outcome::Unknown("it builds nothing on this host"));
+    }
+    let declared = Needs::parse(&[format!("{MEM}:{LIMIT_MIB}M")], &[])?;
+    let limit = config.apply_rules(NAME, Role::Main, &declared).base.amount(MEM);
+    let token = host::random_token()?;
+    let expression = format!(
+        r#"derivation {{
+          name = "{NAME}"; system = builtins.currentSystem; builder = "/bin/sh";
+          args = [ "-c" "echo {token}; read never </dev/ptmx" "{token}" ];
+          requiredSystemFeatures = [ "mem:{LIMIT_MIB}M" ]; preferLocalBuild = true; allowSubstitutes = false;
+        }}"#
+    );
+    let mut command = Command::from(nix.command());
+    command.args(["build", "--no-link", "--print-build-logs", "--impure", "--expr", &expression]);
+    if Path::new(DAEMON_SOCKET).exists() {
+        command.args(["--store", "daemon"]);
+    }
+    // The daemon ends a build whose client has gone.
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+    let mut client = command.spawn().context("cannot run nix")?;
+    let mut lines = BufReader::new(client.stderr.take().context("nix has no log")?).lines();
+    let follow = async {
+        let mut error: Option<String> = None;
+        while let Ok(Some(line)) = lines.next_line().await {
+            if line.trim_end().ends_with(&token) {
+                return limit_of(&token, limit);
+            } else if line.contains("buildgovernor: waiting for") {
+                return Outcome::Unknown("a small build was caught, and has to wait");
+            }
+            error = error.or(line.contains("error:").then(|| label(&line)));
+        }
+        Outcome::Failed(error.unwrap_or_default())
+    };
+    let outcome = tokio::time::timeout(PATIENCE, follow).await;
+    Ok(outcome.unwrap_or(Outcome::Unknown("a small build did not start within a minute")))
+}
+
+fn limit_of(token: &str, expected: Option<u64>) -> Outcome {
+    let builder = Process::all().find(|process| has_argument(process, token));
+    match builder.and_then(|builder| Cgroup::of_process(builder.pid()).ok()) {
+        Some(cgroup) if cgroup.memory_limit() == expected => Outcome::Limited,
+        Some(_) => Outcome::Unlimited,
+        None => Outcome::Unknown("a small build's process cannot be seen from here"),
+    }
+}

@@ -1,0 +1,55 @@
+//! The host's Nix and Guix daemons: which of them run, and with what settings.
+
+mod nix;
+mod programs;
+
+use procfs::process::Stat;
+use std::path::Path;
+
+pub use nix::Nix;
+pub use programs::{answer_of, output_of, program, unit_property};
+
+use crate::gate::FILE_SYSTEM_TYPE;
+use crate::host::Process;
+use crate::sandbox::has_mount;
+
+pub struct Daemon {
+    pub name: &'static str,
+    /// As the kernel cuts them short. On NixOS, a wrapper renames the program.
+    process_names: &'static [&'static str],
+}
+
+pub const NIX: Daemon = Daemon {
+    name: "nix-daemon",
+    process_names: &["nix-daemon", "determinate-nix", "nix-nswrapper"],
+};
+pub const GUIX: Daemon =
+    Daemon { name: "guix-daemon", process_names: &["guix-daemon", ".guix-daemon-wr"] };
+
+impl Daemon {
+    /// The process that listens. It forks for each client, and forks may outlive a restart. Under
+    /// Lix there may be none, since systemd then starts a daemon for each client.
+    pub fn running(&self) -> Option<Process> {
+        let stats = Process::all().filter_map(|process| Some((process.stat().ok()?, process)));
+        let daemons: Vec<(Stat, Process)> =
+            stats.filter(|(stat, _)| self.process_names.contains(&stat.comm.as_str())).collect();
+        let pids: Vec<i32> = daemons.iter().map(|(stat, _)| stat.pid).collect();
+        let is_service = |(stat, process): &(Stat, Process)| {
+            !pids.contains(&stat.ppid)
+                && stat.session == stat.pid
+                && !has_argument(process, "--for-socket-activation")
+        };
+        let services = daemons.into_iter().filter(is_service);
+        services.max_by_key(|(stat, _)| stat.starttime).map(|(_, daemon)| daemon)
+    }
+}
+
+pub fn has_argument(process: &Process, argument: &str) -> bool {
+    let words = process.read("cmdline").unwrap_or_default();
+    words.split(|byte| *byte == 0).any(|word| word == argument.as_bytes())
+}
+
+/// Nothing, if it is not running.
+pub fn guix_is_connected() -> Option<bool> {
+    Some(has_mount(&GUIX.running()?, FILE_SYSTEM_TYPE, Path::new("/dev/full")))
+}
