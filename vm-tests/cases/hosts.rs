@@ -98,7 +98,7 @@ fn the_pool_leaves_some_swap_to_the_host() {
         "modprobe zram; echo 256M >/sys/block/zram0/disksize; mkswap --quiet /dev/zram0; swapon /dev/zram0",
     );
     let build = Nix.running("swapped", "");
-    let pool = cgroups::all().into_iter().find(|it| it.ends_with("pool")).unwrap();
+    let pool = cgroups::all().into_iter().find(|it| it.ends_with("elastic")).unwrap();
     wait_until("the pool has its share", || {
         let share = fs::read_to_string(pool.join("memory.swap.max")).unwrap();
         share.trim().parse::<u64>().is_ok_and(|bytes| (223 * MIB..=224 * MIB).contains(&bytes))

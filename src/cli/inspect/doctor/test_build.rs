@@ -14,14 +14,17 @@ use governor::history::Role;
 use governor::text::label;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
+use tokio::time::{sleep, timeout};
 
 use crate::cgroup::Cgroup;
+use crate::cli::locate;
 use crate::daemon::{Nix, has_argument};
 use crate::host::{self, Process};
 
 const NAME: &str = "buildgovernor-doctor";
 const LIMIT_MIB: u64 = 64;
 const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE_TO_END: Duration = Duration::from_secs(10);
 const DAEMON_SOCKET: &str = "/nix/var/nix/daemon-socket/socket";
 
 pub(super) enum Outcome {
@@ -70,8 +73,19 @@ pub(super) async fn run(nix: &Nix, config: &Config) -> Result<Outcome> {
         }
         Outcome::Failed(error.unwrap_or_default())
     };
-    let outcome = tokio::time::timeout(PATIENCE, follow).await;
+    let outcome = timeout(PATIENCE, follow).await;
+    drop(client);
+    // Otherwise the next `status` would show it. Another doctor's may last longer.
+    let _ = timeout(PATIENCE_TO_END, until_released()).await;
     Ok(outcome.unwrap_or(Outcome::Unknown("a small build did not start within a minute")))
+}
+
+async fn until_released() -> Result<()> {
+    let agent = locate::connect().await?;
+    while agent.status().await?.grants.iter().any(|grant| grant.name == NAME) {
+        sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }
 
 fn limit_of(token: &str, expected: Option<u64>) -> Outcome {
