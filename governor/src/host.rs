@@ -55,7 +55,7 @@ impl Host {
         offer
     }
 
-    pub fn needs_of_derivation(&self, name: &str, role: Role, declared: &Needs) -> Needs {
+    pub(crate) fn needs_of_derivation(&self, name: &str, role: Role, declared: &Needs) -> Needs {
         self.inventory.with_cards(self.config.apply_rules(name, role.or_by_name(name), declared))
     }
 

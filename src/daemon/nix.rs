@@ -180,11 +180,9 @@ fn environment_of_daemon() -> BTreeMap<&'static str, std::ffi::OsString> {
     let is_roots = |it: &host::Process| it.status().is_ok_and(|it| [it.ruid, it.euid] == [0, 0]);
     let block = daemon.filter(is_roots).and_then(|daemon| daemon.read("environ").ok());
     let block = block.unwrap_or_default();
-    let value_of = |name: &str| {
-        let mut entries = block.split(|byte| *byte == 0);
-        entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+    let entry = |name: &'static str| {
+        host::variable(&block, name).map(|(_, value)| (name, OsStr::from_bytes(value).to_owned()))
     };
-    let entry = |name: &'static str| Some((name, OsStr::from_bytes(value_of(name)?).to_owned()));
     VARIABLES.into_iter().filter_map(entry).collect()
 }
 

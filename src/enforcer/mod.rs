@@ -75,8 +75,8 @@ pub struct Enforcer {
 
 impl Enforcer {
     pub fn new(site: Site, threads: Threads) -> Self {
-        let (host, builds, pool, build_control_listener, chores, problems) = Default::default();
-        let strangers = BTreeSet::new();
+        let (host, builds, pool, build_control_listener, chores, problems, strangers) =
+            Default::default();
         Self {
             site,
             host,

@@ -51,10 +51,10 @@ impl Enforcer {
         }
     }
 
-    /// An eighth is left to the host. With no swap there is no limit, for some may be added at any time.
+    /// With no swap there is no limit, for some may be added at any time.
     pub(super) fn limit_swap(&mut self) {
         let all = host::swap_bytes();
-        let most = if all == 0 { u64::MAX } else { all - all / 8 };
+        let most = if all == 0 { u64::MAX } else { host::pools_share_of_swap(all) };
         if self.pool.swap_bytes != Some(all) && self.site.tree.pool().limit_swap(most).is_ok() {
             self.pool.swap_bytes = Some(all);
         }

@@ -36,7 +36,12 @@ pub fn swap_bytes() -> u64 {
     Meminfo::current().map_or(0, |memory| memory.swap_total)
 }
 
-/// zram is memory. Under an eighth is no room either, since the pool may not have the last eighth.
+/// An eighth is left to the host.
+pub fn pools_share_of_swap(size: u64) -> u64 {
+    size - size / 8
+}
+
+/// zram is memory, and what the pool may not have is no room either.
 fn has_room_on_disk(swaps: &str) -> bool {
     let device = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
         [name, _, size, used, ..] if !name.contains("/zram") => {
@@ -44,7 +49,7 @@ fn has_room_on_disk(swaps: &str) -> bool {
         }
         _ => None,
     };
-    swaps.lines().filter_map(device).any(|(size, used)| used < size - size / 8)
+    swaps.lines().filter_map(device).any(|(size, used)| used < pools_share_of_swap(size))
 }
 
 /// What ZFS would give back, which the kernel does not count as available.

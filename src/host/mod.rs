@@ -31,11 +31,13 @@ use tokio::net::UnixListener;
 
 pub use alarm_clock::AlarmClock;
 pub use client_stream::{ClientStream, Descriptors};
-pub use headroom::{Headroom, busy_time, disk_space, swap_bytes};
+pub use headroom::{Headroom, busy_time, disk_space, pools_share_of_swap, swap_bytes};
 pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;
-pub use process::{Process, exit_status, private_memory, set_cores, stat_of, thread_states};
+pub use process::{
+    Process, exit_status, private_memory, set_cores, stat_of, thread_states, variable,
+};
 pub use signals::{is_signalled, stop_signal};
 pub use topology::read_topology;
 pub use users::{Credentials, groups_of, uids_of};

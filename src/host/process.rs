@@ -196,6 +196,16 @@ impl AsFd for Process {
     }
 }
 
+/// Its value in a process's `environ`, and the offset of that.
+pub fn variable<'a>(environment: &'a [u8], name: &str) -> Option<(usize, &'a [u8])> {
+    let mut offset: usize = 0;
+    environment.split(|byte| *byte == 0).find_map(|entry| {
+        offset += entry.len() + 1;
+        let value = entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?;
+        Some((offset - 1 - value.len(), value))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -14,12 +14,13 @@ pub fn read_topology(devices: &Path, cores: &[u32]) -> Topology {
     };
     // Arm's cores have a capacity each. Intel's small ones have performance counters of their own.
     let most_capacity = cores.iter().filter_map(|core| first_number(*core, "cpu_capacity")).max();
+    let small_cores = read_text(devices.join("cpu_atom/cpus")).unwrap_or_default();
     let seat = |core: u32| {
         let capacities = first_number(core, "cpu_capacity").zip(most_capacity);
         let node = |entry: &Path| entry.file_name()?.to_str()?.strip_prefix("node")?.parse().ok();
         Seat {
             is_slow: capacities.is_some_and(|(own, most)| own < most - most / 5)
-                || is_listed(&read_text(devices.join("cpu_atom/cpus")).unwrap_or_default(), core),
+                || is_listed(&small_cores, core),
             node: entries(directory(core)).find_map(|entry| node(&entry)).unwrap_or(0),
             physical: first_number(core, "topology/thread_siblings_list").unwrap_or(core),
         }

@@ -12,7 +12,7 @@ use governor::text::label;
 
 use super::attributes::Attributes;
 use super::properties;
-use crate::host::Process;
+use crate::host::{Process, variable};
 
 const FEATURES: &str = "requiredSystemFeatures";
 const MAX_ATTRIBUTES_BYTES: u64 = 64 << 20;
@@ -91,16 +91,6 @@ fn open_in(directory: &Path, path: &str, max_bytes: u64) -> Result<impl Read + u
     let is_plain = found.is_file() && found.len() <= max_bytes;
     ensure!(is_plain, "{} is not a plain file of at most {max_kib} KiB", label(path));
     Ok(file.take(max_bytes))
-}
-
-/// The value, and its offset in the block.
-fn variable<'a>(environment: &'a [u8], name: &str) -> Option<(usize, &'a [u8])> {
-    let mut offset: usize = 0;
-    environment.split(|byte| *byte == 0).find_map(|entry| {
-        offset += entry.len() + 1;
-        let value = entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?;
-        Some((offset - 1 - value.len(), value))
-    })
 }
 
 /// Rewrites `NIX_BUILD_CORES` in the memory of a builder that has not started.

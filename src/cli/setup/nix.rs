@@ -40,13 +40,10 @@ pub fn prepare(installer: &mut Installer, settings: &Nix, slots: u64) -> Result<
         return Ok(false);
     }
     // The host has changed to another kind of Nix.
-    for earlier in installer
-        .appended_files()
-        .into_iter()
-        .filter(|it| *it != file && !installer.dry_run)
-        .collect::<Vec<PathBuf>>()
-    {
-        installer.unappend(&earlier)?;
+    if !installer.dry_run {
+        for earlier in installer.appended_files().into_iter().filter(|it| *it != file) {
+            installer.unappend(&earlier)?;
+        }
     }
     installer.append(&file, &format!("{lines}{}\n", include_line()))
 }

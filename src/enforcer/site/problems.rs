@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use governor::Host;
-use procfs::{Current, Meminfo};
 
 use super::Site;
 use crate::cgroup::Cgroup;
@@ -13,8 +12,7 @@ use crate::job::Execs;
 impl Site {
     pub fn unenforced(&self, host: &Host) -> Vec<String> {
         let (builds, config) = (self.tree.builds(), &host.config);
-        let has_swap = || Meminfo::current().is_ok_and(|memory| memory.swap_total > 0);
-        let can_swap = builds.has("memory") && !builds.limits_swap() && has_swap();
+        let can_swap = builds.has("memory") && !builds.limits_swap() && host::swap_bytes() > 0;
         let gate = self.gate.unavailable.as_deref().filter(|_| self.wants_gate());
         let filter =
             self.device_filter_error.as_ref().filter(|_| !host.inventory.devices.is_empty());
