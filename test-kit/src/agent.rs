@@ -144,6 +144,13 @@ pub fn kill(commands: &[&str]) {
     wait_for("they serve", |_| Path::new(GRANTS).exists() && has_remounted());
 }
 
+/// Those in a build's jobserver and those that its clients hold, as the agent last recorded them.
+pub fn tokens_issued(id: u64) -> u64 {
+    let record = fs::read(Path::new(HOST_STATE).with_file_name(format!("{id}.json"))).unwrap();
+    let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
+    record["fifos"].as_array().unwrap().iter().map(|fifo| fifo["issued"].as_u64().unwrap()).sum()
+}
+
 /// Until a sandbox is held at the doorbell.
 #[track_caller]
 pub fn wait_for_ring() {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::{Build, SHARED_DIRECTORY, TOOLS, sh, wait_until};
+use super::{Build, SHARED_DIRECTORY, TOOLS, agent, sh, wait_until};
 
 const JOBS: usize = 300;
 /// How long no further job must start for the count to be taken as final.
@@ -78,9 +78,10 @@ impl Project {
         assert_eq!(self.runs_after(QUIET), count);
     }
 
-    /// Ends jobs one by one until this many run. A client sees a change only when a job ends.
+    /// Ends jobs one by one until this many run in `build`. A client sees a change only when a job ends.
     #[track_caller]
-    pub fn settle_at(&mut self, count: usize) {
+    pub fn settle_at(&mut self, build: &str, count: usize) {
+        let id = agent::status().grant(build).id;
         let is_falling = self.running() > count;
         let load = Arc::new(());
         // The agent is first to a returned token only while no core is idle, and then not always.
@@ -91,7 +92,11 @@ impl Project {
         for _ in 0..JOBS / 2 {
             self.end_one_job();
             wait_until("a job runs", || self.running() > 0);
-            if self.runs_after(QUIET / 4) == count && self.runs_after(QUIET) == count {
+            // By the count alone, a job that is slow to start looks like a token that was taken back.
+            if self.runs_after(QUIET / 4) == count
+                && self.runs_after(QUIET) == count
+                && agent::tokens_issued(id) + 1 == count as u64
+            {
                 break;
             }
         }

@@ -68,11 +68,12 @@ fn rivals_share_and_the_survivor_takes_over() {
     let (make, mut made) = building("make", "", "make");
     made.assert_runs(6);
     let (ninja, mut ninjas) = building("ninja", "", "ninja");
-    ninjas.settle_at(3);
-    made.settle_at(3);
-    ninjas.assert_runs(3);
+    ninjas.settle_at("ninja", 3);
+    made.settle_at("make", 3);
+    // While make was between two jobs, ninja may have been lent its slot.
+    ninjas.settle_at("ninja", 3);
     cancel(make);
-    ninjas.settle_at(6);
+    ninjas.settle_at("ninja", 6);
     cancel(ninja);
 }
 
@@ -97,7 +98,7 @@ fn make_follows_the_offer_up_and_down() {
     project.assert_runs(7);
     agent::wait_for("the time is up", |status| status.capacity["cpu"] == 2);
     assert_eq!(project.running(), 7, "shrinking kills nothing");
-    project.settle_at(2);
+    project.settle_at("long", 2);
     sh("buildgovernor set --reset");
     project.assert_runs(6);
     cancel(build);
@@ -109,9 +110,9 @@ fn ninja_follows_its_grant_up_and_down() {
     project.assert_runs(1);
     sh("buildgovernor set --grant long cpu:5 --for 10s");
     assert_eq!(build.sh("nproc"), "2");
-    project.settle_at(5);
+    project.settle_at("long", 5);
     agent::wait_for("the time is up", |status| status.remaining["cpu"] == 5);
-    project.settle_at(1);
+    project.settle_at("long", 1);
     assert_eq!(build.sh("nproc"), "1");
     cancel(build);
 }
@@ -201,7 +202,7 @@ fn nix_hook_follows_the_jobserver() {
     serial.assert_runs(1);
     parallel.assert_runs(4);
     sh("buildgovernor set --grant hooked cpu:2");
-    parallel.settle_at(2);
+    parallel.settle_at("hooked", 2);
     cancel(build);
 }
 
