@@ -82,10 +82,8 @@ impl Jobserver {
     }
 
     pub fn appetite(&self) -> Appetite {
-        if self.0.iter().any(|tokens| tokens.is_empty()) {
-            return Appetite::Hungry;
-        }
-        Appetite::Uses(self.0.iter().map(|tokens| tokens.in_use()).sum::<u64>() + 1)
+        let in_use: Option<u64> = self.0.iter().map(|tokens| tokens.in_use_unless_all()).sum();
+        in_use.map_or(Appetite::Hungry, |tokens| Appetite::Uses(tokens + 1))
     }
 
     pub fn set_slots(&self, mut slots: u64) {

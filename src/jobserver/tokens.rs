@@ -50,8 +50,10 @@ impl Tokens {
         self.books().issued.saturating_sub(self.unused())
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.unused() == 0
+    /// From one look, or a build that took its last token meanwhile would pass for a modest one.
+    pub fn in_use_unless_all(&self) -> Option<u64> {
+        let unused = self.unused();
+        (unused > 0).then(|| self.books().issued.saturating_sub(unused))
     }
 
     pub fn set_slots(&self, slots: u64) {
