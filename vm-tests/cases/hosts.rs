@@ -41,7 +41,7 @@ fn lix_gets_no_hook_and_disk_follows_the_build_directory() {
     agent::configure(&format!("{USUAL_OFFER} disk"), "nix_build_hook = true");
     let status = attempt("buildgovernor status --json");
     fs::write(nix::CONFIG, settings).unwrap();
-    sh("umount /mnt/small");
+    sh("umount --lazy /mnt/small");
     attempt("grep build-hook /run/buildgovernor/nix.conf").exited(1);
     status.said("disk:512M").said("Lix 2.95 cannot speak to our build hook");
 }
@@ -94,9 +94,9 @@ fn doctor_names_what_would_lose_builds() {
 
 fn the_pool_leaves_some_swap_to_the_host() {
     agent::offer(USUAL_OFFER);
-    sh(
-        "modprobe zram; echo 256M >/sys/block/zram0/disksize; mkswap --quiet /dev/zram0; swapon /dev/zram0",
-    );
+    // A new device each time, since udev may have a used one open, and then it cannot be reset.
+    sh("modprobe zram; device=zram$(cat /sys/class/zram-control/hot_add)
+        echo 256M >/sys/block/$device/disksize; mkswap --quiet /dev/$device; swapon /dev/$device");
     let build = Nix.running("swapped", "");
     let pool = cgroups::all().into_iter().find(|it| it.ends_with("elastic")).unwrap();
     wait_until("the pool has its share", || {
@@ -104,5 +104,5 @@ fn the_pool_leaves_some_swap_to_the_host() {
         share.trim().parse::<u64>().is_ok_and(|bytes| (223 * MIB..=224 * MIB).contains(&bytes))
     });
     build.finish();
-    sh("swapoff /dev/zram0; echo 1 >/sys/block/zram0/reset");
+    sh("swapoff --all");
 }

@@ -94,8 +94,9 @@ fn make_follows_the_offer_up_and_down() {
     sh("buildgovernor set cpu:2");
     let (build, mut project) = building("long", "", "make");
     project.assert_runs(2);
-    sh("buildgovernor set cpu:7 --for 8s");
+    sh("buildgovernor set cpu:7 --for 1h");
     project.assert_runs(7);
+    sh("buildgovernor set cpu:7 --for 100ms");
     agent::wait_for("the time is up", |status| status.capacity["cpu"] == 2);
     assert_eq!(project.running(), 7, "shrinking kills nothing");
     project.settle_at("long", 2);
@@ -108,9 +109,10 @@ fn ninja_follows_its_grant_up_and_down() {
     agent::offer(OFFER);
     let (mut build, mut project) = building("long", "cpu:1", "ninja");
     project.assert_runs(1);
-    sh("buildgovernor set --grant long cpu:5 --for 10s");
+    sh("buildgovernor set --grant long cpu:5 --for 1h");
     assert_eq!(build.sh("nproc"), "2");
     project.settle_at("long", 5);
+    sh("buildgovernor set --grant long cpu:5 --for 100ms");
     agent::wait_for("the time is up", |status| status.remaining["cpu"] == 5);
     project.settle_at("long", 1);
     assert_eq!(build.sh("nproc"), "1");

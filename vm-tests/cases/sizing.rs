@@ -128,7 +128,7 @@ fn disk_waits_for_free_space() {
     second.finish();
     first.finish();
     agent::offer(USUAL_OFFER);
-    sh("umount /mnt/builds");
+    sh("umount --lazy /mnt/builds");
 }
 
 fn what_is_not_a_job_gets_fewer_cores() {
