@@ -20,12 +20,15 @@ pub enum Kind {
     Rootless,
 }
 
-/// An empty store for one kind of daemon, and no agent. Dropping it puts the guest's own daemon back.
+/// An empty store for one kind of daemon. Dropping it puts the guest's own kind back, stopped.
 pub struct Store;
 
 impl Store {
     pub fn new(kind: Kind) -> Store {
-        agent::uninstall();
+        // `setup` has connected the guest's own kind.
+        if let Kind::Root = kind {
+            agent::uninstall();
+        }
         let owner = match kind {
             Kind::Root => "root",
             Kind::Rootless => "guix-daemon",
@@ -48,10 +51,7 @@ impl Drop for Store {
         let reload = format!("if rm {ROOT_DROP_IN} 2>/dev/null; then systemctl daemon-reload; fi");
         // `setup --undo` would take a second for each.
         attempt("sed -i /^guixbuild/d /etc/passwd /etc/shadow /etc/group /etc/gshadow");
-        attempt(&format!(
-            "{}\n{reload}\nsystemctl start guix-daemon.service",
-            empty_store_for("guix-daemon")
-        ));
+        attempt(&format!("{}\n{reload}", empty_store_for("guix-daemon")));
     }
 }
 

@@ -54,7 +54,10 @@ fn memory_and_cores() {
     sh("systemctl set-property --runtime nix-daemon.service CPUQuota=");
     let mut next = Nix.waiting("next", "mem:128M");
     next.client.wait_for_log("its daemon's other builds fill the limit");
+    // Otherwise the agent would keep the room for 20 s, in case it grows.
+    sh("buildgovernor pause hog");
     let mut command = Run.running("command", "");
+    sh("buildgovernor resume hog");
     assert_eq!(command.sh("probe allocate 210; nproc"), "2", "it is not the daemon's");
     command.finish();
 

@@ -6,10 +6,7 @@ use std::net::TcpStream;
 use test_kit::Via::Run;
 use test_kit::{Process, SHARED_DIRECTORY, agent, assert_contains, attempt, cases, sh, wait_until};
 
-cases![
-    two_clients_never_overfill_the_server.timeout_secs(300),
-    a_client_gets_the_compiler_that_a_stock_server_would_run,
-];
+cases![it_serves_as_a_stock_server_would_and_is_never_overfilled.timeout_secs(300)];
 
 const FILES: usize = 5;
 const SETTINGS: &str = "ALLOWEDNETS=127.0.0.1\nLISTENER=127.0.0.1\nJOBS=16\nNICE=0\n";
@@ -35,7 +32,8 @@ pub fn served(compiler: &str) -> Option<(String, bool)> {
     Some((ran.to_owned(), cgroup.contains("/builds/")))
 }
 
-fn a_client_gets_the_compiler_that_a_stock_server_would_run() {
+/// One case, since `setup` and its undo take longer than the compiles.
+fn it_serves_as_a_stock_server_would_and_is_never_overfilled() {
     agent::offer(agent::USUAL_OFFER);
     let telltales = "/usr/bin/tcc /opt/cross/bin/tcc /opt/cross/usr/bin/tcc /opt/first/tcc";
     install_telltales(telltales);
@@ -53,8 +51,10 @@ fn a_client_gets_the_compiler_that_a_stock_server_would_run() {
     sh("systemctl restart distcc.service; buildgovernor setup --distcc");
     let governed = ask();
     let list = sh("cat /usr/local/libexec/buildgovernor-distcc/commands");
+    check_two_clients_never_overfill_the_server();
     agent::uninstall();
     let stock = ask();
+    let unit = sh("systemctl cat distcc.service");
     sh(&format!("systemctl stop distcc.service; rm {telltales} /usr/lib/distcc/tcc"));
 
     let expected = |has_grant: bool| {
@@ -65,6 +65,7 @@ fn a_client_gets_the_compiler_that_a_stock_server_would_run() {
     assert_eq!(stock, expected(false));
     assert_eq!(governed, expected(true));
     assert!(!list.lines().any(|line| line.ends_with("/cc")), "{list}");
+    assert!(!unit.contains("buildgovernor"), "{unit}");
     assert_contains(&refusal, "has a DISTCC_CMDLIST of its own");
 }
 
@@ -87,11 +88,7 @@ fn flood(name: &str) -> (String, Process) {
     (directory, Process::spawn(name, &make))
 }
 
-fn two_clients_never_overfill_the_server() {
-    agent::offer("cpu:2 mem:512M");
-    fs::write("/etc/default/distcc", SETTINGS).unwrap();
-    sh("systemctl restart distcc.service; buildgovernor setup --distcc");
-
+fn check_two_clients_never_overfill_the_server() {
     // Cores are free, and memory is not.
     let hog = Run.running("hog", "mem:512M");
     let mut clients = [flood("a"), flood("b")];
@@ -117,7 +114,4 @@ fn two_clients_never_overfill_the_server() {
             "cd {directory}; for source in *.c; do gcc -c $source -o local; cmp local ${{source%c}}o; done"
         ));
     }
-    agent::uninstall();
-    let unit = sh("systemctl cat distcc.service; systemctl stop distcc.service");
-    assert!(!unit.contains("buildgovernor"), "{unit}");
 }

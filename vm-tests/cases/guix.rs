@@ -9,7 +9,7 @@ use test_kit::tries::RESTARTED;
 use test_kit::untidy::{found_by, let_end, squeeze};
 use test_kit::{Status, agent, attempt, cases, median_runnable_compilers, sh, wait_until};
 
-cases![builds_are_governed(Root, Rootless).timeout_secs(360)];
+cases![builds_are_governed(Rootless, Root).timeout_secs(360)];
 
 /// One case, because changing the kind of daemon takes longer than the builds.
 fn builds_are_governed(kind: Kind) {

@@ -24,20 +24,22 @@ struct Shepherd {
 
 impl Shepherd {
     fn start(kind: Kind) -> Shepherd {
+        agent::uninstall();
         let store = Store::new(kind);
         sh("id distcc || useradd --system --user-group distcc");
-        sh(&format!("rm -rf {DIRECTORY}; {} {kind:?} {DIRECTORY}", guile("render-shepherd.scm")));
+        // Both kinds at once, since Guix takes long to load.
+        sh(&format!("[ -d {DIRECTORY} ] || {} {DIRECTORY}", guile("render-shepherd.scm")));
         // Guix System mounts its store read-only, and the daemon's service counts on that.
         sh(&format!(
-            "install -D -m 644 {DIRECTORY}/config.toml {}
-            mkdir -m 700 {DIRECTORY}/control
+            "install -D -m 644 {DIRECTORY}/{kind:?}/config.toml {}
+            rm -rf {DIRECTORY}/control {DIRECTORY}/pid; mkdir -m 700 {DIRECTORY}/control
             mount --bind -o ro /gnu/store /gnu/store",
             agent::CONFIG
         ));
         let process = Process::spawn(
             "shepherd",
             &format!(
-                "env GUILE_AUTO_COMPILE=0 shepherd --config {DIRECTORY}/shepherd.scm --logfile /dev/stderr \
+                "env GUILE_AUTO_COMPILE=0 shepherd --config {DIRECTORY}/{kind:?}/shepherd.scm --logfile /dev/stderr \
                  --socket {DIRECTORY}/control/socket --pid={DIRECTORY}/pid"
             ),
         );

@@ -28,6 +28,7 @@ mod kvm;
 mod limits;
 mod manual;
 mod nesting;
+mod nix_library;
 mod nixos;
 mod old_bus;
 mod pool;
@@ -54,10 +55,10 @@ use test_kit::Case;
 /// Topics that need no agent come first, and those with one offer are together, to save restarts.
 pub fn all() -> Vec<Case> {
     let topics = [
-        setup::cases(),
         standalone::cases(),
         history::cases(),
         pure_v1::cases(),
+        setup::cases(),
         manual::cases(),
         config::cases(),
         run::cases(),
@@ -94,12 +95,13 @@ pub fn all() -> Vec<Case> {
         broken_nodes::cases(),
         proxy::cases(),
         postponement::cases(),
+        nix_library::cases(),
         distcc::cases(),
         fleet::cases(),
         nixos::cases(),
+        chaos::cases(),
         stand_in::cases(),
         guix::cases(),
-        chaos::cases(),
         guix_system::cases(),
         upgrade::cases(),
     ];

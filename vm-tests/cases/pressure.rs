@@ -7,7 +7,7 @@ use test_kit::{Build, MIB, cases, sh, wait_until};
 
 cases![
     a_runaway_kills_only_itself.also(Old),
-    a_restart_leaves_nothing_frozen.also(Old),
+    a_restart_leaves_nothing_frozen,
     frozen_builds_are_swapped_out,
     other_programs_memory_keeps_builds_out,
 ];

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::manual::blocks;
 use test_kit::Guest::Old;
 use test_kit::Via::Nix;
 use test_kit::agent::{self, USUAL_OFFER};
@@ -14,11 +15,12 @@ use test_kit::{MIB, TOOLS, assert_contains, attempt, cases, cgroups, nix, sh};
 cases![
     dry_run_changes_nothing,
     refuses_with_the_sandbox_off,
-    undo_restores_every_byte.also(Old),
+    undo_restores_every_byte,
     keeps_the_users_nix_settings.also(Old),
     leaves_the_store_and_a_persons_edits_alone.timeout_secs(360),
     follows_determinate_nix_and_a_daemons_user,
     outlives_a_power_cut,
+    readme_as_a_new_user,
     is_idempotent,
 ];
 
@@ -44,6 +46,7 @@ fn undo_restores_every_byte() {
     agent::uninstall();
     fs::write(nix::CONFIG, nix::own_config() + "\n\ncores = 1 # no newline").unwrap();
     sh("rm -rf /etc/buildgovernor");
+    let _users = OneBuildUserShort::new();
     let before = Snapshot::take();
     let outcome = attempt("SUDO_USER=stranger buildgovernor setup").succeeded();
     outcome.said("usermod --append --groups buildgovernor stranger").said("buildgovernor run");
@@ -64,6 +67,7 @@ fn keeps_the_users_nix_settings() {
     agent::uninstall();
     let own = nix::own_config().replace("max-jobs = 4\n", "") + "system-features = homemade\n";
     fs::write(nix::CONFIG, &own).unwrap();
+    let _users = OneBuildUserShort::new();
     agent::offer(USUAL_OFFER);
     assert_eq!(nix::setting("max-jobs"), "8");
     assert_eq!(sh("getent group nixbld").split(',').count(), 16);
@@ -111,6 +115,20 @@ fn follows_determinate_nix_and_a_daemons_user() {
         "include slots.conf"
     );
     fs::write(nix::CONFIG, nix::own_config()).unwrap();
+}
+
+/// With no configuration file. The guest has no sudo, and less memory than the example asks for.
+fn readme_as_a_new_user() {
+    agent::uninstall();
+    sh(
+        "rm -rf /etc/buildgovernor /tmp/project; mkdir /tmp/project; echo 'all: ; nproc' >/tmp/project/Makefile",
+    );
+    agent::install();
+    let script = blocks(include_str!("../../README.md"), "sh")[1];
+    let output =
+        sh(&format!("cd /tmp/project\n{}", script.replace("sudo ", "").replace("mem:4", "mem:1")));
+    assert_contains(&output, "0 running");
+    assert!(output.ends_with("nproc\n2"));
 }
 
 fn is_idempotent() {
@@ -172,8 +190,25 @@ fn outlives_a_power_cut() {
     });
     let lost: Vec<&str> = lost.collect();
     agent::uninstall();
-    sh("umount /etc/nix /var/lib/buildgovernor /tmp/cut/live /tmp/cut/after && rm -r /tmp/cut");
+    sh("cd /tmp; umount --lazy /etc/nix /var/lib/buildgovernor cut/live cut/after; rm -r cut");
     assert!(lost.is_empty(), "lost: {lost:?}");
+}
+
+/// Until it is dropped, `setup` has a build user to add.
+struct OneBuildUserShort;
+
+impl OneBuildUserShort {
+    fn new() -> Self {
+        sh("sed -i s/,nixbld16// /etc/group /etc/gshadow");
+        assert_eq!(sh("getent group nixbld").split(',').count(), 15);
+        Self
+    }
+}
+
+impl Drop for OneBuildUserShort {
+    fn drop(&mut self) {
+        attempt("sed -i s/,nixbld15/,nixbld15,nixbld16/ /etc/group /etc/gshadow");
+    }
 }
 
 /// The mode and bytes of every file and link where `setup` might write.

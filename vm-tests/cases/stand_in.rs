@@ -9,13 +9,12 @@ use test_kit::guix::Declared::Features;
 use test_kit::guix::{self, Kind};
 use test_kit::{Build, MIB, cases, cgroups, nix, sh, wait_until};
 
-// The first needs the agent removed, as the topic before this one leaves it.
 cases![
     guix_sandbox_waits_too,
-    sandbox_waits_for_the_next_gate.also(Old),
+    sandbox_waits_for_the_next_gate.only(Old),
+    sandbox_waits_for_the_next_gate_and_with_no_agent_goes_on,
     ring_that_the_gate_held_is_asked_again,
     ring_that_the_gate_held_does_not_hang.only(Old),
-    with_no_agent_builds_go_on,
     with_no_agent_a_closed_host_stays_closed,
 ];
 
@@ -49,7 +48,8 @@ fn assert_governed(mut build: Build) {
     build.finish();
 }
 
-fn sandbox_waits_for_the_next_gate() {
+/// Returns the stand-in that held it.
+fn hold_a_sandbox_between_gates() -> Pid {
     agent::offer(USUAL_OFFER);
     // It is a replacement that does the work.
     agent::kill(&["stand-in"]);
@@ -60,7 +60,15 @@ fn sandbox_waits_for_the_next_gate() {
     wait_for_ring();
     drop(stopped);
     assert_governed(build);
+    stand_in
+}
+
+fn wait_until_it_leaves(stand_in: Pid) {
     wait_until("it leaves", || !agent::processes("stand-in").contains(&stand_in));
+}
+
+fn sandbox_waits_for_the_next_gate() {
+    wait_until_it_leaves(hold_a_sandbox_between_gates());
 }
 
 fn guix_sandbox_waits_too() {
@@ -93,9 +101,9 @@ fn ring_that_the_gate_held_does_not_hang() {
     outcome.said("connection abort");
 }
 
-fn with_no_agent_builds_go_on() {
-    agent::offer(USUAL_OFFER);
-    nix::restart_daemon_if_stale();
+/// One case, so that its two waits of 15 s pass together.
+fn sandbox_waits_for_the_next_gate_and_with_no_agent_goes_on() {
+    let first_stand_in = hold_a_sandbox_between_gates();
     sh("systemctl stop buildgovernor.service");
     kill_gate();
     let mut ungoverned = Nix.running("ungoverned", "");
@@ -103,6 +111,7 @@ fn with_no_agent_builds_go_on() {
     ungoverned.finish();
     sh("systemctl start buildgovernor.service");
     assert_governed(Nix.submit("governed", "mem:64M"));
+    wait_until_it_leaves(first_stand_in);
 }
 
 fn with_no_agent_a_closed_host_stays_closed() {

@@ -5,15 +5,22 @@
 
 (use-modules (guix derivations)
              (guix store)
-             (ice-9 match))
+             (ice-9 ftw)
+             (ice-9 match)
+             (srfi srfi-1))
 
 (match (command-line)
   ((_ features property script names ...)
    (with-store store
+     ;; Adding them again would take a second.
      (define tools
-       (add-to-store store "tools" #t "sha256" "/opt/vm-tests/tools"
-                     #:select? (lambda (file stat)
-                                 (eq? (stat:type stat) 'regular))))
+       (or (find (lambda (item)
+                   (and (string-suffix? "-tools" item) (valid-path? store item)))
+                 (map (lambda (name) (string-append "/gnu/store/" name))
+                      (scandir "/gnu/store")))
+           (add-to-store store "tools" #t "sha256" "/opt/vm-tests/tools"
+                         #:select? (lambda (file stat)
+                                     (eq? (stat:type stat) 'regular)))))
 
      (define (derivation-named name)
        (derivation store name (string-append tools "/busybox")

@@ -1,7 +1,7 @@
-;;; Usage: guile render-shepherd.scm Root|Rootless DIRECTORY
+;;; Usage: guile render-shepherd.scm DIRECTORY
 ;;;
-;;; Writes what Guix System would run with that kind of daemon:
-;;; DIRECTORY/shepherd.scm and DIRECTORY/config.toml.
+;;; Writes what Guix System would run with each kind of daemon: shepherd.scm
+;;; and config.toml, in DIRECTORY/Root and in DIRECTORY/Rootless.
 
 (use-modules (buildgovernor daemon)
              (buildgovernor service)
@@ -74,5 +74,6 @@
              port))))
 
 (match (command-line)
-  ((_ kind directory)
-   (render directory (services (string=? kind "Root")))))
+  ((_ directory)
+   (render (string-append directory "/Root") (services #t))
+   (render (string-append directory "/Rootless") (services #f))))

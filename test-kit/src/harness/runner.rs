@@ -31,7 +31,10 @@ pub fn run(program: &Path, cases: &[Case]) -> ExitCode {
     // One thread is also the main one, which QEMU's parent-death signal is tied to.
     arguments.test_threads = Some(1);
     // A benchmark is a case whose output is the point.
-    arguments.nocapture |= std::mem::take(&mut arguments.bench) || shell.is_some();
+    let is_benchmark = std::mem::take(&mut arguments.bench);
+    arguments.nocapture |= is_benchmark || shell.is_some();
+    // It shortens the kernel's waits around cgroups and mounts, which a benchmark must see in full.
+    let hurry = format!("echo {} >/sys/kernel/rcu_expedited", u8::from(!is_benchmark));
 
     let runner = Arc::new(Mutex::new(Runner::new(program, arguments.nocapture)));
     let mut trials = Vec::new();
@@ -49,7 +52,8 @@ pub fn run(program: &Path, cases: &[Case]) -> ExitCode {
             continue;
         }
         for case in cases.iter().filter(|case| case.guests.contains(&guest)) {
-            let script = format!("VM_SEED={seed} exec /opt/vm-tests/cases --inside {}", case.name);
+            let script =
+                format!("{hurry}; VM_SEED={seed} exec /opt/vm-tests/cases --inside {}", case.name);
             add(&case.name, script, case.timeout, case.is_ignored);
         }
     }
