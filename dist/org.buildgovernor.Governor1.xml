@@ -19,6 +19,7 @@
     <property name="Pressure" type="a{sd}" access="read"/>
     <property name="Speed" type="d" access="read"/>
     <property name="Reason" type="s" access="read"/>
+    <property name="StoppedDaemons" type="as" access="read"/>
     <method name="Fits">
       <arg name="needs" type="as" direction="in"/>
       <arg name="verdict" type="s" direction="out"/>
@@ -61,6 +62,17 @@
       <arg name="before" type="t" direction="in"/>
       <arg name="count" type="u" direction="in"/>
       <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="ExportHistory">
+      <arg name="after" type="t" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="ImportHistory">
+      <arg name="json" type="s" direction="in"/>
+      <arg name="added" type="u" direction="out"/>
+    </method>
+    <method name="NixFeatures">
+      <arg name="features" type="as" direction="out"/>
     </method>
     <method name="NextTry">
       <arg name="grant" type="o" direction="in"/>

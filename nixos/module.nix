@@ -5,7 +5,9 @@
     ./distcc.nix
     ./fleet.nix
     ./guix-daemon.nix
+    ./hydra.nix
     ./nix-daemon.nix
     ./options.nix
+    ./ssh-serve.nix
   ];
 }

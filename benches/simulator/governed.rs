@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use governor::config::Config;
 use governor::feature::MEM;
-use governor::history::{JobSample, Key, Outcome, Recent, Sample};
+use governor::history::{Entry, JobSample, Key, Outcome, Recent, Sample};
 use governor::scheduler::{Birth, JobGoal, JobReading};
 use governor::{
     Declaration, Effects, Goal, Governor, Id, Input, JobNews, MemoryKill, News, Now, Origin,
@@ -27,16 +27,25 @@ pub struct History {
     jobs: BTreeMap<Key, Vec<JobSample>>,
 }
 
+impl History {
+    pub fn add(&mut self, entry: &Entry) {
+        self.recent.add(entry);
+        self.jobs.extend(entry.key().map(|key| (key, entry.jobs.clone())));
+    }
+}
+
 pub struct Governed {
-    governor: Governor,
+    pub governor: Governor,
     pub history: History,
+    /// Those that a dispatcher has yet to take.
+    pub finished: Vec<Entry>,
     /// The CPU time that rewinds and restarts have thrown away.
     pub wasted_seconds: f64,
     pub restarts: usize,
     /// By id: the index of the build that it is a try of. And by index, its latest.
     indices: Vec<usize>,
     ids: BTreeMap<usize, Id>,
-    inputs: Vec<Input>,
+    pub inputs: Vec<Input>,
     meters: BTreeMap<usize, Meter>,
     /// The build of each job.
     owners: BTreeMap<u32, usize>,
@@ -73,6 +82,7 @@ impl Governed {
         Self {
             governor,
             history,
+            finished: Vec::new(),
             wasted_seconds,
             restarts,
             indices,
@@ -92,7 +102,7 @@ impl Governed {
         self.ids.insert(index, id);
         let (process, arrived) = (Some(identity(id as u32)), Duration::from_secs_f64(host.now));
         let origin = Origin { id, name, source, arrived, process, retry, ..Origin::default() };
-        let declared = News::Declared(Declaration { source, ..Declaration::default() });
+        let declared = News::Declared(Declaration { source, ..Declaration::default() }.into());
         self.inputs.extend([Input::Arrived(Box::new(origin)), Input::Build(id, declared)]);
     }
 
@@ -165,13 +175,11 @@ impl Governed {
 
     fn carry_out(&mut self, effects: Effects, host: &mut Host<'_>) {
         if let Some(sampling) = effects.sampling {
-            let pauses = sampling.pause.into_iter().chain(sampling.job_pause);
+            let pauses = sampling.pause.into_iter().chain(sampling.sample_pause);
             self.pause = pauses.min().map_or(1.0, |pause| pause.as_secs_f64());
         }
-        for entry in effects.finished {
-            self.history.recent.add(&entry);
-            self.history.jobs.extend(entry.key().map(|key| (key, entry.jobs)));
-        }
+        effects.finished.iter().for_each(|entry| self.history.add(entry));
+        self.finished.extend(effects.finished);
         for (id, key) in effects.wanted_jobs {
             self.inputs.push(Input::Build(id, News::JobsRecalled(self.history.jobs[&key].clone())));
         }

@@ -56,6 +56,9 @@ pub(crate) struct Run {
     pub stall_explained: Duration,
     pub relief: Relief,
     pub has_memory_alarm: bool,
+    /// The disk for want of which it is frozen, and when its files last grew.
+    pub awaited_disk: Option<String>,
+    pub last_write: Duration,
     pub restarting: Option<Restarting>,
 }
 
@@ -64,6 +67,8 @@ pub(crate) struct Restarting {
     pub next: Retry,
     /// It had too little memory even alone.
     pub is_too_wide: bool,
+    /// Set if it is this disk that has run out, and not memory.
+    pub full_disk: Option<String>,
     /// If the restart is given up, the build must fail for this.
     pub kill: Option<MemoryKill>,
 }
@@ -147,6 +152,7 @@ impl Run {
     pub fn is_frozen(&self) -> bool {
         self.terms.paused_by.is_some()
             || self.relief.frozen.is_some()
+            || self.awaited_disk.is_some()
             || self.has_memory_alarm
             || self.restarting.is_some()
     }

@@ -48,8 +48,10 @@ pub struct Sampling {
     /// While the host has room, a check that finds the pool far from this size and little changed
     /// needs no sample.
     pub pool_bytes: Option<u64>,
-    /// The longest pause between two samples, while there are jobs.
-    pub job_pause: Option<Duration>,
+    /// The longest pause between two samples, while there are jobs or a disk could fill.
+    pub sample_pause: Option<Duration>,
+    /// Builds' files are then worth measuring as often as that can be done.
+    pub could_fill_disk: bool,
     /// A new process need be looked at only if it lasts.
     pub expects_tiny_jobs: bool,
     /// Whether something waits for what a build's end will free.

@@ -14,6 +14,19 @@ pub struct Vitals {
     pub free_disk: u64,
     /// The share of the last ten seconds that was lost. Empty if the kernel keeps no account.
     pub pressure: BTreeMap<String, f64>,
+    /// Whether each build daemon that has a socket here listens on it.
+    pub daemons: BTreeMap<&'static str, bool>,
+}
+
+impl Vitals {
+    pub(crate) fn stopped_daemons(&self) -> Vec<String> {
+        let stopped = self.daemons.iter().filter(|(_, listens)| !**listens);
+        stopped.map(|(name, _)| name.to_string()).collect()
+    }
+}
+
+pub fn describe_stopped(daemon: &str) -> String {
+    format!("{daemon} is not running")
 }
 
 /// The one-minute load over the cores, at most 1, in hundredths.
@@ -29,6 +42,10 @@ pub(crate) fn is_overloaded(limits: &Health, load: f64) -> bool {
 pub(crate) fn objections(limits: &Health, vitals: &Vitals, drained: bool) -> Vec<String> {
     let load = vitals.load;
     let mut objections: Vec<String> = Vec::from_iter(drained.then(|| "drained".to_owned()));
+    // A host that has both may be meant to run only one.
+    if !vitals.daemons.values().any(|listens| *listens) {
+        objections.extend(vitals.daemons.keys().map(|daemon| describe_stopped(daemon)));
+    }
     if let Some(threshold) = limits.overload_threshold.filter(|_| is_overloaded(limits, load)) {
         objections.push(format!("overloaded (load {load:.2}, and the threshold is {threshold})"));
     }
@@ -49,7 +66,13 @@ mod tests {
     use super::*;
 
     fn well() -> Vitals {
-        Vitals { load: 0.0, free_disk: 100 * MIB, pressure: [("cpu".to_owned(), 0.99)].into() }
+        let daemons = [("nix-daemon", true), ("guix-daemon", false)].into();
+        Vitals {
+            load: 0.0,
+            free_disk: 100 * MIB,
+            pressure: [("cpu".to_owned(), 0.99)].into(),
+            daemons,
+        }
     }
 
     #[test]
@@ -70,11 +93,13 @@ mod tests {
             load: 0.0,
             free_disk: 99 * MIB,
             pressure: [("memory".to_owned(), 0.5)].into(),
+            daemons: [("nix-daemon", false)].into(),
         };
         assert_eq!(
             objections(&Health::default(), &vitals, true),
             [
                 "drained",
+                "nix-daemon is not running",
                 "short of disk (99M free, and the minimum is 100M)",
                 "stalled on memory (0.50, and the limit is 0.5)"
             ]

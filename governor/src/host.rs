@@ -15,8 +15,9 @@ pub struct Host {
     pub config: Config,
     pub resources: Resources,
     pub inventory: Inventory,
-    /// Where builds work, and the size of that file system. Absent unless `disk` is offered.
+    /// Where builds work, and that file system's mount point and size. Absent unless `disk` is offered.
     pub build_directory: Option<PathBuf>,
+    pub build_disk: Option<String>,
     pub disk_bytes: u64,
     /// Why `nix_build_hook` cannot be obeyed.
     pub hook_obstacle: Option<String>,

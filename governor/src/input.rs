@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::health::Vitals;
-use crate::history::{JobSample, Point, Recent, Role, Sample};
-use crate::scheduler::{Appetite, Birth, Readings};
-use crate::{Caller, Command, DaemonLimits, Host, Id, Origin, ProcessIdentity, Source};
+use crate::history::{Entry, JobSample, Point, Recent, Role, Sample};
+use crate::scheduler::{Appetite, Birth, Readings, Space};
+use crate::{Caller, Command, DaemonLimits, Host, Id, Origin, ProcessIdentity, Source, Workplace};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
@@ -26,6 +26,8 @@ pub enum Input {
     Surveyed(Arc<Host>),
     VitalsRead(Vitals),
     HistoryLoaded(Recent),
+    /// Builds of other hosts that history did not have.
+    Learned(Vec<Entry>),
     /// Replaces the warnings of that topic in `status`.
     Problems(Topic, Vec<String>),
     Sampled(Readings),
@@ -55,7 +57,7 @@ pub enum JobNews {
 #[derive(Debug)]
 pub enum News {
     /// Its sandbox has stopped before the builder's first instruction.
-    Declared(Declaration),
+    Declared(Box<Declaration>),
     DaemonLimitsRead(Box<DaemonLimits>),
     /// These commands have asked their daemon for what this sandbox builds.
     Awaited(Vec<Id>),
@@ -111,6 +113,8 @@ pub struct Declaration {
     /// Whether it says that it is not worth sending to another host.
     pub is_brief: bool,
     pub restart_obstacle: Option<String>,
+    /// With the space on each of its disks, which no sample may have had yet.
+    pub workplace: Option<(Workplace, [Space; 2])>,
 }
 
 /// The process that a client wants confined.

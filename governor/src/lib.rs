@@ -8,6 +8,7 @@ pub mod absence;
 mod build;
 pub mod config;
 pub mod device;
+pub mod dispatch;
 mod effects;
 pub mod feature;
 #[cfg(any(test, feature = "testing"))]

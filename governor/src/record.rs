@@ -46,6 +46,17 @@ pub struct Origin {
     pub restart_obstacle: Option<String>,
     /// Absent on its first try.
     pub retry: Option<Retry>,
+    /// Only a sandbox has one, since only its files are all its own.
+    pub workplace: Option<Workplace>,
+}
+
+/// Where a sandbox writes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Workplace {
+    /// As the sandbox sees it.
+    pub build_directory: PathBuf,
+    /// The host's mount points of the file systems that have that and its outputs. They may be one.
+    pub disks: [String; 2],
 }
 
 /// What a build that was restarted brings to its next try.
@@ -57,6 +68,8 @@ pub struct Retry {
     pub reached_bytes: u64,
     pub least_bytes: u64,
     pub most_cores: Option<u64>,
+    /// In the order of `Workplace::disks`.
+    pub least_disk_bytes: [u64; 2],
     /// Its place in line.
     pub rank: i64,
 }

@@ -64,6 +64,8 @@ pub struct Confinement {
     pub is_swapped_out: bool,
     /// For a build that declares no memory. It leaves swap alone.
     pub kill_limit: Option<u64>,
+    /// The governor kills it past this, so a quota only keeps it from going far in the meantime.
+    pub disk_cap: Option<u64>,
     /// Its sandbox is to be made as new, and to arrive again with this.
     pub restart: Option<Retry>,
 }

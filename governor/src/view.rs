@@ -55,6 +55,7 @@ pub struct HostView {
     /// Why it is not accepting.
     pub reason: String,
     pub drained: bool,
+    pub stopped_daemons: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,12 +105,16 @@ pub struct UsageView {
     pub running_seconds: u64,
     /// By its history.
     pub seconds_left: Option<u64>,
-    /// For want of memory.
+    /// For want of memory or disk.
     pub frozen: bool,
     #[serde(default)]
     pub running_jobs: usize,
     #[serde(default)]
     pub held_jobs: usize,
+    #[serde(default)]
+    pub disk_bytes: u64,
+    #[serde(default)]
+    pub vms: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

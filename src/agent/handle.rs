@@ -5,14 +5,16 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use governor::feature::Feature;
 use governor::{Caller, Command, Denial, Governor, GrantView, Id, Issued, Reply, Request, Status};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::subscribers::Subscribers;
+use crate::daemon::{self, Nix};
 use crate::enforcer::Order;
-use crate::history::{AwaitedPage, History};
+use crate::history::History;
 use crate::host::{self, Credentials};
 use crate::message::{Message, Threads};
 use crate::sampler::Task;
@@ -70,8 +72,21 @@ impl Handle {
         timeout(DETAIL_PATIENCE, look_up).await.ok()?.ok()
     }
 
-    pub fn history(&self, before: u64, count: u32) -> AwaitedPage {
-        self.lock().history.page(before, count)
+    pub fn ask_history<T>(&self, question: impl FnOnce(&History) -> T) -> T {
+        question(&self.lock().history)
+    }
+
+    /// Nix's `system-features`, less those that we count. Only the system's agent serves a daemon.
+    pub async fn nix_features(&self) -> Result<Vec<String>, Denial> {
+        if *self.paths != Paths::system() || daemon::program("nix").is_none() {
+            return Ok(Vec::new());
+        }
+        let nix = spawn_blocking(Nix::read).await.ok().flatten();
+        let nix = nix.ok_or_else(|| Denial::Failed("Nix does not tell its settings".to_owned()))?;
+        let host = self.look(|governor| governor.host().clone());
+        let (offer, mut words) = (host.offer(), nix.words("system-features"));
+        words.retain(|word| !offer.names(&Feature::split(word, &host.config.groups).0.name));
+        Ok(words)
     }
 
     pub async fn identify(&self, credentials: &Credentials) -> Caller {

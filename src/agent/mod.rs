@@ -18,10 +18,12 @@ use tracing::info;
 pub use handle::Handle;
 pub use subscribers::{Signal, SubscriberId};
 
+use crate::daemon::{GUIX, NIX};
 use crate::enforcer::Order;
 use crate::host::{self, AlarmClock};
 use crate::message::{Message, Worker};
 use crate::sampler::Task;
+use crate::state::Paths;
 
 /// The load check, which also feeds the watchdog. Nothing else wakes an idle agent.
 const IDLE_TICK: Duration = Duration::from_secs(5);
@@ -114,7 +116,13 @@ impl Agent {
         if self.last_tick >= self.last_vitals + IDLE_TICK {
             let cores = self.handle.look(|governor| governor.host().resources.cores.len());
             self.last_vitals = self.last_tick;
-            inputs.push(Input::VitalsRead(host::read_vitals(cores)));
+            let mut vitals = host::read_vitals(cores);
+            if *self.handle.paths == Paths::system() {
+                vitals
+                    .daemons
+                    .extend([NIX, GUIX].iter().filter_map(|it| Some((it.name, it.listens()?))));
+            }
+            inputs.push(Input::VitalsRead(vitals));
         }
         Message::Inputs(inputs)
     }

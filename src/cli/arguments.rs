@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, FromArgMatches, Parser, Subcommand, ValueHint};
 
-use super::fleet::arguments::{BazelTest, Export, Fleet};
+use super::fleet::arguments::{BazelTest, BuilderList, Export, Fleet, Relay};
 
 /// Admit, confine and report builds by what they need
 ///
@@ -92,7 +92,7 @@ pub enum Command {
     /// and exec_properties in --targets. Bazel's spelling is understood in each, and is never a cap.
     BazelTest(BazelTest),
     /// Join standard input and output to the agent's socket; `fleet` runs this over ssh
-    Relay,
+    Relay(Relay),
     /// Install and start the service, and connect the Nix and Guix daemons
     ///
     /// For distributions with systemd, other than NixOS. Returns when builds are governed, and is
@@ -106,10 +106,10 @@ pub enum Command {
         #[arg(value_hint = ValueHint::FilePath)]
         file: Option<PathBuf>,
     },
-    /// Check the configuration, the agent and the build daemons against this host
+    /// Check the configuration, the agent, the build daemons and any remote builders
     ///
     /// Exits with 1 if something is wrong or is not enforced.
-    Doctor(ConfigFile),
+    Doctor(Doctor),
     /// Write the man pages, completions, unit and D-Bus files, for a package
     Generate {
         /// The package's prefix, whose bin holds this program
@@ -151,6 +151,17 @@ pub struct ConfigFile {
     /// The configuration [default: /etc/buildgovernor/config.toml, if it exists]
     #[arg(long = "config", value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub path: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    pub config: ConfigFile,
+    #[command(flatten)]
+    pub builders: BuilderList,
+    /// That of `fleet serve`
+    #[arg(long, default_value = crate::fleet::DIRECTORY, value_hint = ValueHint::DirPath)]
+    pub directory: PathBuf,
 }
 
 #[derive(Debug, Args)]
@@ -222,6 +233,12 @@ pub struct History {
     /// Print JSON
     #[arg(long)]
     pub json: bool,
+    /// Print all that another host needs to size builds as this one does
+    #[arg(long, exclusive = true)]
+    pub export: bool,
+    /// Add the builds of an export that this host does not have; - is standard input
+    #[arg(long, exclusive = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub import: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]
@@ -271,6 +288,9 @@ pub struct Setup {
     /// Govern distccd too
     #[arg(long, conflicts_with = "undo")]
     pub distcc: bool,
+    /// Keep `fleet serve` running too, for a host that sends builds to others
+    #[arg(long, conflicts_with = "undo")]
+    pub fleet: bool,
     /// Restore what was there before
     #[arg(long)]
     pub undo: bool,

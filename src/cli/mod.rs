@@ -73,7 +73,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Top => block_on(top::top()),
         Command::History(arguments) => block_on(history::history(&arguments)),
         Command::Report(arguments) => block_on(report::report(&arguments)),
-        Command::Doctor(config) => block_on(doctor::examine(config.path.as_deref())),
+        Command::Doctor(arguments) => block_on(doctor::examine(&arguments)),
         Command::CheckConfig { file } => doctor::check_config(file.as_deref()),
         Command::Set(arguments) => block_on(steer::set(arguments)),
         Command::Pause(builds) => block_on(steer::pause(builds.name.as_deref())),
@@ -83,7 +83,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Undrain(only) => block_on(steer::drain(only.unit.as_deref(), false)),
         Command::Export(what) => block_on(fleet::export(what)),
         Command::Fleet(arguments) => block_on(fleet::fleet(arguments)),
-        Command::Relay => fleet::relay(),
+        Command::Relay(arguments) => fleet::relay(arguments),
         Command::Setup(arguments) => block_on(setup::setup(&arguments)),
         Command::Generate { prefix } => generate::write_all(&prefix),
         Command::DistccWrappers { directory, compilers } => {

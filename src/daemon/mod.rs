@@ -4,6 +4,7 @@ mod nix;
 mod programs;
 
 use procfs::process::Stat;
+use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 
 pub use nix::Nix;
@@ -17,16 +18,31 @@ pub struct Daemon {
     pub name: &'static str,
     /// As the kernel cuts them short. On NixOS, a wrapper renames the program.
     process_names: &'static [&'static str],
+    socket: &'static str,
 }
 
 pub const NIX: Daemon = Daemon {
     name: "nix-daemon",
     process_names: &["nix-daemon", "determinate-nix", "nix-nswrapper"],
+    socket: "/nix/var/nix/daemon-socket/socket",
 };
-pub const GUIX: Daemon =
-    Daemon { name: "guix-daemon", process_names: &["guix-daemon", ".guix-daemon-wr"] };
+pub const GUIX: Daemon = Daemon {
+    name: "guix-daemon",
+    process_names: &["guix-daemon", ".guix-daemon-wr"],
+    socket: "/var/guix/daemon-socket/socket",
+};
 
 impl Daemon {
+    /// Nothing, if it has never run here. A datagram socket cannot connect, so this starts no worker,
+    /// and the error still tells whether there is a listener.
+    pub fn listens(&self) -> Option<bool> {
+        match UnixDatagram::unbound().ok()?.connect(self.socket).err()?.raw_os_error()? {
+            libc::EPROTOTYPE => Some(true),
+            libc::ECONNREFUSED => Some(false),
+            _ => None,
+        }
+    }
+
     /// The process that listens. It forks for each client, and forks may outlive a restart. Under
     /// Lix there may be none, since systemd then starts a daemon for each client.
     pub fn running(&self) -> Option<Process> {

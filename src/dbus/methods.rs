@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use governor::text::label;
-use governor::{Command, Denial, Governor, GrantView, Id, Issued, Request, State, Verdict};
+use governor::{Command, Denial, Governor, GrantView, Id, Issued, Request, Source, State, Verdict};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zbus::Message;
@@ -18,15 +18,16 @@ use super::objects::{
 };
 use super::{BUS, GRANT_INTERFACE, NAME, OBJECT_MANAGER, PROPERTIES, quota};
 use crate::agent::Handle;
-use crate::format::history::Page;
-use crate::history::MAX_PAGE;
+use crate::format::history::{Batch, Page};
+use crate::history::{self, MAX_PAGE, answer_of};
 use crate::host::{self, Credentials};
 
 const UNRECORDED: &str = "it cannot be recorded; see `buildgovernor doctor`";
 const MAX_CALL_BYTES: usize = 64 << 10;
 /// This many builds of history count as one more call.
 const ROWS_PER_CALL: u32 = 20;
-const HISTORY_PATIENCE: Duration = Duration::from_secs(10);
+/// What it counts as to make us start one.
+const CALLS_FOR_A_PROGRAM: u32 = 250;
 
 type Reply = Result<Message, Failure>;
 
@@ -116,6 +117,14 @@ impl Call<'_> {
                 self.reply_in_json(&status)
             }
             "History" => self.history().await,
+            "ExportHistory" => self.export_history().await,
+            "ImportHistory" => self.import_history().await,
+            "NixFeatures" => {
+                let caller = self.agent().identify(&self.caller).await;
+                self.look(|governor| governor.may_acquire(&caller))??;
+                self.peer.quotas.charge(&self.caller, quota::CALL * CALLS_FOR_A_PROGRAM);
+                self.reply(&(self.agent().nix_features().await?,))
+            }
             "NextTry" => {
                 let id = self.named_grant()?;
                 self.reply(&(self.agent().look(|governor| governor.next_try(id))?.unwrap_or(0),))
@@ -217,11 +226,29 @@ impl Call<'_> {
     async fn history(&self) -> Reply {
         let (before, count): (u64, u32) = self.arguments()?;
         let before = if before == 0 { u64::MAX } else { before };
-        let page = self.metered(|| self.agent().history(before, count))?;
+        let page = self.metered(|| self.agent().ask_history(|it| it.page(before, count)))?;
         self.peer.quotas.charge(&self.caller, quota::CALL * (count.min(MAX_PAGE) / ROWS_PER_CALL));
-        let page = tokio::time::timeout(HISTORY_PATIENCE, page).await.ok().and_then(Result::ok);
-        let page = page.unwrap_or_else(|| Err("the history store does not answer".to_owned()));
-        self.reply_in_json(&Page::of(page.map_err(Denial::Failed)?))
+        self.reply_in_json(&Page::of(answer_of(page).await.map_err(Denial::Failed)?))
+    }
+
+    async fn export_history(&self) -> Reply {
+        let after: u64 = self.arguments()?;
+        let batch = self.metered(|| self.agent().ask_history(|it| it.export(after)))?;
+        let history::Batch { entries, next, newest } =
+            answer_of(batch).await.map_err(Denial::Failed)?;
+        self.peer.quotas.charge(&self.caller, quota::CALL * (entries.len() as u32 / ROWS_PER_CALL));
+        self.reply_in_json(&Batch { page: Page::of(entries), next, newest })
+    }
+
+    /// Anyone may build a package of any name, and so teach us its size. A client's are its own.
+    async fn import_history(&self) -> Reply {
+        let caller = self.agent().identify(&self.caller).await;
+        self.look(|governor| governor.may_acquire(&caller))??;
+        let mut entries = Page::parse(&self.arguments::<String>()?).map_err(Failure::invalid)?;
+        entries.retain(|entry| caller.is_operator || entry.source != Source::Client.name());
+        self.peer.quotas.charge(&self.caller, quota::CALL * (entries.len() as u32 / ROWS_PER_CALL));
+        let count = self.agent().ask_history(|it| it.import(entries));
+        self.reply(&(answer_of(count).await.map_err(Denial::Failed)?,))
     }
 
     async fn properties(&self, object: Object, interface: &str) -> Result<Properties, Failure> {

@@ -83,6 +83,7 @@ pub(super) fn host_properties(host: HostView) -> Properties {
         ("Pressure", dictionary(host.pressure)),
         ("Speed", host.speed.into()),
         ("Reason", host.reason.into()),
+        ("StoppedDaemons", host.stopped_daemons.into()),
     ])
 }
 

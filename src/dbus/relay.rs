@@ -9,8 +9,10 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::header::{HEADER_BYTES, bytes_after, has_valid_names};
@@ -18,8 +20,22 @@ use super::header::{HEADER_BYTES, bytes_after, has_valid_names};
 /// zbus would set aside up to 128 MiB if a header asks for it.
 const MAX_MESSAGE_BYTES: u64 = 1 << 20;
 
-/// Joins standard input and output to the socket, until either closes.
-pub fn relay(socket: &Path) -> io::Result<()> {
+/// Reading fails once it has had nothing for that long.
+struct Impatient(File, Duration);
+
+impl Read for Impatient {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let patience = Timespec::try_from(self.1).ok();
+        match poll(&mut [PollFd::new(&self.0, PollFlags::IN)], patience.as_ref())? {
+            0 => Err(io::ErrorKind::TimedOut.into()),
+            _ => self.0.read(buffer),
+        }
+    }
+}
+
+/// Joins standard input and output to the socket, until either closes. One that was left by a
+/// half-open connection would count against its user's limit, so it also ends after a `silence`.
+pub fn relay(socket: &Path, silence: Duration) -> io::Result<()> {
     let mut agent = UnixStream::connect(socket)?;
     let uid = rustix::process::geteuid().as_raw().to_string();
     let uid: String = uid.bytes().map(|digit| format!("{digit:02x}")).collect();
@@ -30,7 +46,8 @@ pub fn relay(socket: &Path) -> io::Result<()> {
         return Err(io::Error::other("it refused the handshake"));
     }
     agent.write_all(b"BEGIN\r\n")?;
-    let (mut input, mut to_agent) = (io::stdin(), agent.try_clone()?);
+    let mut input = Impatient(io::stdin().as_fd().try_clone_to_owned()?.into(), silence);
+    let mut to_agent = agent.try_clone()?;
     std::thread::spawn(move || {
         let _ = pass_on(&mut input, &mut to_agent);
         to_agent.shutdown(Shutdown::Both)

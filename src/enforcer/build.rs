@@ -18,7 +18,7 @@ use crate::host::{self, Process};
 use crate::message::Threads;
 use crate::sampler::Task;
 use crate::sandbox::restart::Pinned;
-use crate::sandbox::{Log, client_of_sandbox};
+use crate::sandbox::{Log, Quota, client_of_sandbox};
 use crate::state::{Fittings, Store};
 
 /// What should be true of a build, and what has been done towards that.
@@ -51,6 +51,8 @@ pub(super) struct Done {
     pub limits: Option<Limits>,
     pub denied: Option<Vec<DeviceNumber>>,
     pub kill_limit: Option<u64>,
+    /// Absent until it has been tried.
+    pub quota: Option<Option<Quota>>,
     pub is_frozen: Option<bool>,
     pub is_swapped_out: bool,
     /// The thread that is restarting it.
@@ -188,7 +190,7 @@ impl Build {
 
     /// Returns the cgroups that are still busy. The daemon goes on when the log closes, so that is first.
     pub fn dismantle(mut self, site: &mut Site) -> Vec<Cgroup> {
-        (self.log, self.jobs) = (None, None);
+        (self.done.quota, self.log, self.jobs) = (None, None, None);
         if self.record.holding.is_some() && self.record.origin.process.is_some() {
             site.gate.withdraw(self.id());
         }

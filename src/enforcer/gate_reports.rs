@@ -140,7 +140,7 @@ impl Enforcer {
             Err(_) if build.beginning.is_some() => {}
             Err(obstacle) => declaration.restart_obstacle = Some(format!("{obstacle:#}")),
         }
-        self.threads.tell_after_sample(Input::Build(id, News::Declared(declaration)));
+        self.threads.tell_after_sample(Input::Build(id, News::Declared(declaration.into())));
     }
 }
 

@@ -163,8 +163,7 @@ impl Enforcer {
         let problems = site.unenforced(&host);
         problems.iter().filter(|it| !self.problems.contains(it)).for_each(|it| warn!("{it}"));
         crate::device::load_missing_module(&host.inventory);
-        self.threads.to_sampler(Task::Use(site.tree.clone(), host.build_directory.clone()));
-        self.threads.to_sampler(Task::Tools(host.config.tools.clone()));
+        self.threads.to_sampler(Task::Use(site.tree.clone(), Arc::new(host.clone())));
         if host.config.build_control_listen != self.host.config.build_control_listen {
             self.listen_for_build_control_on(host.config.build_control_listen);
         }

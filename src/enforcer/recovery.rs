@@ -21,8 +21,7 @@ impl Enforcer {
     /// It only finds the builds again. Their targets follow, as for any other build.
     pub(super) fn take_over(&mut self, host: Host, records: Vec<(Record, Fittings)>) -> Result<()> {
         let site = &mut self.site;
-        self.threads.to_sampler(Task::Use(site.tree.clone(), Default::default()));
-        self.threads.to_sampler(Task::Tools(host.config.tools.clone()));
+        self.threads.to_sampler(Task::Use(site.tree.clone(), host.clone().into()));
         freezer::lift_relief(&site.tree);
         site.store.remove_orphans();
         if !records.is_empty() {

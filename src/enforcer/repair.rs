@@ -11,7 +11,7 @@ use crate::cgroup::{Alert, Cgroup};
 use crate::freezer;
 use crate::host::{self, Process};
 use crate::sampler::Task;
-use crate::sandbox::lower_build_cores;
+use crate::sandbox::{Quota, lower_build_cores};
 
 const FIRST_TO_DIE_OOM_SCORE: &str = "1000";
 
@@ -75,6 +75,11 @@ impl Enforcer {
             build.have_followed();
         }
         build.limit(&cgroup, wanted, &self.host.resources.cores)?;
+        if let (None, Some(cap)) = (&build.done.quota, wanted.disk_cap) {
+            let sandbox = build.live_process().zip(build.record.origin.workplace.as_ref());
+            let quota = sandbox.map(|(it, workplace)| Quota::set(&it, workplace, build.id(), cap));
+            build.done.quota = Some(quota.and_then(Result::ok));
+        }
         if cgroup.is_usable() && self.site.device_filter_error.is_none() {
             build.filter_devices(&cgroup, wanted).context("cannot filter its devices")?;
         }

@@ -35,7 +35,7 @@ enum Outcome {
     /// The build is as it was.
     Refused(String),
     Failed(Error),
-    Done(Caught),
+    Done(Box<Caught>),
 }
 
 /// All that the thread needs.
@@ -57,7 +57,7 @@ impl Restarter {
         let outcome = match begun.as_mut().map(|restart| self.finish(restart)) {
             Err(obstacle) => Outcome::Refused(format!("{obstacle:#}")),
             Ok(Err(error)) => Outcome::Failed(error),
-            Ok(Ok(caught)) => Outcome::Done(caught),
+            Ok(Ok(caught)) => Outcome::Done(Box::new(caught)),
         };
         let (done, taken_over) = oneshot::channel();
         let restarted = Box::new(Restarted { next: self.next, outcome });
@@ -121,7 +121,7 @@ impl Enforcer {
                 self.builds.insert(next.id, successor);
                 self.threads.tell(Input::Arrived(Box::new(next.clone())));
                 // It is in line before its old grant is free for others.
-                self.declare(next.id, caught);
+                self.declare(next.id, *caught);
                 self.threads.to_sampler(Task::Restarted(id));
                 // It has only to let go, and must have before the agent may end.
                 let _ = done.send(()).map(|()| thread.join());

@@ -1,16 +1,16 @@
 //! One builder as a dispatcher knows it, and what follows from that. No I/O.
 
-use std::cmp::Reverse;
-
 use anyhow::{Result, ensure};
 use governor::config::{Config, MAX_SPEED};
-use governor::feature::{CPU, MAX_WORDS, MEM, is_valid_name, spell_rounded};
+use governor::feature::{CPU, MAX_WORDS, is_valid_name};
+use governor::health::describe_stopped;
 use governor::text::label;
 use governor::{HostView, Verdict};
 
 use super::address::Address;
 use super::menu::Totals;
 use super::{Machine, Menu};
+use crate::daemon::{Daemon, NIX};
 
 /// Nix and Guix open a lock file for each.
 const MAX_JOBS: u32 = 1024;
@@ -49,10 +49,17 @@ impl Builder {
         Ok(())
     }
 
-    /// A view with impossible values is refused, and changes nothing.
-    pub fn update(&mut self, mut view: HostView) -> Result<()> {
+    /// A view with impossible values is refused, and changes nothing. With no `of_nix`, the features
+    /// that its daemon had stay.
+    pub fn update(&mut self, mut view: HostView, of_nix: Option<Vec<String>>) -> Result<()> {
         check_view(&view)?;
-        self.learn_totals(Totals { offer: view.offer.clone(), groups: view.groups.clone() })?;
+        let of_nix =
+            of_nix.or_else(|| Some(self.totals.as_ref()?.of_nix.clone())).unwrap_or_default();
+        self.learn_totals(Totals {
+            offer: view.offer.clone(),
+            groups: view.groups.clone(),
+            of_nix,
+        })?;
         view.remaining.clamp_to(&view.capacity);
         view.reason = label(&view.reason);
         self.view = Ok(view);
@@ -69,65 +76,65 @@ impl Builder {
         self.machine.max_jobs.or(cores).unwrap_or(1).min(MAX_JOBS)
     }
 
+    /// What its agent last said, if it can take work for this daemon at all.
+    pub fn view_for(&self, daemon: &Daemon) -> Result<&HostView, String> {
+        let view = self.view.as_ref().map_err(String::clone)?;
+        let is_stopped = view.stopped_daemons.iter().any(|name| name == daemon.name);
+        if is_stopped { Err(describe_stopped(daemon.name)) } else { Ok(view) }
+    }
+
+    pub fn state(&self) -> String {
+        match &self.view {
+            Err(problem) => problem.clone(),
+            Ok(view) if !view.accepting => view.reason.clone(),
+            Ok(view) => match view.stopped_daemons.first() {
+                Some(daemon) => format!("accepting, but {}", describe_stopped(daemon)),
+                None => "accepting".to_owned(),
+            },
+        }
+    }
+
     /// For a dispatcher that only counts: the jobs that run, and those that there is room for.
     /// It is 0 when there is no room, since the dispatcher may not know of those that run.
     pub fn jobs(&self) -> u32 {
         let Some(view) = self.view.as_ref().ok().filter(|view| view.accepting) else { return 0 };
         let most = self.most_jobs();
-        match (f64::from(most) * share_left(view)).ceil() as u32 {
+        match (f64::from(most) * view.share_left()).ceil() as u32 {
             0 => 0,
             room => view.running.saturating_add(room).min(most),
         }
     }
 
-    /// Its speed, halved when it is wholly busy. Tenths keep noise in the load from deciding.
     pub fn score(&self) -> f64 {
-        let Ok(view) = &self.view else { return 0.0 };
-        let jobs = f64::from(view.running) / f64::from(self.most_jobs().max(1));
-        let busy = view.load.max(jobs).max(1.0 - share_left(view)).min(1.0);
-        self.speed() / (1.0 + (busy * 10.0).floor() / 10.0)
+        self.view.as_ref().map_or(0.0, |view| view.score(self.speed(), self.most_jobs()))
     }
 
-    /// `sent` counts our own jobs there, of which the agent may not have told us yet.
+    pub fn rate(&self) -> f64 {
+        self.view.as_ref().map_or(1.0, |view| view.rate(self.speed()))
+    }
+
+    /// For a Nix derivation. `sent` counts our own jobs there.
     pub fn fit(&self, features: &[String], sent: u32) -> Verdict {
         let needs = self.menu.needs_of(features);
-        let view = match (&self.view, &needs) {
+        let view = match (self.view_for(&NIX), &needs) {
             (_, None) if self.totals.is_some() => return Verdict::Never(String::new()),
             _ if self.most_jobs() == 0 => return Verdict::Later("its max jobs is 0".to_owned()),
-            (Err(problem), _) => return Verdict::Later(problem.clone()),
+            (Err(problem), _) => return Verdict::Later(problem),
             (Ok(view), _) => view,
         };
         let wanted = needs.unwrap_or_default().base.counted();
-        let jobs = view.running.max(sent);
-        let left = |name: &str| spell_rounded(name, view.remaining.get(name));
-        match wanted.exceeding(&view.remaining).next() {
-            _ if !view.accepting => Verdict::Later(view.reason.clone()),
-            Some(name) => Verdict::Later(format!("only {name}:{} is free", left(name))),
-            None if jobs >= self.most_jobs() => Verdict::Later(format!("it has its {jobs} jobs")),
-            None => Verdict::Now,
-        }
+        view.lack_of_room(&wanted, self.most_jobs(), sent).map_or(Verdict::Now, Verdict::Later)
     }
 
-    /// Whether a build may join its line, of which `tolerance` is the longest that will do. Load
-    /// is ignored, or a host that others keep busy would never serve it.
-    pub fn may_queue(&self, features: &[String], tolerance: u32) -> bool {
-        let (Ok(view), Some(needs)) = (&self.view, self.menu.needs_of(features)) else {
+    /// Load is ignored, or a host that others keep busy would never serve the build.
+    pub fn may_queue(&self, features: &[String]) -> bool {
+        let (Ok(view), Some(needs)) = (self.view_for(&NIX), self.menu.needs_of(features)) else {
             return false;
         };
         !view.drained
             && self.most_jobs() > 0
             && view.free_disk >= view.minimum_free_disk
-            && view.waiting < tolerance
             && needs.peak().fits_in(&view.capacity)
-    }
-
-    /// The better first. Of two equals the plainer and smaller wins, which keeps the other free
-    /// for what only it can build.
-    pub fn rank(&self) -> impl Ord + use<> {
-        let left = self.view.as_ref().ok().map(|view| &view.remaining);
-        let size = left.map(|left| (left.iter().count(), left.get(MEM), left.get(CPU)));
-        // A score is never negative, so its bits are in its own order.
-        (Reverse(self.score().to_bits()), size)
     }
 }
 
@@ -135,22 +142,14 @@ fn check_view(view: &HostView) -> Result<()> {
     let is_share = |number: &f64| (0.0..=1.0).contains(number);
     let mut shares = view.pressure.values().chain(&view.overload_threshold).chain([&view.load]);
     let counted = view.capacity.iter().chain(view.remaining.iter()).map(|(name, _)| name);
-    let others = view.pressure.keys().chain(&view.features).map(String::as_str);
+    let others =
+        view.pressure.keys().chain(&view.features).chain(&view.stopped_daemons).map(String::as_str);
     let names: Vec<&str> = counted.chain(others).collect();
     let is_possible = shares.all(is_share) && view.speed > 0.0 && view.speed <= MAX_SPEED;
     ensure!(is_possible, "its agent reports an impossible load, pressure or speed");
     let are_valid = names.len() <= 4 * MAX_WORDS && names.into_iter().all(is_valid_name);
     ensure!(are_valid, "its agent reports features that cannot be read");
     Ok(())
-}
-
-/// Of `cpu` and `mem`, whichever has less left.
-fn share_left(view: &HostView) -> f64 {
-    let share = |name: &str| {
-        let capacity = view.capacity.stated(name)?;
-        Some(view.remaining.get(name) as f64 / capacity.max(1) as f64)
-    };
-    [CPU, MEM].into_iter().filter_map(share).fold(1.0, f64::min)
 }
 
 #[cfg(test)]
@@ -172,7 +171,7 @@ impl Builder {
             accepting: true,
             ..HostView::default()
         };
-        builder.update(view).unwrap();
+        builder.update(view, None).unwrap();
         builder
     }
 
@@ -203,19 +202,6 @@ mod tests {
     }
 
     #[test]
-    fn speed_and_load_decide_and_then_the_closer_fit() {
-        let mut builders = [
-            Builder::of("busy", "cpu:4 mem:4", "").with(|view| view.load = 0.7),
-            Builder::of("gpu", "cpu:4 mem:4 gpu:1", ""),
-            Builder::of("large", "cpu:4 mem:64", ""),
-            Builder::of("small", "cpu:4 mem:4", "").with(|view| view.load = 0.04),
-            Builder::of("fast - - - 3", "cpu:4 mem:4", "mem:2"),
-        ];
-        builders.sort_by_key(Builder::rank);
-        assert_eq!(builders.map(|it| it.machine.uri), ["fast", "small", "large", "gpu", "busy"]);
-    }
-
-    #[test]
     fn nonsense_is_not_believed() {
         let good = Builder::of("a", "cpu:4", "");
         let changes: [fn(&mut HostView); 4] = [
@@ -226,7 +212,7 @@ mod tests {
         ];
         for change in changes {
             let mut builder = good.clone();
-            assert!(builder.update(good.clone().with(change).view.unwrap()).is_err());
+            assert!(builder.update(good.clone().with(change).view.unwrap(), None).is_err());
             assert_eq!(builder, good);
         }
     }
@@ -235,11 +221,8 @@ mod tests {
     fn only_an_overdue_build_joins_a_line_and_never_a_drained_hosts() {
         let full = Builder::of("a", "cpu:4 mem:8", "mem:8").with(|view| view.waiting = 1);
         let wish = ["mem:8".to_owned()];
-        assert_eq!(
-            [0, 1, 2].map(|tolerance| full.may_queue(&wish, tolerance)),
-            [false, false, true]
-        );
-        assert!(!full.with(|view| view.drained = true).may_queue(&wish, 9));
+        assert!(full.may_queue(&wish));
+        assert!(!full.with(|view| view.drained = true).may_queue(&wish));
     }
 
     proptest! {

@@ -7,18 +7,21 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use governor::{Request, Verdict};
+use governor::dispatch::{Patience, Size};
+use governor::text::label;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
+use tracing::info;
 
 use super::directory::SOCKET;
 use super::hook::Attempt;
 use super::link::ANSWER_TIMEOUT;
-use super::patience::Patience;
-use super::roster::{Member, NoRoom, SharedMember, find_room, uri_of};
+use super::roster::{Member, SharedMember, uri_of};
+use super::search::{Found, NoRoom, find_room, shortest_line, sift};
+use super::sharing::Sharing;
 use crate::host::{self, lock};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -28,8 +31,6 @@ const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 const RESERVATION: Duration = Duration::from_secs(30);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 const MAX_RENEWALS: u32 = 180;
-/// How long a build that was sent to wait in a line may take to show there.
-const QUEUEING_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Answer {
@@ -54,31 +55,39 @@ pub(super) async fn answer(
     mut hook: UnixStream,
     mut members: Vec<SharedMember>,
     patience: Arc<Mutex<Patience>>,
+    sharing: Option<Arc<Sharing>>,
 ) -> Option<()> {
     let (uris, attempt): (Vec<String>, Attempt) = receive(&mut hook).await?;
     members.retain(|it| uris.contains(&uri_of(it)) && lock(it).builder.address.is_some());
-    let (request, (hash, _)) = (attempt.request(RESERVATION), attempt.hash_and_name());
+    let (request, (hash, name)) = (attempt.request(RESERVATION), attempt.hash_and_name());
     let tolerance = lock(&patience).tolerance(hash, host::now());
-    let found = timeout(SEARCH_TIMEOUT, find_room(&members, &request)).await;
-    let (member, token) = match found.unwrap_or(Err(NoRoom::Now("no builder answers".to_owned()))) {
-        Ok(room) => room,
-        Err(why) => match shortest_line(&members, &request, tolerance).await {
-            Some(member) => (member, None),
-            None => {
-                let followed = members.iter().map(uri_of).collect();
-                return send(&mut hook, Answer::Wait { why, followed }).await;
-            }
-        },
-    };
+    let size = sharing.map(|it| it.size_of(name, &attempt.features)).unwrap_or_default();
+    let sifted = sift(&members, &request, size, tolerance);
+    let found = timeout(SEARCH_TIMEOUT, find_room(&sifted, &request)).await;
+    let Found { member, token, why } =
+        match found.unwrap_or(Err(NoRoom::Now("no builder answers".to_owned()))) {
+            Ok(room) => room,
+            Err(why) => match shortest_line(&sifted, &request).await {
+                Some(line) => line,
+                None => {
+                    let followed = members.iter().map(uri_of).collect();
+                    return send(&mut hook, Answer::Wait { why, followed }).await;
+                }
+            },
+        };
     lock(&patience).forget(hash);
-    let answer = Answer::Go { uri: uri_of(&member), sent: count_sent(&member) };
+    info!("{} goes to {}: {why}", label(name), uri_of(&member));
+    let answer = Answer::Go { uri: uri_of(&member), sent: count_sent(&member, size) };
     if send(&mut hook, answer).await.is_some() {
         tokio::select! {
             _ = hook.read_u8() => {}
             never = keep_reserved(&member, token.as_deref()) => match never {},
         }
     }
-    lock(&member).sent -= 1;
+    {
+        let Member { builder, sent, .. } = &mut *lock(&member);
+        sent.remove(size, builder.rate(), host::now());
+    }
     renew(&member, token.as_deref()?, Duration::ZERO).await.map(drop)
 }
 
@@ -93,38 +102,11 @@ async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> Option<T> {
 }
 
 /// Adds one, and returns how many there were. After our restart only the agent knows of some.
-fn count_sent(member: &SharedMember) -> u32 {
+fn count_sent(member: &SharedMember, size: Size) -> u32 {
     let Member { builder, sent, .. } = &mut *lock(member);
     let known = builder.view.as_ref().map_or(0, |view| view.running.saturating_add(view.waiting));
-    *sent += 1;
-    known.max(*sent - 1)
-}
-
-/// The builder with the shortest line that an overdue build may join.
-async fn shortest_line(
-    members: &[SharedMember],
-    request: &Request,
-    tolerance: u32,
-) -> Option<SharedMember> {
-    let now = host::now();
-    let line_length = |member: &SharedMember| {
-        let member = lock(member);
-        let is_open = member.last_queued.is_none_or(|then| now >= then + QUEUEING_INTERVAL)
-            && member.builder.may_queue(&request.needs, tolerance);
-        member.builder.view.as_ref().ok().filter(|_| is_open).map(|view| view.waiting)
-    };
-    let mut open = Vec::from_iter(members.iter().filter_map(|it| Some((line_length(it)?, it))));
-    open.sort_by_key(|(length, _)| *length);
-    for (_, member) in open {
-        let Some(client) = lock(member).client.clone() else { continue };
-        // Only its agent knows its rules.
-        let verdict = timeout(ANSWER_TIMEOUT, client.fits(request)).await;
-        if matches!(verdict, Ok(Ok(Verdict::Now | Verdict::Later(_)))) {
-            lock(member).last_queued = Some(now);
-            return Some(member.clone());
-        }
-    }
-    None
+    sent.add(size, builder.rate(), host::now());
+    known.max(sent.builds - 1)
 }
 
 /// Until the sandbox has claimed it.

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -12,10 +14,12 @@ use tracing::warn;
 use super::formats::{self, Room, distcc_host, guix_records, hydra_machine, nix_machine};
 use super::menu::Offers;
 use super::roster::{Member, SharedMember};
+use super::sharing::{Cursor, Cursors};
 use crate::host::{self, AtPath, lock};
 
 pub const DIRECTORY: &str = "/var/lib/buildgovernor-fleet";
 pub const SOCKET: &str = "socket";
+pub const HISTORY: &str = "history.sqlite";
 /// The last known offers. Without them, a builder that is down when we start would lose its
 /// features, and Hydra would abort the steps that need them.
 const OFFERS: &str = "offers.json";
@@ -25,14 +29,23 @@ const OFFERS_FORMAT: u32 = 1;
 struct Remembered {
     version: u32,
     offers: Offers,
+    #[serde(default)]
+    cursors: BTreeMap<String, Cursor>,
 }
 
 pub(super) struct Directory {
     path: PathBuf,
     _lock: File,
     pub offers: Offers,
+    pub cursors: Cursors,
     /// Why each file that is out of date could not be written.
     failures: BTreeMap<&'static str, String>,
+}
+
+/// Whether a `fleet serve` keeps it. Only root may connect.
+pub fn is_served(directory: &Path) -> bool {
+    let refusal = UnixStream::connect(directory.join(SOCKET)).err();
+    refusal.is_none_or(|error| error.kind() == ErrorKind::PermissionDenied)
 }
 
 impl Directory {
@@ -43,11 +56,13 @@ impl Directory {
             format!("another `fleet serve` keeps {}; give this one a --directory", path.display())
         })?;
         let stored = serde_json::from_slice(&fs::read(path.join(OFFERS)).unwrap_or_default());
-        let offers = match stored {
-            Ok(Remembered { version: OFFERS_FORMAT, offers }) => offers,
-            _ => Offers::new(),
+        let (offers, cursors) = match stored {
+            Ok(Remembered { version: OFFERS_FORMAT, offers, cursors }) => {
+                (offers, Cursors::new(cursors.into()))
+            }
+            _ => Default::default(),
         };
-        Ok(Self { path: path.to_owned(), _lock: lock, offers, failures: BTreeMap::new() })
+        Ok(Self { path: path.to_owned(), _lock: lock, offers, cursors, failures: BTreeMap::new() })
     }
 
     /// False if something is still to be written.
@@ -65,7 +80,9 @@ impl Directory {
                 if room == Room::Present { lines.get_or_insert_with(spell) } else { &spell() };
             texts.iter_mut().zip(lines).for_each(|(text, line)| text.push_str(line));
         }
-        let remembered = Remembered { version: OFFERS_FORMAT, offers: self.offers.clone() };
+        let (offers, mut cursors) = (self.offers.clone(), lock(&self.cursors).clone());
+        cursors.retain(|uri, _| offers.contains_key(uri));
+        let remembered = Remembered { version: OFFERS_FORMAT, offers, cursors };
         let [nix, hydra, guix] = texts;
         self.write(OFFERS, serde_json::to_string(&remembered).unwrap_or_default());
         self.write("nix-machines", nix);

@@ -1,9 +1,14 @@
 //! Builders in each dispatcher's file format. The comments give the quirks that shape each format.
 
+use governor::feature::{GIB, MEM};
 use governor::text::join;
 
 use super::address::Address;
 use super::{Builder, Machine, own_system};
+use crate::daemon::{Daemon, GUIX, NIX};
+
+/// nixos/hydra.nix has it too.
+const BYTES_PER_STEP: u64 = 2 * GIB;
 
 /// What a description says of a builder's room.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -14,10 +19,12 @@ pub enum Room {
 }
 
 impl Room {
-    fn jobs(self, builder: &Builder) -> u32 {
+    /// For work that goes through this `daemon`, if any.
+    pub fn jobs(self, builder: &Builder, daemon: Option<&Daemon>) -> u32 {
         match self {
-            Room::Present if builder.address.is_some() => builder.jobs(),
-            _ => builder.most_jobs(),
+            _ if self == Room::Total || builder.address.is_none() => builder.most_jobs(),
+            _ if daemon.is_some_and(|daemon| builder.view_for(daemon).is_err()) => 0,
+            _ => builder.jobs(),
         }
     }
 }
@@ -34,11 +41,26 @@ pub fn hydra_machine(builder: &Builder, room: Room) -> String {
     machine_line(builder, room, builder.speed())
 }
 
+/// `hydra-builder` tells its runner these once, and cannot refuse a step. By default the runner only
+/// counts steps, so it is promised no more than can usually run.
+pub fn hydra_builder_settings(builder: &Builder, most_memory_pressure: Option<f64>) -> String {
+    let by_memory = builder.menu.offer.amount(MEM).map_or(u64::MAX, |bytes| bytes / BYTES_PER_STEP);
+    let jobs = u64::from(builder.most_jobs()).min(by_memory).max(1) as i64;
+    let settings: [(&str, toml::Value); 5] = [
+        ("maxJobs", jobs.into()),
+        ("speedFactor", builder.speed().into()),
+        ("memPsiThreshold", (most_memory_pressure.unwrap_or(1.0) * 100.0).round().into()),
+        ("systems", systems(builder).into()),
+        ("supportedFeatures", builder.menu.spellings().into()),
+    ];
+    settings.map(|(key, value)| format!("{key} = {value}\n")).concat()
+}
+
 /// Hydra has no default for the systems, max jobs or speed.
 fn machine_line(builder: &Builder, room: Room, speed: f64) -> String {
     let machine = Machine {
         systems: systems(builder),
-        max_jobs: Some(room.jobs(builder)),
+        max_jobs: Some(room.jobs(builder, Some(&NIX))),
         speed: Some(speed),
         supported: builder.menu.spellings(),
         ..builder.machine.clone()
@@ -79,7 +101,7 @@ pub fn guix_records(builder: &Builder, room: Room) -> String {
         format!(" (build-machine\n  ({}))\n", join(fields.into_iter().flatten(), ")\n  ("))
     };
     let all = builder.menu.spellings();
-    match (room, &builder.view, room.jobs(builder)) {
+    match (room, &builder.view, room.jobs(builder, Some(&GUIX))) {
         (Room::Total, _, jobs) => record(jobs, builder.speed(), all),
         (_, Err(_), _) | (_, _, 0) => record(0, builder.speed(), all),
         (_, Ok(view), jobs) => {
@@ -107,7 +129,7 @@ fn quote(text: &str) -> String {
 
 /// Nothing for a full host, since a limit of 0 spoils the whole list.
 pub fn distcc_host(builder: &Builder, room: Room) -> Option<String> {
-    let (host, jobs) = (&builder.address.as_ref()?.host, room.jobs(builder));
+    let (host, jobs) = (&builder.address.as_ref()?.host, room.jobs(builder, None));
     let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
     (jobs > 0).then(|| format!("{host}/{jobs}\n"))
 }
@@ -133,10 +155,12 @@ mod tests {
             Builder::of("a x", OFFER, "mem:3 gpu:1"),
             Builder::of("a x", OFFER, "cpu:4"),
             Builder::of("a x", OFFER, "").with(|view| view.accepting = false),
+            Builder::of("a x", OFFER, "").with(|view| view.stopped_daemons.push(NIX.name.into())),
+            Builder::of("a x", OFFER, "").with(|view| view.stopped_daemons.push(GUIX.name.into())),
             dead,
         ];
         let total = nix_machine(&builders[0]);
-        for (builder, jobs) in builders.iter().zip([4, 2, 0, 0, 0]) {
+        for (builder, jobs) in builders.iter().zip([4, 2, 0, 0, 0, 4, 0]) {
             assert_eq!(nix_machine(builder), total);
             let expected = total.replace("a x - 4 1 ", &format!("a x - {jobs} 1 "));
             assert_eq!(hydra_machine(builder, Room::Present), expected);

@@ -15,7 +15,9 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::address::Address;
+use super::sharing::Sharing;
 use crate::dbus::{self, Client};
+use crate::host;
 
 const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,13 +25,24 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Bounds what a builder that signals without end can cost.
 const LEAST_INTERVAL: Duration = Duration::from_millis(20);
 const STDERR_TIMEOUT: Duration = Duration::from_secs(1);
+/// The agent runs Nix to answer this.
+const NIX_FEATURES_INTERVAL: Duration = Duration::from_secs(600);
+
+pub struct Report {
+    pub view: HostView,
+    /// Absent unless they have just been read.
+    pub of_nix: Option<Vec<String>>,
+    /// Why our user may not acquire there.
+    pub denial: Option<String>,
+}
 
 /// Gives `update` each state of the host, until the connection fails. `program` is how the
 /// builder's login shell finds this one.
 pub async fn follow(
     address: &Address,
     program: &str,
-    update: impl FnMut(&Client, HostView) -> Result<()>,
+    update: impl FnMut(&Client, Report) -> Result<()>,
+    sharing: Option<(&Sharing, &str)>,
 ) -> Result<std::convert::Infallible> {
     let (mut command, _known_hosts) = relay_command(address, program)?;
     let (ours, theirs) = UnixStream::pair()?;
@@ -45,10 +58,17 @@ pub async fn follow(
         biased;
         screened = dbus::screen(output, answers) => screened?,
         _ = tokio::io::copy(&mut calls, &mut input) => {}
-        watched = watch(&client, update) => watched?,
+        watched = watch(&client, update, sharing) => watched?,
     }
     let said = timeout(STDERR_TIMEOUT, complaints.join_next()).await.ok().flatten();
     let said = said.and_then(Result::ok).filter(|line| !line.is_empty());
+    // Nix says one of these to what is not its protocol.
+    let by_nix = ["protocol mismatch", "serialised integer"];
+    if said.as_ref().is_some_and(|line| by_nix.iter().any(|it| line.contains(it))) {
+        bail!(
+            "its ssh user may only run Nix, as under `nix.sshServe`; there, put `buildgovernor relay --` before the forced command"
+        );
+    }
     Err(anyhow!(said.unwrap_or("the connection ended".to_owned())))
 }
 
@@ -79,23 +99,45 @@ fn relay_command(address: &Address, program: &str) -> Result<(Command, Option<Na
 /// Asks anew at each signal, since a signal can overtake an older reply.
 async fn watch(
     client: &Client,
-    mut update: impl FnMut(&Client, HostView) -> Result<()>,
+    mut update: impl FnMut(&Client, Report) -> Result<()>,
+    sharing: Option<(&Sharing, &str)>,
 ) -> Result<()> {
-    let changed = Notify::new();
-    let listen = client.host_changes().for_each(|()| async { changed.notify_one() });
+    let (changed, may_have_learned, is_let_in) = (Notify::new(), Notify::new(), Notify::new());
+    let listen = client.host_changes().for_each(|()| async {
+        changed.notify_one();
+        may_have_learned.notify_one();
+    });
     let ask = async {
-        let mut limit = FIRST_ANSWER_TIMEOUT;
+        let (mut limit, mut asked_nix) = (FIRST_ANSWER_TIMEOUT, None);
         loop {
             let silent = |_| anyhow!("no answer within {} s", limit.as_secs());
-            update(client, timeout(limit, client.host()).await.map_err(silent)??)?;
+            let view = timeout(limit, client.host()).await.map_err(silent)??;
+            // A daemon that has started again may have other settings.
+            let interval = host::now().as_secs() / NIX_FEATURES_INTERVAL.as_secs();
+            let occasion = Some((interval, view.offer.clone(), view.stopped_daemons.clone()));
+            let mut answer: Option<Result<Vec<String>, String>> = None;
+            if std::mem::replace(&mut asked_nix, occasion) != asked_nix {
+                answer =
+                    timeout(ANSWER_TIMEOUT, client.nix_features()).await.ok().and_then(Result::ok);
+            }
+            let (of_nix, denial) =
+                (answer.clone().and_then(Result::ok), answer.and_then(Result::err));
+            update(client, Report { view, of_nix, denial })?;
+            is_let_in.notify_one();
             limit = ANSWER_TIMEOUT;
             sleep(LEAST_INTERVAL).await;
             let _ = timeout(HEARTBEAT, changed.notified()).await;
         }
     };
+    let share = async {
+        is_let_in.notified().await;
+        let (sharing, uri) = sharing?;
+        Some(sharing.keep_up(client, uri, &may_have_learned).await)
+    };
     tokio::select! {
         () = listen => bail!("it answers nonsense"),
         outcome = ask => outcome,
+        Some(never) = share => match never {},
     }
 }
 

@@ -37,6 +37,10 @@ impl Machine {
             bail!("replace its U+{:04X} with a plain space", u32::from(odd));
         }
         ensure!(!entry.contains(['#', ';', '\n']), "a machine cannot have # or ; in it");
+        let key = entry.split_once('=').map(|(key, _)| key.trim());
+        if let Some(key @ ("builders" | "extra-builders")) = key {
+            bail!("this is a line of nix.conf; leave out `{key} =`, and keep only the machines");
+        }
         let columns: Vec<&str> = entry.split_ascii_whitespace().collect();
         ensure!(
             !columns.iter().any(|column| column.ends_with(',') || column.starts_with(',')),
@@ -53,7 +57,7 @@ impl Machine {
             items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
         };
         let uri = column(0).context("it has no URI; start it with one, such as ssh://host")?;
-        let machine = Self {
+        Ok(Self {
             uri: uri.to_owned(),
             systems: list(1),
             key: column(2).map(str::to_owned),
@@ -62,9 +66,7 @@ impl Machine {
             supported: list(5),
             mandatory: list(6),
             host_key: column(7).map(str::to_owned),
-        };
-        machine.host_key.as_deref().map(decode_host_key).transpose()?;
-        Ok(machine)
+        })
     }
 
     /// As Nix decides it.
@@ -122,6 +124,7 @@ impl fmt::Display for Machine {
 pub struct Reader<T> {
     /// Every file that was looked for, even if the list was then refused.
     pub files: Vec<PathBuf>,
+    pub warnings: Vec<String>,
     list: Vec<T>,
     /// The chain of includes that is being read.
     open: Vec<PathBuf>,
@@ -132,7 +135,8 @@ pub struct Reader<T> {
 
 impl<T> Reader<T> {
     pub fn new(make: fn(Machine) -> Result<T>) -> Self {
-        Self { files: Vec::new(), list: Vec::new(), open: Vec::new(), bytes: 0, make }
+        let (files, warnings, list, open, bytes) = Default::default();
+        Self { files, warnings, list, open, bytes, make }
     }
 
     pub fn file(&mut self, path: &Path) -> Result<Vec<T>> {
@@ -167,7 +171,8 @@ impl<T> Reader<T> {
             let entries = line.split('#').take(1).flat_map(|line| line.split(';')).map(str::trim);
             for entry in entries.filter(|entry| !entry.is_empty()) {
                 let Some(name) = entry.strip_prefix('@') else {
-                    self.add(entry).map_err(at_line)?;
+                    let warning = self.add(entry).map_err(at_line)?;
+                    self.warnings.extend(warning.map(|warning| at_line(warning).to_string()));
                     continue;
                 };
                 let included = path.parent().unwrap_or(path).join(name.trim());
@@ -180,11 +185,15 @@ impl<T> Reader<T> {
         Ok(())
     }
 
-    fn add(&mut self, entry: &str) -> Result<()> {
+    /// Returns any warning. Nix looks at a host key only when it connects, so people leave placeholders.
+    fn add(&mut self, entry: &str) -> Result<Option<Error>> {
         ensure!(self.list.len() < MAX_MACHINES, "a list has at most {MAX_MACHINES} machines");
         ensure!(!entry.contains('\u{fffd}'), "this line is not UTF-8; save the file as UTF-8");
-        self.list.push((self.make)(Machine::parse(entry)?)?);
-        Ok(())
+        let mut machine = Machine::parse(entry)?;
+        let flaw = machine.host_key.as_deref().and_then(|key| decode_host_key(key).err());
+        machine.host_key.take_if(|_| flaw.is_some());
+        self.list.push((self.make)(machine)?);
+        Ok(flaw.map(|flaw| anyhow!("{flaw}. Until then, known_hosts is used")))
     }
 
     /// Nix passes over a file that does not exist.
@@ -237,7 +246,8 @@ mod tests {
             ("a - - many", "max jobs (column 4) is `many`"),
             ("a - - 1 -2", "the speed (column 5) is `-2`"),
             ("a - - 1 1 kvm, mem:4", "a list has a comma at its edge"),
-            ("a - - 1 1 - - !", "the host key (column 8)"),
+            ("builders = ssh://a x", "this is a line of nix.conf; leave out `builders =`"),
+            ("extra-builders=@/etc/nix/machines", "this is a line of nix.conf"),
             ("a - - 1 1 - - - more", "it has 9 columns"),
             ("a\u{a0}-", "replace its U+00A0"),
             ("- x", "it has no URI"),

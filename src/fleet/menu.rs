@@ -17,6 +17,9 @@ const MAX_SPELLINGS: u64 = 100_000;
 pub struct Totals {
     pub offer: Vec<String>,
     pub groups: Vec<String>,
+    /// The other features of its nix-daemon.
+    #[serde(default)]
+    pub of_nix: Vec<String>,
 }
 
 /// By URI.
@@ -48,7 +51,7 @@ impl Menu {
 
     /// The agent's offer, less what the line holds back, and with the line's other words.
     pub fn agreed(words: &[String], totals: &Totals) -> Result<Self> {
-        let Totals { offer, groups } = totals;
+        let Totals { offer, groups, of_nix } = totals;
         let has_valid_groups = groups.iter().all(|group| is_valid_name(group));
         ensure!(offer.len() <= MAX_WORDS && has_valid_groups, "its offer cannot be read");
         let line = Self::written(words, groups)?;
@@ -66,6 +69,9 @@ impl Menu {
         // The forms of a group follow from the offer.
         menu.literal
             .extend(line.literal.into_iter().filter(|word| Feature::parse(word, groups).is_err()));
+        let is_new = |word: &&String| is_plain(word) && !menu.literal.contains(word);
+        let more = BTreeSet::from_iter(of_nix.iter().take(MAX_WORDS).filter(is_new).cloned());
+        menu.literal.extend(more);
         menu.bounded()
     }
 
@@ -106,6 +112,11 @@ impl Menu {
     }
 }
 
+/// It means nothing in a machines file or in Scheme.
+fn is_plain(word: &str) -> bool {
+    !counts_a_built_in(word) && is_valid_name(&word.replace([':', '='], "-")) || word == KVM
+}
+
 /// `cuda:sm_86` is someone's own word, but `mem:lots` is a mistake.
 fn counts_a_built_in(word: &str) -> bool {
     let name = word.split([':', '=']).next().unwrap_or(word);
@@ -134,17 +145,25 @@ mod tests {
 
     #[test]
     fn a_line_can_hold_back_but_not_add_to_what_the_agent_offers() {
-        let totals = Totals { offer: words("cpu:8 mem:4 card:0"), groups: Vec::new() };
+        let totals = Totals { offer: words("cpu:8 mem:4 card:0"), ..Totals::default() };
         let menu = Menu::agreed(&words("cpu:2 mem:32 gpu:1 nixos-test"), &totals).unwrap();
         assert_eq!(menu.offer.to_string(), "card:0,cpu:2,mem:4");
         assert!(menu.spellings().ends_with(&words("mem=4 gpu nixos-test")));
     }
 
     #[test]
+    fn only_plain_features_of_its_daemon_are_taken() {
+        let of_nix = ["kvm", "big-parallel", "cuda:sm_86", "mem:99", "a b", "a;b", "\")(exit", ""];
+        let totals = Totals { of_nix: of_nix.map(str::to_owned).into(), ..Totals::default() };
+        let menu = Menu::agreed(&words("big-parallel"), &totals).unwrap();
+        assert_eq!(menu.spellings(), words("big-parallel cuda:sm_86 kvm"));
+    }
+
+    #[test]
     fn a_hostile_offer_is_refused() {
         let vast: Vec<String> = (0..100).map(|index| format!("a{index}:4096")).collect();
         for offer in [vec!["a\nb".to_owned()], vec!["\")(exit".to_owned()], vast] {
-            assert!(Menu::agreed(&[], &Totals { offer, groups: Vec::new() }).is_err());
+            assert!(Menu::agreed(&[], &Totals { offer, ..Totals::default() }).is_err());
         }
     }
 }

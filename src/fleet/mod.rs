@@ -11,16 +11,20 @@ pub mod hook;
 mod link;
 pub mod machines;
 mod menu;
-mod patience;
 mod roster;
+mod search;
 mod service;
+mod sharing;
 
 pub use builder::Builder;
-pub use directory::DIRECTORY;
+pub use directory::{DIRECTORY, is_served};
 pub use machines::Machine;
 pub use menu::Menu;
-pub use roster::{NoRoom, Roster};
+pub use roster::Roster;
+pub use search::NoRoom;
 pub use service::serve;
+
+pub const MACHINES: &str = "/etc/buildgovernor/machines";
 
 /// As Nix and Guix name the system that this program was built for.
 pub fn own_system() -> String {

@@ -12,9 +12,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::{error, warn};
 
-use super::directory::{Directory, SOCKET};
+use super::directory::{Directory, HISTORY, SOCKET};
 use super::formats::Room;
 use super::machines::Reader;
+use super::sharing::Sharing;
 use super::{Builder, Roster, control};
 use crate::host::{AtPath, PathWatch, stop_signal};
 
@@ -23,12 +24,21 @@ const START_TIMEOUT: Duration = Duration::from_secs(5);
 const LEAST_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
-pub async fn serve(machines: &Path, directory: &Path, remote_program: &str) -> Result<()> {
+pub async fn serve(
+    machines: &Path,
+    directory: &Path,
+    remote_program: &str,
+    shares_history: bool,
+) -> Result<()> {
     let mut stop = std::pin::pin!(stop_signal()?);
     let mut hang_up = signal(SignalKind::hangup())?;
-    let (socket, mut directory) = (directory.join(SOCKET), Directory::open(directory)?);
+    let (socket, history) = (directory.join(SOCKET), directory.join(HISTORY));
+    let mut directory = Directory::open(directory)?;
     let (mut roster, (mut watch, builders)) = (Roster::default(), load(machines)?);
-    roster.follow(builders?, remote_program, &directory.offers);
+    let builders = builders?;
+    let sharing = shares_history.then(|| Sharing::open(history, directory.cursors.clone()));
+    roster.sharing = sharing.transpose()?.map(Arc::new);
+    roster.follow(builders, remote_program, &directory.offers);
     let listener = listen(&socket)?;
 
     let (patience, mut changes) = (Arc::default(), roster.changes.subscribe());
@@ -56,7 +66,7 @@ pub async fn serve(machines: &Path, directory: &Path, remote_program: &str) -> R
             }
             accepted = listener.accept() => match accepted {
                 Ok((hook, _)) => {
-                    tokio::spawn(control::answer(hook, roster.members(), Arc::clone(&patience)));
+                    tokio::spawn(control::answer(hook, roster.members(), Arc::clone(&patience), roster.sharing.clone()));
                 }
                 Err(error) => {
                     warn!("cannot accept a build hook: {error}");
@@ -87,6 +97,7 @@ fn load(path: &Path) -> Result<(PathWatch, Result<Vec<Builder>>)> {
         let mut reader = Reader::new(Builder::new);
         let builders = reader.file(path);
         if reader.files == watched {
+            reader.warnings.iter().for_each(|warning| warn!("{warning}"));
             return Ok((watch, builders));
         }
         watched = reader.files;

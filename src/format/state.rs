@@ -15,7 +15,7 @@ mod live {
     pub use governor::feature::{Amounts, Demand, Needs};
     pub use governor::scheduler::{HeldUnit, Holding, Overrides, Prediction, Ticket, Turn};
     pub use governor::{
-        DaemonLimits, Origin, ProcessIdentity, Record, Retry, Sharer, Steering, Terms,
+        DaemonLimits, Origin, ProcessIdentity, Record, Retry, Sharer, Steering, Terms, Workplace,
     };
 
     pub use crate::cgroup::{Branch, Cgroup, Tree};
@@ -58,11 +58,12 @@ stored! { #[serde(default)] Origin for Origin {
     id: u64, name: String, package: Option<String>, variant: u32, source: String, uid: u32, arrived: Duration,
     process: Option<ProcessIdentity>, daemon_limits: DaemonLimits,
     cgroup_owner: Option<(u32, u32)>, token: Option<String>, is_download: bool,
-    restart_obstacle: Option<String>, retry: Option<Retry>,
+    restart_obstacle: Option<String>, retry: Option<Retry>, workplace: Option<Workplace>,
 }}
+stored! { Workplace for Workplace { build_directory: PathBuf, disks: [String; 2] }}
 stored! { #[serde(default)] Retry for Retry {
     restarts: u64, lost_cpu_time: Duration, reached_bytes: u64, least_bytes: u64,
-    most_cores: Option<u64>, rank: i64,
+    most_cores: Option<u64>, least_disk_bytes: [u64; 2], rank: i64,
 }}
 stored! { #[serde(default)] Terms for Terms {
     memory_offered: Option<u64>, asked: Option<Needs>, overrides: Overrides,

@@ -8,18 +8,23 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use governor::Source;
-use governor::history::{Entry, JobSample, Key, MAX_ENTRIES, SAMPLES_USED, package_of};
+use governor::history::{
+    Entry, JOBS_KEPT, JobSample, Key, MAX_ENTRIES, SAMPLES_USED, Sample, package_of,
+};
 use governor::text::label;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params, types::FromSql};
 
+use super::Batch;
 use crate::format::{Stores, history as format};
 
 /// Each takes the file to the next format, and the first makes format 1.
-const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("jobs.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("format-1.sql"), include_str!("format-2.sql")];
 const VERSION: i64 = MIGRATIONS.len() as i64;
 /// The packages whose jobs are kept. Every build keeps its largest job and its longest.
 pub(super) const MOST_JOB_LISTS: usize = 5000;
 const JOBS_IN_A_ROW: usize = 2;
+/// A batch must fit in the 1 MiB that a dispatcher takes at once.
+const BUILDS_IN_A_BATCH: usize = 100;
 /// "BGOV"
 const APPLICATION: i64 = 0x4247_4f56;
 const BUSY_PATIENCE: Duration = Duration::from_millis(200);
@@ -107,6 +112,45 @@ impl Database {
         let bounds = (i64::try_from(before).unwrap_or(i64::MAX), count);
         self.select("WHERE id < ? ORDER BY id DESC LIMIT ?", bounds, |entry| entries.push(entry))?;
         Ok(entries)
+    }
+
+    /// The next few after the id `after`, oldest first, and each with all the jobs that are kept of it.
+    pub fn export(&self, after: u64) -> Result<Batch, Trouble> {
+        let newest = value(&self.connection, "SELECT coalesce(max(seq), 0) FROM sqlite_sequence")?;
+        let (mut batch, mut jobs) = (Batch { entries: Vec::new(), next: newest, newest }, 0);
+        let query = "SELECT * FROM builds WHERE id > ? ORDER BY id";
+        let mut statement = self.connection.prepare(query)?;
+        let mut rows = statement.query([i64::try_from(after).unwrap_or(i64::MAX)])?;
+        while let Some(row) = rows.next()? {
+            let Ok(mut entry) = read(row) else { continue };
+            let all = entry.key().filter(|_| !entry.jobs.is_empty()).map(|key| self.jobs_of(&key));
+            entry.jobs = all.filter(|all| all.starts_with(&entry.jobs)).unwrap_or(entry.jobs);
+            let id = entry.id;
+            jobs += entry.jobs.len();
+            batch.entries.push(Entry { profile: Vec::new(), ..entry });
+            if batch.entries.len() == BUILDS_IN_A_BATCH || jobs > JOBS_KEPT {
+                return Ok(Batch { next: id, ..batch });
+            }
+        }
+        Ok(batch)
+    }
+
+    /// Adds those that it does not have, and returns them.
+    pub fn merge(&mut self, mut entries: Vec<Entry>) -> Result<Vec<Entry>, Trouble> {
+        let identity = |it: &Entry| {
+            let Sample { duration_ms, cpu_ms, peak_bytes, .. } = it.sample;
+            (it.ended_ms, it.name.clone(), duration_ms, cpu_ms, peak_bytes)
+        };
+        entries.sort_by_cached_key(identity);
+        entries.dedup_by_key(|entry| identity(entry));
+        let query = "SELECT 1 FROM builds
+            WHERE ended_ms = ? AND name = ? AND duration_ms = ? AND cpu_ms = ? AND peak_bytes = ?";
+        let mut fresh: Vec<Entry> = Vec::new();
+        for entry in entries {
+            let is_known = self.connection.prepare_cached(query)?.exists(identity(&entry))?;
+            fresh.extend((!is_known).then_some(entry));
+        }
+        self.add(&fresh).map(|()| fresh)
     }
 
     /// Those of the package's last build that had any, and of the same variant if there is one.
@@ -221,14 +265,14 @@ pub(super) fn set_aside(path: &Path, stamp: u64) -> io::Result<PathBuf> {
     fs::rename(path, &aside).map(|()| aside)
 }
 
-/// The oldest go, and first those that no estimate rests on.
+/// The oldest go: first those that no estimate rests on, and other hosts' before our own.
 fn prune(connection: &Connection, count: usize) -> rusqlite::Result<usize> {
     connection.execute(
         "DELETE FROM builds WHERE id IN (
            SELECT id FROM builds
            ORDER BY package != '' AND row_number() OVER (
              PARTITION BY package, variant, source, iif(source = ?1, user, 0), outcome = 'succeeded'
-             ORDER BY id DESC) <= ?2, id
+             ORDER BY id DESC) <= ?2, learned_from = '', id
            LIMIT ?3)",
         params![Source::Client.name(), SAMPLES_USED, count],
     )
@@ -238,9 +282,11 @@ fn keep_jobs(connection: &Connection, entry: &Entry) -> rusqlite::Result<()> {
     let Some(key) = entry.key().filter(|_| !entry.jobs.is_empty()) else { return Ok(()) };
     let values =
         params![key.package, key.source, key.owner.unwrap_or(0), key.variant, json_of(&entry.jobs)];
-    connection
-        .execute("INSERT OR REPLACE INTO package_jobs VALUES (NULL, ?, ?, ?, ?, ?)", values)?;
-    Ok(())
+    // Another host sends a whole list only with its package's last build.
+    let is_whole = entry.learned_from.is_empty() || entry.jobs.len() > JOBS_IN_A_ROW;
+    let or = if is_whole { "REPLACE" } else { "IGNORE" };
+    let statement = format!("INSERT OR {or} INTO package_jobs VALUES (NULL, ?, ?, ?, ?, ?)");
+    connection.execute(&statement, values).map(drop)
 }
 
 fn json_of(jobs: &[JobSample]) -> String {
@@ -264,17 +310,19 @@ macro_rules! columns {
             let jobs = json_of(entry.jobs.get(..JOBS_IN_A_ROW).unwrap_or(&entry.jobs));
             let entry = format::Entry::of(entry.clone());
             let profile = serde_json::to_string(&entry.profile).unwrap_or_default();
-            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs, entry.variant];
+            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs, entry.variant, entry.sample.build_directory_bytes, entry.sample.output_bytes, entry.sample.vms, entry.learned_from];
             let statement = format!("INSERT INTO builds VALUES (NULL{})", ", ?".repeat(values.len()));
             connection.prepare_cached(&statement)?.execute(values).map(drop)
         }
 
         fn read(row: &Row<'_>) -> rusqlite::Result<Entry> {
             // A file of format 1 is read as it is, if there is no room to migrate it.
-            let [floor_bytes, job_bytes] = ["floor_bytes", "job_bytes"].map(|name| row.get(name).unwrap_or(0));
-            let sample = format::Sample { floor_bytes, job_bytes, $($used: row.get(stringify!($used))?),+ };
+            let later = ["floor_bytes", "job_bytes", "build_directory_bytes", "output_bytes", "vms"];
+            let [floor_bytes, job_bytes, build_directory_bytes, output_bytes, vms] = later.map(|name| row.get(name).unwrap_or(0));
+            let learned_from = label(&row.get::<_, String>("learned_from").unwrap_or_default());
+            let sample = format::Sample { floor_bytes, job_bytes, build_directory_bytes, output_bytes, vms, $($used: row.get(stringify!($used))?),+ };
             let profile = serde_json::from_str(&row.get::<_, String>("profile")?).unwrap_or_default();
-            let it = format::Entry { id: row.get("id")?, variant: row.get("variant").unwrap_or(0), sample, profile, jobs: Vec::new(), $($own: row.get(stringify!($own))?),+ };
+            let it = format::Entry { id: row.get("id")?, variant: row.get("variant").unwrap_or(0), learned_from, sample, profile, jobs: Vec::new(), $($own: row.get(stringify!($own))?),+ };
             let [name, package, source] = [&it.name, &it.package, &it.source].map(|text| label(text));
             Ok(Entry { jobs: jobs_in(row.get("jobs")), ..format::Entry { name, package, source, ..it }.live() })
         }

@@ -9,14 +9,18 @@ use governor::{Id, Input, News, Topic};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use super::BACKLOG;
 use super::database::{Database, Trouble, set_aside};
+use super::{BACKLOG, Batch};
 
 const RETRY: Duration = Duration::from_secs(5);
 
+type Reply<T> = oneshot::Sender<Result<T, String>>;
+
 pub(super) enum Order {
     Add(Box<Entry>),
-    Page { before: u64, count: u32, reply: oneshot::Sender<Result<Vec<Entry>, String>> },
+    Page { before: u64, count: u32, reply: Reply<Vec<Entry>> },
+    Export(u64, Reply<Batch>),
+    Import(Vec<Entry>, Reply<u32>),
     RecallJobs(Id, Key),
     Settle(Sender<()>),
 }
@@ -46,28 +50,48 @@ impl Keeper {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
-            let (mut pages, mut settled, mut recalled) = (Vec::new(), Vec::new(), Vec::new());
+            let mut questions: Vec<Order> = Vec::new();
             for order in first.into_iter().chain(orders.try_iter().take(BACKLOG)) {
                 match order {
                     Order::Add(entry) => self.unsaved.push(*entry),
-                    Order::Page { before, count, reply } => pages.push((before, count, reply)),
-                    Order::RecallJobs(id, key) => recalled.push((id, key)),
-                    // Dropping it, at the end of this round, is the answer.
-                    Order::Settle(done) => settled.push(done),
+                    question => questions.push(question),
                 }
             }
             self.unsaved.drain(..self.unsaved.len().saturating_sub(BACKLOG));
             // A private agent seldom stores anything, and need not start SQLite to find that out.
-            if self.path.is_some() || !self.unsaved.is_empty() {
+            let imports = questions.iter().any(|it| matches!(it, Order::Import(..)));
+            if self.path.is_some() || !self.unsaved.is_empty() || imports {
                 self.save();
             }
-            for (id, key) in recalled {
-                (self.report)(Input::Build(id, News::JobsRecalled(self.jobs_of(&key))));
-            }
-            for (before, count, reply) in pages {
-                let _ = reply.send(self.page(before, count));
-            }
+            questions.into_iter().for_each(|question| self.answer(question));
         }
+    }
+
+    fn answer(&mut self, question: Order) {
+        match question {
+            Order::Page { before, count, reply } => {
+                drop(reply.send(self.read(|it| it.page(before, count))))
+            }
+            Order::Export(after, reply) => drop(reply.send(self.read(|it| it.export(after)))),
+            Order::Import(entries, reply) => drop(reply.send(self.import(entries))),
+            Order::RecallJobs(id, key) => {
+                (self.report)(Input::Build(id, News::JobsRecalled(self.jobs_of(&key))))
+            }
+            Order::Settle(done) => drop(done),
+            Order::Add(_) => {}
+        }
+    }
+
+    fn import(&mut self, entries: Vec<Entry>) -> Result<u32, String> {
+        let merged =
+            self.database.as_mut().filter(|_| self.problem.is_none()).map(|it| it.merge(entries));
+        let fresh = merged.ok_or_else(|| self.problem.clone().unwrap_or_default())?;
+        let fresh = fresh.map_err(|trouble| self.describe(&trouble))?;
+        let count = fresh.len() as u32;
+        if count > 0 {
+            (self.report)(Input::Learned(fresh));
+        }
+        Ok(count)
     }
 
     fn jobs_of(&self, key: &Key) -> Vec<JobSample> {
@@ -76,10 +100,13 @@ impl Keeper {
         unsaved.map(|entry| entry.jobs.clone()).or_else(stored).unwrap_or_default()
     }
 
-    fn page(&self, before: u64, count: u32) -> Result<Vec<Entry>, String> {
+    fn read<T: Default>(
+        &self,
+        question: impl FnOnce(&Database) -> Result<T, Trouble>,
+    ) -> Result<T, String> {
         match self.database.as_ref().or(self.reader().as_ref()) {
-            Some(database) => database.page(before, count).map_err(|it| self.describe(&it)),
-            None => self.problem.clone().map_or(Ok(Vec::new()), Err),
+            Some(database) => question(database).map_err(|it| self.describe(&it)),
+            None => self.problem.clone().map_or(Ok(T::default()), Err),
         }
     }
 

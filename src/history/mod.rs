@@ -25,8 +25,17 @@ pub const MAX_PAGE: u32 = 1000;
 const BACKLOG: usize = 1000;
 /// How long the agent's start and stop may wait for it.
 const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 
-pub type AwaitedPage = oneshot::Receiver<Result<Vec<Entry>, String>>;
+pub type Awaited<T> = oneshot::Receiver<Result<T, String>>;
+
+/// A part of an export, and the ids after which the next begins and the last ends.
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub entries: Vec<Entry>,
+    pub next: u64,
+    pub newest: u64,
+}
 
 pub struct History {
     orders: SyncSender<Order>,
@@ -54,10 +63,24 @@ impl History {
     }
 
     /// Up to `count` entries whose ids are below `before`, newest first.
-    pub fn page(&self, before: u64, count: u32) -> AwaitedPage {
+    pub fn page(&self, before: u64, count: u32) -> Awaited<Vec<Entry>> {
         let (reply, page) = oneshot::channel();
         let _ = self.orders.try_send(Order::Page { before, count: count.min(MAX_PAGE), reply });
         page
+    }
+
+    pub fn export(&self, after: u64) -> Awaited<Batch> {
+        let (reply, batch) = oneshot::channel();
+        let _ = self.orders.try_send(Order::Export(after, reply));
+        batch
+    }
+
+    /// For builds of other hosts, whatever those say. The answer is how many were new.
+    pub fn import(&self, entries: Vec<Entry>) -> Awaited<u32> {
+        let (now_ms, (reply, count)) = (crate::host::unix_milliseconds(), oneshot::channel());
+        let entries = entries.into_iter().filter_map(|entry| entry.made_safe(now_ms)).collect();
+        let _ = self.orders.try_send(Order::Import(entries, reply));
+        count
     }
 
     /// Gives the thread a moment to catch up.
@@ -66,4 +89,10 @@ impl History {
         let _ = self.orders.try_send(Order::Settle(done));
         let _ = settled.recv_timeout(PATIENCE);
     }
+}
+
+/// The answer, or why there is none.
+pub async fn answer_of<T>(awaited: Awaited<T>) -> Result<T, String> {
+    let answer = tokio::time::timeout(ANSWER_PATIENCE, awaited).await.ok().and_then(Result::ok);
+    answer.unwrap_or_else(|| Err("the history store does not answer".to_owned()))
 }

@@ -141,8 +141,13 @@ fn format_2_opens_whole() {
     let call = governor::tool::Call { program: "cc1".into(), output: "a.c".into() };
     let shape = Shape { peak_bytes: 90_000_000, half_way_bytes: 60_000_000, cpu_ms: 1500 };
     let database = Database::open(Some(&path)).unwrap();
-    let Entry { jobs, sample, variant, .. } = database.page(u64::MAX, 1).unwrap().remove(0);
-    assert_eq!(variant, 77);
+    let Entry { jobs, sample, variant, learned_from, .. } =
+        database.page(u64::MAX, 1).unwrap().remove(0);
+    assert_eq!((variant, &*learned_from), (77, "ssh://big"));
+    assert_eq!(
+        (sample.build_directory_bytes, sample.output_bytes, sample.vms),
+        (70 << 20, 4096, 3)
+    );
     assert_eq!(jobs, [JobSample { call, shape }]);
     assert_eq!((sample.floor_bytes, sample.job_bytes), (7_000_000, 90_000_000));
     assert_eq!(database.jobs_of(&Key::new("nix", 0, "hello")), jobs);

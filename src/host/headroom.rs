@@ -1,6 +1,5 @@
 //! What the whole machine has left, whoever uses the rest.
 
-use std::path::Path;
 use std::time::Duration;
 
 use governor::feature::MIB;
@@ -66,12 +65,6 @@ pub fn busy_time() -> Option<(Duration, usize)> {
     let KernelStats { total, cpu_time, .. } = KernelStats::current().ok()?;
     let busy = total.user_duration() + total.nice_duration() + total.system_duration();
     Some((busy, cpu_time.len()))
-}
-
-/// The size of the file system that has `directory`, and what is free on it.
-pub fn disk_space(directory: &Path) -> std::io::Result<(u64, u64)> {
-    let disk = rustix::fs::statvfs(directory)?;
-    Ok((disk.f_blocks.saturating_mul(disk.f_frsize), disk.f_bavail.saturating_mul(disk.f_frsize)))
 }
 
 #[cfg(test)]

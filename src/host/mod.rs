@@ -2,6 +2,7 @@
 
 mod alarm_clock;
 mod client_stream;
+mod disks;
 pub mod durable;
 mod headroom;
 mod kernel_log;
@@ -12,6 +13,7 @@ mod signals;
 mod topology;
 mod users;
 mod vitals;
+pub mod vms;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -31,7 +33,8 @@ use tokio::net::UnixListener;
 
 pub use alarm_clock::AlarmClock;
 pub use client_stream::{ClientStream, Descriptors};
-pub use headroom::{Headroom, busy_time, disk_space, pools_share_of_swap, swap_bytes};
+pub use disks::{disk_space, mount_point_of};
+pub use headroom::{Headroom, busy_time, pools_share_of_swap, swap_bytes};
 pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;

@@ -7,7 +7,7 @@ use procfs::{CpuPressure, Current, IoPressure, LoadAverage, MemoryPressure};
 const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
 
 pub fn read_vitals(cores: usize) -> Vitals {
-    let free_in = |path: &str| super::disk_space(path.as_ref()).ok().map(|(_, free)| free);
+    let free_in = |path: &str| super::disk_space(path.as_ref()).ok().map(|space| space.free);
     let free = STORES.into_iter().filter_map(free_in).min().or_else(|| free_in("/"));
     // For processors the kernel counts only the time in which some task waited, not all.
     let percentages = [
@@ -22,5 +22,6 @@ pub fn read_vitals(cores: usize) -> Vitals {
         load: normalise_load(LoadAverage::current().map_or(0.0, |it| f64::from(it.one)), cores),
         free_disk: free.map_or(0, |bytes| bytes - bytes % MIB),
         pressure: shares.collect(),
+        ..Vitals::default()
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use governor::history::Outcome;
 use governor::{Id, Input, Location, MemoryKill, News};
 
+use super::files::Files;
 use super::{Followed, Sampler, daemon_limits};
 use crate::cgroup::OutOfMemory;
 use crate::host;
@@ -50,7 +51,16 @@ impl Sampler {
             };
             self.threads.report(id, News::OutOfMemory(kill));
         }
-        if let Some(build) = has_ended.then(|| self.forget(id)).flatten() {
+        if !has_ended {
+            return;
+        }
+        build.meter.read_files(Files::finish);
+        // The governor may have to say that it failed for want of disk.
+        if build.meter.files.is_some() && build.outcome() != Outcome::Succeeded {
+            let sample = self.sample();
+            self.threads.tell(sample);
+        }
+        if let Some(build) = self.forget(id) {
             self.report_end(id, build.outcome(), build);
         }
     }

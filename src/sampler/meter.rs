@@ -8,6 +8,8 @@ use governor::feature::MIB;
 use governor::history::{Point, Sample};
 use governor::scheduler::JobReading;
 
+use super::files::Files;
+use super::vms::Vms;
 use crate::cgroup::Cgroup;
 use crate::host;
 
@@ -21,6 +23,10 @@ const MOST_POINTS: usize = 48;
 pub(super) struct Meter {
     pub sample: Sample,
     pub profile: Vec<Point>,
+    /// Only a sandbox has these.
+    pub files: Option<Files>,
+    pub vms: Vms,
+    disk_bytes: [u64; 2],
     resident: u64,
     pub tmpfs: u64,
     /// What it has outside its jobs.
@@ -74,8 +80,18 @@ impl Meter {
             floor_cores,
             cpu_demand,
             large_processes: self.sample.large_processes,
+            disk_bytes: self.disk_bytes,
+            vms: self.vms.now(),
+            most_vms: self.vms.most,
             ..Reading::default()
         }
+    }
+
+    pub fn read_files(&mut self, measure: impl FnOnce(&mut Files) -> [u64; 2]) {
+        let Some(bytes) = self.files.as_mut().map(measure) else { return };
+        self.sample.build_directory_bytes = self.sample.build_directory_bytes.max(bytes[0]);
+        self.sample.output_bytes = self.sample.output_bytes.max(bytes[1]).max(1);
+        self.disk_bytes = bytes;
     }
 
     fn follow_jobs(&mut self, jobs: &[(u32, JobReading)]) {
@@ -101,7 +117,7 @@ impl Meter {
         if self.sample.peak_bytes > 2 * self.census_bytes {
             (self.sample.largest_process_bytes, self.sample.large_processes) = (0, 0);
         }
-        self.sample.duration_ms = age.as_millis() as u64;
+        (self.sample.duration_ms, self.sample.vms) = (age.as_millis() as u64, self.vms.most);
         self.point_spacing_ms = 0;
         self.read_cpu(cgroup, self.sample.duration_ms);
     }

@@ -5,26 +5,30 @@
 mod awaited;
 pub mod daemon_limits;
 mod ending;
+mod files;
 mod jobs;
 mod meter;
 mod readings;
 pub mod requests;
 pub mod survey;
+mod vms;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use governor::{Caller, Command, Id, Location, News, Record, Request, Sampling};
+use governor::feature::KVM;
+use governor::{Caller, Command, Host, Id, Location, News, Record, Request, Sampling};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use crate::cgroup::{Alert, Cgroup, Tree, Watch, Watcher};
 use crate::host::{self, KernelLog, Process};
 use crate::message::{Inbox, Message, Reply, Threads};
+use files::Files;
 use meter::Meter;
 use readings::Schedule;
 
@@ -36,10 +40,8 @@ const SLOW_ROUND: Duration = Duration::from_secs(5);
 const PARTS_OF_TIME: u32 = 4;
 
 pub enum Task {
-    /// Where the builds' cgroups are, and where `disk` is measured if it is counted.
-    Use(Tree, Option<PathBuf>),
-    /// The programs whose runs are jobs.
-    Tools(BTreeSet<String>),
+    /// Where the builds' cgroups are, and what the host wants watched.
+    Use(Tree, Arc<Host>),
     Plan(Sampling),
     /// Also for a build that is about to move.
     Follow(Box<Record>, Option<Arc<Process>>),
@@ -50,6 +52,7 @@ pub enum Task {
     /// Some process on the host has started a program.
     Exec,
     JobExit(Id, u32),
+    Vm(host::vms::Event),
     /// Answers once the governor knows whether the build has ended.
     Check(Id, oneshot::Sender<()>),
     AfterSample(Message),
@@ -59,7 +62,12 @@ pub enum Task {
 
 pub struct Sampler {
     tree: Tree,
-    disk: Option<PathBuf>,
+    /// Those that sandboxes have worked on, by mount point, and where each is measured.
+    disks: BTreeMap<String, PathBuf>,
+    /// An offer of `disk` follows the free space even while there are no builds.
+    offers_disk: bool,
+    vm_watch: JoinSet<()>,
+    started: Duration,
     plan: Sampling,
     schedule: Schedule,
     /// Those that are admitted, and those that are not yet. There can be very many of the second.
@@ -87,10 +95,14 @@ impl Sampler {
         let own = threads.clone();
         let watcher = Watcher::new(move |id, alert| own.to_sampler(Task::Alert(id, alert)));
         let (watcher, kernel_log) = (watcher.context("cannot watch cgroups")?, KernelLog::open());
-        let (tree, disk, plan, schedule, running, waiting, job_watch) = Default::default();
+        let (tree, disks, vm_watch, plan, schedule, running, waiting, job_watch) =
+            Default::default();
         let mut sampler = Self {
             tree,
-            disk,
+            disks,
+            offers_disk: false,
+            vm_watch,
+            started: host::now(),
             plan,
             schedule,
             running,
@@ -108,10 +120,17 @@ impl Sampler {
 
     fn perform(&mut self, task: Task) {
         match task {
-            Task::Use(tree, disk) => {
-                (self.tree, self.disk, self.schedule) = (tree, disk, Schedule::default())
+            Task::Use(tree, host) => {
+                (self.tree, self.schedule) = (tree, Schedule::default());
+                self.disks.iter_mut().for_each(|(mount_point, at)| *at = mount_point.into());
+                self.disks.extend(host.build_disk.clone().zip(host.build_directory.clone()));
+                self.offers_disk = host.build_disk.is_some();
+                self.job_watch.tools.clone_from(&host.config.tools);
+                if host.config.features.names(KVM) {
+                    self.watch_vms();
+                }
             }
-            Task::Tools(tools) => self.job_watch.tools = tools,
+            Task::Vm(event) => self.count_vm(event),
             Task::Exec => self.wake_for_exec(),
             Task::JobExit(id, pid) => self.end_job(id, pid),
             Task::Plan(plan) => self.plan = plan,
@@ -143,12 +162,12 @@ impl Sampler {
     fn do_what_is_due(&mut self) -> Option<Duration> {
         let has_builds = !(self.running.is_empty() && self.waiting.is_empty());
         let now = host::now();
-        if now >= self.schedule.next_round && (has_builds || self.disk.is_some()) {
+        if now >= self.schedule.next_round && (has_builds || self.offers_disk) {
             self.round();
             let pause = if has_builds { ROUND } else { SLOW_ROUND };
             self.schedule.next_round = now + pause + (host::now() - now).min(ROUND) * PARTS_OF_TIME;
         }
-        let next_round = (has_builds || self.disk.is_some()).then_some(self.schedule.next_round);
+        let next_round = (has_builds || self.offers_disk).then_some(self.schedule.next_round);
         [self.find_new_jobs(), self.watch_pool(), next_round].into_iter().flatten().min()
     }
 
@@ -167,7 +186,21 @@ impl Sampler {
     fn follow(&mut self, record: Record, process: Option<Arc<Process>>) {
         let (id, cgroup) = (record.origin.id, self.tree.cgroup_of(&record));
         // Two watches on one file are one to the kernel, so the old must go first.
-        let (meter, jobs) = self.forget(id).map(|it| (it.meter, it.jobs)).unwrap_or_default();
+        let (mut meter, jobs) = self.forget(id).map(|it| (it.meter, it.jobs)).unwrap_or_default();
+        let workplace = record.origin.workplace.as_ref();
+        // Its history may size it on a host that counts them.
+        if workplace.is_some() {
+            self.watch_vms();
+        }
+        for mount_point in workplace.iter().flat_map(|it| &it.disks) {
+            self.disks.entry(mount_point.clone()).or_insert_with(|| mount_point.into());
+        }
+        if let (Some(holding), Some(process)) = (&record.holding, &process) {
+            meter.files = meter.files.or_else(|| Files::new(process, workplace?, holding.since));
+            if !self.vm_watch.is_empty() && holding.since < self.started {
+                meter.vms = vms::Vms::found_in(&cgroup);
+            }
+        }
         // A sandbox in the lobby ends with its first process.
         let needs_watch = record.location() != Some(Location::Lobby);
         let watch = needs_watch.then(|| self.watcher.watch(id, &cgroup)).transpose();

@@ -58,7 +58,7 @@ impl Sampler {
             before.abs_diff(charge) < pool / 64 && charge < pool - pool / 8
         });
         if is_calm
-            && self.plan.job_pause.is_none()
+            && self.plan.sample_pause.is_none()
             && host::now() < self.schedule.last_sample + LATEST_LOOK
         {
             self.schedule.last_check = (host::now(), Duration::ZERO);
@@ -71,18 +71,20 @@ impl Sampler {
 
     fn next_check(&self) -> Option<Duration> {
         let (last, rest) = self.schedule.last_check;
-        let planned = self.plan.pause.into_iter().chain(self.plan.job_pause).min()?;
+        let planned = self.plan.pause.into_iter().chain(self.plan.sample_pause).min()?;
         Some(last + rest.max(if self.schedule.has_newcomer { SOONEST_LOOK } else { planned }))
     }
 
     pub(super) fn sample(&mut self) -> Input {
         let (now, pool) = (host::now(), self.tree.pool());
         let headroom = (!self.running.is_empty()).then(Headroom::read).flatten();
-        let free_in = |directory| host::disk_space(directory).map_or(0, |(_, free)| free);
+        let disks = self.disks.iter().map(|(mount_point, directory)| {
+            (mount_point.clone(), host::disk_space(directory).unwrap_or_default())
+        });
         let mut readings = Readings {
             host_room: headroom.map(|headroom| headroom.memory_bytes),
             has_swap: headroom.is_some_and(|headroom| headroom.has_swap),
-            free_disk: self.disk.as_deref().map(free_in),
+            disks: disks.collect(),
             ..Readings::default()
         };
         let mut tmpfs_in_pool: Option<u64> = None;
@@ -90,6 +92,8 @@ impl Sampler {
             let may_be_swapped = headroom.is_some_and(|headroom| headroom.uses_swap);
             let jobs = build.jobs.iter_mut().map(|(pid, job)| (*pid, job.usage.read(*pid, now)));
             let jobs: Vec<(u32, JobReading)> = jobs.collect();
+            let is_urgent = self.plan.could_fill_disk;
+            build.meter.read_files(|files| files.read(&readings.disks, is_urgent));
             let reading = build.meter.read(&build.cgroup, build.age(), may_be_swapped, &jobs);
             readings.jobs.extend(jobs);
             readings.builds.insert(*id, reading);

@@ -69,6 +69,7 @@ pub fn declaration(sandbox: &Process, tree: &Tree) -> anyhow::Result<Declaration
         variant: declared.variant,
         is_brief: declared.prefers_local_build,
         restart_obstacle: None,
+        workplace: sandbox::workplace_of(sandbox),
     })
 }
 

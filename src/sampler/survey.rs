@@ -34,7 +34,8 @@ pub fn survey(config: Config, earlier: &Inventory) -> io::Result<Host> {
     let disk = build_directory.as_deref().and_then(|it| host::disk_space(it).ok());
     Ok(Host {
         hook_obstacle: nix.filter(|_| config.nix_build_hook).and_then(|nix| nix.hook_obstacle()),
-        disk_bytes: disk.map_or(0, |(size, _)| size),
+        build_disk: build_directory.as_deref().map(mount_point_of),
+        disk_bytes: disk.map_or(0, |space| space.size),
         config,
         resources,
         inventory,
@@ -47,4 +48,11 @@ pub fn survey(config: Config, earlier: &Inventory) -> io::Result<Host> {
 fn build_directory(config: &Config, nix: Option<&Nix>) -> PathBuf {
     let of_nix = || nix?.build_directory().ancestors().find(|it| it.exists()).map(Path::to_owned);
     config.build_directory.clone().or_else(of_nix).unwrap_or("/tmp".into())
+}
+
+/// One that is missing goes by its own name, and has no room.
+fn mount_point_of(directory: &Path) -> String {
+    let own = host::Process::open(std::process::id()).ok();
+    let found = own.and_then(|own| host::mount_point_of(directory, &own));
+    found.unwrap_or_else(|| directory.display().to_string())
 }

@@ -96,7 +96,7 @@ impl Ids {
 /// A warning, if the file system of the records is full.
 pub fn lack_of_room(paths: &Paths) -> Option<String> {
     let directory = paths.state();
-    host::disk_space(&directory).ok().filter(|(size, free)| *size > 0 && *free == 0)?;
+    host::disk_space(&directory).ok().filter(|space| space.size > 0 && space.free == 0)?;
     let directory = directory.display();
     Some(format!(
         "{directory} is full, and a build that cannot be recorded there must wait; free some"

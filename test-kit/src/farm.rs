@@ -62,6 +62,9 @@ pub struct Builder {
     pub address: String,
     /// Of its store's URI.
     pub scheme: &'static str,
+    pub user: &'static str,
+    /// Columns 4 and 5 of its line.
+    pub jobs_and_speed: &'static str,
     /// The prefix that runs a command there.
     enter: String,
 }
@@ -98,12 +101,24 @@ impl Builder {
         let pid = || fs::read_to_string(format!("{directory}/pid"));
         wait_until("its agent is ready", || pid().is_ok());
         let enter = format!("nsenter --mount --target {}", pid().unwrap().trim());
-        let builder = Builder { host, address, scheme: "ssh-ng", enter };
+        let builder =
+            Builder { host, address, scheme: "ssh-ng", user: "root", jobs_and_speed: "- -", enter };
         builder.serve(&format!(
             "sh -c 'mkdir /run/sshd; exec /usr/sbin/sshd -D -f {directory}/sshd_config'"
         ));
         wait_until("its sshd listens", || Path::new(&directory).join("sshd.pid").exists());
         builder
+    }
+
+    /// Puts `lines` before any that were added earlier.
+    pub fn configure_sshd(&self, lines: &str) {
+        let path = format!("{}/sshd_config", self.host.directory);
+        let text = fs::read_to_string(&path).unwrap();
+        let (own, added) = text.split_at(text.find("Match ").unwrap_or(text.len()));
+        fs::write(path, [own, lines, added].concat()).unwrap();
+        let pid_file = format!("{}/sshd.pid", self.host.directory);
+        sh(&format!("pid=$(cat {pid_file}); rm {pid_file}; kill -HUP $pid"));
+        wait_until("its sshd listens again", || Path::new(&pid_file).exists());
     }
 
     /// Starts a daemon there.
@@ -143,31 +158,35 @@ impl Builder {
     pub fn line(&self) -> String {
         let host_key = sh("base64 -w0 /etc/ssh/ssh_host_ed25519_key.pub");
         format!(
-            "{}://root@{}:{PORT} x86_64-linux {ROOT}/key - - - - {host_key}\n",
-            self.scheme, self.address
+            "{}://{}@{}:{PORT} x86_64-linux {ROOT}/key {} - - {host_key}\n",
+            self.scheme, self.user, self.address, self.jobs_and_speed
         )
     }
 }
 
 pub struct Dispatcher {
-    _fleet: Process,
+    pub fleet: Process,
     pub host: Host,
 }
 
 impl Dispatcher {
     /// Returns once it has heard from all of them.
     pub fn start(name: &'static str, builders: &[&Builder]) -> Dispatcher {
+        let dispatcher = Dispatcher::spawn(name, builders);
+        wait_until("it has heard from its builders", || {
+            dispatcher.max_jobs().iter().filter(|jobs| **jobs > 0).count() == builders.len()
+        });
+        dispatcher
+    }
+
+    pub fn spawn(name: &'static str, builders: &[&Builder]) -> Dispatcher {
         let host = Host::new(name);
         let directory = &host.directory;
         let lines: String = builders.iter().map(|builder| builder.line()).collect();
         fs::write(format!("{directory}/machines"), lines).unwrap();
         let serve = format!("--machines {directory}/machines serve --directory {directory}/fleet");
         let fleet = Process::spawn(name, &format!("buildgovernor fleet {serve}"));
-        let dispatcher = Dispatcher { _fleet: fleet, host };
-        wait_until("it has heard from its builders", || {
-            dispatcher.max_jobs().iter().filter(|jobs| **jobs > 0).count() == builders.len()
-        });
-        dispatcher
+        Dispatcher { fleet, host }
     }
 
     /// One of those that `fleet serve` keeps.

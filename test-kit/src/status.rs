@@ -42,6 +42,8 @@ pub struct Usage {
     pub running_jobs: usize,
     #[serde(default)]
     pub held_jobs: usize,
+    #[serde(default)]
+    pub vms: u64,
 }
 
 impl Status {

@@ -36,3 +36,12 @@ fn a_file_with_counts_is_expanded_and_a_bad_one_leaves_the_output_alone() {
     assert!(outcome.stderr.contains("bad:3: the speed (column 5) is `fast`"));
     assert!(outcome.stderr.contains("cycle:1: including cycle makes a cycle"));
 }
+
+#[test]
+fn hydras_builder_is_promised_no_more_steps_than_usually_fit() {
+    let settings =
+        under_agent("features = 'cpu:16 mem:6 gpu:1'", "buildgovernor export hydra-builder");
+    let settings: toml::Table = settings.stdout.parse().unwrap();
+    assert_eq!(settings["maxJobs"].as_integer(), Some(3));
+    assert!(settings["supportedFeatures"].as_array().unwrap().contains(&"gpu:1".into()));
+}

@@ -55,7 +55,7 @@ fn pick_goes_by_fit_and_then_by_speed_and_load() {
         "big\nsmall\nstatus 1\nstatus 1\nstatus 1\nstatus 1\nbig\nstatus 75\n"
     );
     assert!(outcome.stderr.contains("can ever take it (big: it needs mem:99"));
-    assert!(outcome.stderr.contains("(big: drained; small: only mem:0 is free)"));
+    assert!(outcome.stderr.contains("(small: only mem:0 is free; big: drained)"));
 }
 
 #[test]
@@ -142,4 +142,58 @@ fn a_malformed_file_names_its_line_and_the_last_good_list_stays() {
     let outcome = on_farm("big\n@more", script);
     assert_eq!(outcome.stdout, "1\n");
     assert!(outcome.stderr.contains("machines:1: `mem:lots` is not a size"));
+}
+
+#[test]
+fn a_connection_that_goes_half_open_is_made_again() {
+    let script = r#"echo 'echo $$ >relay; BUILDGOVERNOR_SOCKET=$(cat big.socket) exec buildgovernor relay' >far.script
+        serve; eventually has_jobs 4; first=$(cat relay); kill -STOP $first
+        eventually grep -q 'far counts as full: no answer within' log; eventually has_jobs 4
+        [ $(cat relay) != $first ]; eventually test ! -e /proc/$first/fd/0"#;
+    on_farm("far", script);
+}
+
+#[test]
+fn a_relay_ends_in_silence_and_leaves_other_commands_to_nix() {
+    let script = "mkfifo quiet; on big relay --silence 0.1 <>quiet; echo ended
+        export SSH_ORIGINAL_COMMAND='nix-daemon --stdio'; on big relay -- echo forced
+        export SSH_ORIGINAL_COMMAND='buildgovernor relay'; on big relay -- echo wrong";
+    assert_eq!(on_farm("", script).stdout, "ended\nforced\n");
+}
+
+#[test]
+fn a_placeholder_for_a_host_key_is_a_warning_and_a_line_of_nix_conf_an_error() {
+    let script = "pick; echo 'builders = ssh://big x86_64-linux' >machines; pick";
+    let outcome = on_farm("big - - - - - - <base64-host-key>", script);
+    assert_eq!(outcome.stdout, "big\nstatus 1\n");
+    assert!(outcome.stderr.contains("warning: machines:1: the host key (column 8)"));
+    assert!(outcome.stderr.contains("machines:1: this is a line of nix.conf; leave out"));
+}
+
+#[test]
+fn doctor_checks_a_dispatcher() {
+    let script =
+        "doctor() { buildgovernor doctor --machines machines --directory out || echo status $?; }
+        doctor; echo big >machines; serve; doctor";
+    let stdout = on_farm("big;dead", script).stdout;
+    let (before, after) = stdout.split_once("status 1\n").unwrap();
+    assert!(
+        before.contains("`fleet serve` is not running") && before.contains("dead: ssh: connect")
+    );
+    assert!(after.contains("big: accepting") && !after.contains("status"));
+}
+
+#[test]
+fn builders_learn_from_each_other_once_and_nothing_impossible() {
+    let script = r#"names() { on $1 history --json | sed -n 's/^      "name": "\(.*\)",/\1/p' | sort | xargs; }
+        knows() { [ "$(names $1)" = "$2" ]; }
+        on big run --name first-1 -- true; eventually knows big first-1
+        as() { on big history --export | sed "s/first/$1/g; s/\"client\"/\"nix\"/; s/\"peak_bytes\":[0-9]*/\"peak_bytes\":$2/"; }
+        as one 18446744073709551615 >one.json; as two 7 >two.json
+        on big history --import one.json; serve; eventually knows small one-1
+        kill $(cat serve.pid); wait $(cat serve.pid); rm -r out; serve
+        on small history --import two.json; eventually knows big 'first-1 one-1 two-1'
+        names small; on small history --json | grep -e '"peak_bytes": 2' -e '"learned_from": "b' | xargs"#;
+    let stdout = on_farm("big;small", script).stdout;
+    assert!(stdout.ends_with("one-1 two-1\npeak_bytes: 281474976710656, learned_from: big,\n"));
 }

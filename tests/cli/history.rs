@@ -68,3 +68,31 @@ fn top_draws_the_line_and_gives_the_terminal_back() {
     }
     assert!(outcome.stderr.contains("top needs a terminal"));
 }
+
+#[test]
+fn an_export_merges_without_doubling_however_it_was_saved() {
+    let outcome = under_agent(
+        "",
+        r#"buildgovernor daemon --config c.toml -- sh -ec '
+          for version in 1 2; do buildgovernor run --name tool-$version -- true; done
+          until buildgovernor history --export | grep -q tool-2; do sleep 0.02; done
+          buildgovernor history --export >export; buildgovernor history --import export'
+        printf '\357\273\277' | cat - export | sed 's/,"/,\r\n "/g' >saved
+        buildgovernor history --import saved; buildgovernor history --import - <export
+        buildgovernor history --export | grep -o '"learned_from":"a file"' | wc -l
+        sed 's/"version":1/"version":9/' export >newer; head -c 99 export >cut; truncate -s 1G vast
+        for file in newer cut vast; do ! buildgovernor history --import $file; done"#,
+    );
+    assert_eq!(
+        outcome.stdout,
+        "added 0 of 2 builds\nadded 2 of 2 builds\nadded 0 of 2 builds\n2\n"
+    );
+    for cause in [
+        "newer: it has version 9",
+        "cut: it is not what",
+        "at line 1",
+        "vast: an export has at most",
+    ] {
+        assert!(outcome.stderr.contains(cause), "{cause}");
+    }
+}

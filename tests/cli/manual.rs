@@ -140,7 +140,8 @@ fn its_links_lead_somewhere() {
 
 #[test]
 fn the_tests_that_it_names_exist() {
-    let sources = ["src", "governor/src"].map(|it| files_under(&in_checkout(it))).concat();
+    let sources =
+        ["src", "governor/src", "tests/cli"].map(|it| files_under(&in_checkout(it))).concat();
     let sources = String::from_iter(sources.iter().map(|path| fs::read_to_string(path).unwrap()));
     let tables = read("docs/promises.md") + &read("docs/security.md");
     let rows = between(&tables, "| Held by |\n", "\n\n").flat_map(str::lines);

@@ -6,10 +6,12 @@ use std::path::Path;
 use test_kit::farm::{Builder, Dispatcher};
 use test_kit::guix::guile;
 use test_kit::nix::Derivation;
-use test_kit::{Process, Shell, assert_contains, cases, sh, wait_until};
+use test_kit::{MIB, Process, Shell, assert_contains, attempt, cases, sh, wait_until};
 
 cases![
     two_nix_dispatchers_send_builds_where_they_fit.timeout_secs(300),
+    what_one_builder_learns_routes_and_sizes_a_build_on_another,
+    a_builder_that_can_take_nothing_is_named_with_the_cause,
     distcc_follows_the_host_list,
     guix_offloads_to_the_free_host_and_postpones_when_all_are_full.timeout_secs(400),
     the_load_decides_whether_a_host_accepts,
@@ -66,6 +68,75 @@ fn two_nix_dispatchers_send_builds_where_they_fit() {
         shell.release();
     }
     clients.into_iter().chain([late_client]).for_each(|client| drop(client.wait().succeeded()));
+}
+
+/// Only their daemons have `big-parallel`.
+fn what_one_builder_learns_routes_and_sizes_a_build_on_another() {
+    let (big, mut small) = builders();
+    small.jobs_and_speed = "- 9";
+    let mut dispatcher = Dispatcher::start("one", &[&big, &small]);
+    let submit = |name: &str| {
+        (Shell::listen(name), dispatcher.build(&[&Derivation::new(name, "big-parallel")]))
+    };
+    let learns = |builder: &Builder, text: &str| {
+        wait_until("the other has heard", || {
+            builder.sh("buildgovernor history --json").contains(text)
+        })
+    };
+
+    let (mut modest, client) = submit("modest-1");
+    assert!(small.runs(&mut modest));
+    sh("grep -qa -e -oServerAliveCountMax=12 /proc/[0-9]*/environ");
+    modest.sh("probe work 60 9999 0.6");
+    modest.release();
+    client.wait().succeeded();
+
+    let (mut first_try, client) = submit("vast-1");
+    assert!(small.runs(&mut first_try));
+    first_try.begin("probe allocate 200");
+    client.wait().failed().said("out of memory");
+    learns(&big, "out-of-memory");
+    let (mut second_try, client) = submit("vast-1");
+    assert!(big.runs(&mut second_try));
+    second_try.sh("probe allocate 200");
+    second_try.release();
+    client.wait().succeeded();
+
+    small.sh("buildgovernor drain");
+    let (mut modest, client) = submit("modest-2");
+    assert!(big.runs(&mut modest));
+    assert!((60 * MIB..80 * MIB).contains(&big.status().grant("modest-2").held["mem"]));
+    modest.release();
+    client.wait().succeeded();
+    dispatcher.fleet.wait_for_log("vast-1 goes to ssh-ng://root@127.0.0.2:2222: it is the best by speed and load that has room (ssh-ng://root@127.0.0.3:2222: too small for");
+}
+
+fn a_builder_that_can_take_nothing_is_named_with_the_cause() {
+    let (stopped, mut closed) = builders();
+    closed.user = "stranger";
+    sh("sed -i 's/^stranger:!/stranger:*/' /etc/shadow");
+    stopped.serve("sh -c 'nix-daemon & until [ -S /nix/var/nix/daemon-socket/socket ]; do sleep 0.1; done; kill -9 $!'");
+    let mut dispatcher = Dispatcher::spawn("one", &[&stopped, &closed]);
+    let causes = [
+        "nix-daemon is not running",
+        "its ssh user may not reserve: only root and the group `buildgovernor`",
+    ];
+    dispatcher.fleet.wait_for_log(causes[1]);
+    wait_until("both count as full", || {
+        stopped.sh("buildgovernor status").contains(causes[0]) && dispatcher.max_jobs() == [0, 0]
+    });
+
+    let list = format!("--machines {}/machines", dispatcher.host.directory);
+    let table = sh(&format!("buildgovernor fleet {list}"));
+    let findings =
+        attempt(&format!("buildgovernor doctor {list} --directory {}", dispatcher.file("")))
+            .exited(1);
+    let mut client = dispatcher.build(&[&Derivation::new("stuck", "")]);
+    for cause in causes {
+        assert_contains(&table, cause);
+        assert_contains(&findings.stdout, cause);
+        client.wait_for_log(cause);
+    }
 }
 
 fn distcc_follows_the_host_list() {

@@ -25,6 +25,7 @@ fn builds_are_governed(kind: Kind) {
     match kind {
         Root => {
             check_eight_wide_packages();
+            check_a_system_test_is_charged_its_vms();
             check_waiting_builds_do_not_exhaust_the_build_users()
         }
         Rootless => check_it_builds_through_a_restart_and_without_the_agent(),
@@ -37,6 +38,16 @@ fn check_a_second_try_equals_the_first() {
     squeeze(&mut untidy, RESTARTED, 1);
     assert_eq!(let_end("guix"), first);
     untidy.wait().succeeded();
+}
+
+fn check_a_system_test_is_charged_its_vms() {
+    agent::configure(&format!("{} kvm:4", agent::USUAL_OFFER), "count_vms = true");
+    sh("chmod 666 /dev/kvm");
+    let _client =
+        client(&["system-test"], Nothing, "probe keep-vm /dev/kvm & probe keep-vm /dev/kvm");
+    agent::wait_for("it is charged", |status| status.remaining["kvm"] == 2);
+    sh("chmod 660 /dev/kvm; buildgovernor cancel system-test");
+    agent::offer(agent::USUAL_OFFER);
 }
 
 /// The guest has no compiler that a Guix sandbox could use, so the probe takes one's name.

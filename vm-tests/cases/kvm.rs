@@ -2,7 +2,9 @@
 
 use test_kit::Via::{self, Nix, Run};
 use test_kit::nix::Derivation;
-use test_kit::{Build, DENIED, SHARED_DIRECTORY, agent, as_user, cases, sh};
+use test_kit::{
+    Build, DENIED, SHARED_DIRECTORY, agent, as_user, assert_contains, cases, sh, wait_until,
+};
 
 cases![
     builds_take_turns(Nix, Run),
@@ -11,6 +13,7 @@ cases![
     bare_name_consumes_nothing(Nix, Run),
     bare_name_is_usable_only_in_its_group(Nix, Run),
     rule_makes_the_bare_name_count(Nix, Run),
+    known_builds_never_have_more_vms_than_are_offered,
 ];
 
 const OFFER: &str = "cpu:2 mem:512M kvm:1";
@@ -97,4 +100,41 @@ fn rule_makes_the_bare_name_count(via: Via) {
     bare.sh(CREATE_VM);
     assert_eq!(agent::status().remaining["kvm"], 0);
     bare.finish();
+}
+
+/// A build of the package `testN` makes N.
+fn make_vms(build: &mut Build) -> u64 {
+    let (name, count) = (build.name().to_owned(), build.name()[4..5].parse().unwrap());
+    build.sh(&format!("for n in $(seq {count}); do probe keep-vm /dev/kvm >/dev/null & done"));
+    agent::wait_for("its VMs are seen", |it| it.grant(&name).usage.as_ref().unwrap().vms == count);
+    count
+}
+
+fn known_builds_never_have_more_vms_than_are_offered() {
+    agent::configure("cpu:2 mem:512M kvm:4", "count_vms = true");
+    // By the kernel's own count, less the guest's lasting one.
+    let real_vms =
+        || sh("ls -l /proc/*/fd 2>/dev/null | grep -c kvm-vm").parse::<u64>().unwrap() - 1;
+    let mut unknown = ["test1-1", "test2-1", "test3-1"].map(|name| Nix.running(name, "kvm"));
+    unknown.iter_mut().for_each(|build| _ = make_vms(build));
+    assert_eq!(real_vms(), 6);
+    assert_contains(&sh("buildgovernor status"), "3 VMs");
+    unknown.into_iter().for_each(|build| drop(build.finish()));
+
+    let names = ["test3-2", "test2-2", "test3-3", "test1-2", "test2-3"];
+    let mut waiting = Vec::from(names.map(|name| Nix.submit(name, "kvm")));
+    agent::wait_for("all have arrived", |status| status.grants.len() == names.len());
+    let (mut running, mut most) = (Vec::new(), 0);
+    while !(waiting.is_empty() && running.is_empty()) {
+        wait_until("one runs", || {
+            !running.is_empty() || waiting.iter_mut().any(|it| it.has_started())
+        });
+        while let Some(index) = waiting.iter_mut().position(|it| it.has_started()) {
+            make_vms(&mut waiting[index]);
+            running.push(waiting.remove(index));
+        }
+        most = most.max(real_vms());
+        running.remove(0).finish();
+    }
+    assert!((3..=4).contains(&most), "{most} VMs at once");
 }

@@ -13,6 +13,7 @@ mod daemon_limits;
 mod dbus;
 mod descriptors;
 mod discovery;
+mod disk;
 mod distcc;
 mod fleet;
 mod full_state;
@@ -73,6 +74,7 @@ pub fn all() -> Vec<Case> {
         pressure::cases(),
         tries::cases(),
         compilers::cases(),
+        disk::cases(),
         release::cases(),
         dbus::cases(),
         access::cases(),

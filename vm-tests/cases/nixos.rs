@@ -16,6 +16,7 @@ cases![
     a_broken_agent_does_not_stop_a_rebuild,
     a_dispatcher_follows_its_builders,
     the_daemons_lose_nothing_that_they_were_given,
+    hydras_builder_is_promised_what_can_run,
     the_vm_test_outlives_an_out_of_memory_kill,
 ];
 
@@ -218,6 +219,16 @@ fn the_daemons_lose_nothing_that_they_were_given() {
     assert!(options.contains("builders = ") && !options.contains("build-hook"), "{options}");
 }
 
+fn hydras_builder_is_promised_what_can_run() {
+    let settings = evaluate_system(
+        r#"services.hydra-builder.enable = true;
+        services.buildgovernor = { features = [ "cpu:64" "mem=32GiB" ]; settings.health.speed = 2; };"#,
+        "[ config.services.hydra-builder.settings config.systemd.services.hydra-builder.after ]",
+    );
+    let limits = serde_json::json!({"maxJobs": 16, "memPsiThreshold": 50.0, "speedFactor": 2});
+    assert_eq!(settings, serde_json::json!([limits, ["buildgovernor.service"]]));
+}
+
 /// NixOS gives its test guests 2, with which a kill inside a cgroup panics the kernel.
 fn the_vm_test_outlives_an_out_of_memory_kill() {
     let setting = evaluate_helper(&format!(
@@ -265,6 +276,20 @@ fn a_broken_agent_does_not_stop_a_rebuild() {
 
 fn a_dispatcher_follows_its_builders() {
     let builder = Builder::start("big", 2, "cpu:4 mem:512M licence:1");
+    // The builder has only what `nix.sshServe` gives it, and then what the module adds.
+    builder.configure_sshd("Match User root\nForceCommand nix-daemon --stdio\nMatch All\n");
+    fs::write("/tmp/machines", builder.line()).unwrap();
+    assert_contains(&sh("buildgovernor fleet --machines /tmp/machines"), "may only run Nix");
+    let serving = r#"nix.sshServe = { enable = true; protocol = "ssh-ng"; };"#;
+    let given = evaluate_system(
+        serving,
+        "[ config.services.openssh.extraConfig config.users.groups.buildgovernor.members ]",
+    );
+    assert_eq!(given[1], serde_json::json!(["nix-ssh"]));
+    let lines = given[0].as_str().unwrap().replace("nix-ssh", "root");
+    let program = lines.split_whitespace().find(|it| it.ends_with("/buildgovernor")).unwrap();
+    builder.configure_sshd(&lines.replace(program, "buildgovernor"));
+
     let fleet = format!("{{ enable = true; machines = {:?}; }}", builder.line());
     let _system = System::boot(&format!("services.buildgovernor.fleet = {fleet};"));
     nix::assume_daemon_is_fresh();

@@ -10,7 +10,7 @@ use super::manual::blocks;
 use test_kit::Guest::Old;
 use test_kit::Via::Nix;
 use test_kit::agent::{self, USUAL_OFFER};
-use test_kit::{MIB, TOOLS, assert_contains, attempt, cases, cgroups, nix, sh};
+use test_kit::{MIB, TOOLS, assert_contains, attempt, cases, cgroups, nix, sh, wait_until};
 
 cases![
     dry_run_changes_nothing,
@@ -48,15 +48,19 @@ fn undo_restores_every_byte() {
     sh("rm -rf /etc/buildgovernor");
     let _users = OneBuildUserShort::new();
     let before = Snapshot::take();
-    let outcome = attempt("SUDO_USER=stranger buildgovernor setup").succeeded();
+    let outcome = attempt("SUDO_USER=stranger buildgovernor setup --fleet").succeeded();
     outcome.said("usermod --append --groups buildgovernor stranger").said("buildgovernor run");
-    assert_contains(&fs::read_to_string(agent::CONFIG).unwrap(), "#[[rule]]");
+    assert_contains(&fs::read_to_string(agent::CONFIG).unwrap(), "\ncount_vms = true\n");
+    wait_until("the dispatcher serves", || {
+        Path::new("/var/lib/buildgovernor-fleet/nix-machines").exists()
+    });
 
     sh("buildgovernor setup --undo; test ! -e /etc/buildgovernor");
     nix::assume_daemon_is_fresh();
     before.assert_unchanged();
     attempt("systemctl is-active buildgovernor.service").failed();
-    attempt("grep /run/buildgovernor /proc/mounts").failed();
+    attempt("systemctl is-active buildgovernor-fleet.service").failed();
+    attempt("rm -r /var/lib/buildgovernor-fleet; grep /run/buildgovernor /proc/mounts").failed();
     let mut build = Nix.running("ungoverned", "");
     build.attempt("test -e $gate").failed();
     build.finish();

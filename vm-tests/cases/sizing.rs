@@ -19,7 +19,6 @@ cases![
     retry_doubles_the_memory,
     a_bad_store_stops_no_build,
     observe_only_limits_nothing,
-    disk_waits_for_free_space,
     what_is_not_a_job_gets_fewer_cores,
     none_is_lost_on_first_sight.also(Old),
     interrupted_builds_lower_no_estimate,
@@ -114,21 +113,6 @@ fn observe_only_limits_nothing() {
     first.finish();
     second.finish();
     assert!(agent::history(2)[0]["peak_bytes"].as_u64().unwrap() > 550 * MIB);
-}
-
-fn disk_waits_for_free_space() {
-    sh("mkdir -p /mnt/builds; mount -t tmpfs -o size=256M builds /mnt/builds");
-    agent::configure(&format!("{USUAL_OFFER} disk"), "build_directory = '/mnt/builds'");
-    Run.submit("huge", "disk:1").refused().said("this host offers disk:256M");
-    sh("fallocate --length 100M /mnt/builds/filler");
-    let first = Run.running("first", "disk:128M");
-    let second = Nix.waiting("second", "disk:128M");
-    assert_contains(&second.client.log(), "128M taken by files");
-    sh("rm /mnt/builds/filler");
-    second.finish();
-    first.finish();
-    agent::offer(USUAL_OFFER);
-    sh("umount --lazy /mnt/builds");
 }
 
 fn what_is_not_a_job_gets_fewer_cores() {

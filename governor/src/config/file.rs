@@ -43,6 +43,7 @@ pub(super) struct File {
     extra_tools: Option<Spanned<List>>,
     observe_only: bool,
     restart_builds: Option<bool>,
+    count_vms: bool,
     when_stopped: WhenStopped,
     devices: BTreeMap<Spanned<String>, DeviceTable>,
     rule: Vec<Spanned<RuleTable>>,
@@ -122,6 +123,7 @@ impl File {
             nix_build_hook: self.nix_build_hook,
             when_stopped: self.when_stopped,
             observe_only: self.observe_only,
+            count_vms: self.count_vms,
             restart_builds: self.restart_builds.unwrap_or(usual.restart_builds),
             ..usual
         };

@@ -80,7 +80,8 @@ fn the_host_fills_in_what_the_file_omits() {
 
 #[test]
 fn rules_win_resource_by_resource() {
-    let config = parse(format!("{EXAMPLE}\n[[rule]]\nname = '*'\nneeds = 'cpu:2'")).unwrap();
+    let more = "[[rule]]\nfeature = 'kvm'\nneeds = 'kvm:1'\n[[rule]]\nname = '*'\nneeds = 'cpu:2'";
+    let config = parse(format!("{EXAMPLE}\n{more}")).unwrap();
     let needs =
         |name, declared| config.apply_rules(name, Role::Main, &Needs::of(declared)).to_string();
     assert_eq!(needs("chromium-140", "mem:1 matlab:1"), "cpu:16,matlab:1,mem:24");

@@ -15,7 +15,16 @@ const MAX_BYTES: u64 = 1 << 52;
 const MAX_COUNT: u64 = 1_000_000_000;
 
 pub fn counts_bytes(name: &str) -> bool {
-    name == MEM || name == DISK
+    name == MEM || is_disk(name)
+}
+
+/// In the ledger, a file system that `disk` does not stand for goes by its mount point.
+pub fn is_mount_point(name: &str) -> bool {
+    name.starts_with('/')
+}
+
+pub fn is_disk(name: &str) -> bool {
+    name == DISK || is_mount_point(name)
 }
 
 /// Reads what follows the colon. Sizes come back in bytes.
@@ -109,6 +118,20 @@ impl Amounts {
         for (name, amount) in &mut self.0 {
             *amount = limits.stated(name).map_or(*amount, |limit| limit.min(*amount));
         }
+    }
+
+    pub fn raise_to(&mut self, other: &Amounts) {
+        other.iter().for_each(|(name, amount)| self.set(name, self.get(name).max(amount)));
+    }
+
+    pub fn only(mut self, is_kept: impl Fn(&str) -> bool) -> Self {
+        self.0.retain(|name, _| is_kept(name));
+        self
+    }
+
+    /// Those that others may be shown.
+    pub fn of_features(self) -> Self {
+        self.only(|name| !is_mount_point(name))
     }
 
     pub fn words(&self) -> impl Iterator<Item = String> {

@@ -5,7 +5,10 @@ mod needs;
 mod offer;
 mod word;
 
-pub use amount::{Amounts, GIB, MIB, counts_bytes, parse_amount, spell_amount, spell_rounded};
+pub use amount::{
+    Amounts, GIB, MIB, counts_bytes, is_disk, is_mount_point, parse_amount, spell_amount,
+    spell_rounded,
+};
 pub use needs::{Demand, Needs};
 pub use offer::{Misfit, Offer};
 pub use word::{Feature, FeatureError, is_valid_name, split_list};

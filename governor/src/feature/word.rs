@@ -66,7 +66,7 @@ impl Feature {
     }
 
     /// The bare feature, unchecked, and the text of its amount.
-    pub(super) fn split<'a>(word: &'a str, groups: &[String]) -> (Self, Option<&'a str>) {
+    pub fn split<'a>(word: &'a str, groups: &[String]) -> (Self, Option<&'a str>) {
         let parts = word.split_once([':', '=']);
         let (path, amount) = parts.map_or((word, None), |(path, amount)| (path, Some(amount)));
         let grouped =

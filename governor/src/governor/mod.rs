@@ -19,10 +19,11 @@ pub use report::REMINDER;
 
 use crate::health::Vitals;
 use crate::history::{Recent, Usual};
-use crate::scheduler::{Action, Capacity, Event, Grant, Jobs, Scheduler};
+use crate::scheduler::{Action, Capacity, Disk, Event, Grant, Jobs, Scheduler};
 use crate::{
     Build, Caller, Command, Denial, Effects, Host, HostTarget, Id, Input, Issued, News, Now,
     Origin, ProcessIdentity, Readings, Record, Reply, Run, Sampling, Stage, Steering, Topic,
+    Workplace,
 };
 
 pub struct Governor {
@@ -38,7 +39,14 @@ pub struct Governor {
     usual_jobs: Usual,
     /// The builds that have jobs, none of which runs, and since when.
     stalled: BTreeMap<Id, Duration>,
-    /// Without its builds and jobs.
+    /// By mount point.
+    disks: BTreeMap<String, Disk>,
+    /// That of Nix's last sandbox, by which a derivation that has none yet is sized.
+    usual_workplace: Option<Workplace>,
+    /// Set while a disk could fill, or be freed, before an ordinary sample.
+    disk_pause: Option<Duration>,
+    could_fill_disk: bool,
+    /// Without its builds, jobs and disks.
     last_sample: Readings,
     vitals: Vitals,
     problems: BTreeMap<Topic, Vec<String>>,
@@ -77,6 +85,10 @@ impl Governor {
             jobs: Jobs::default(),
             usual_jobs: Usual::default(),
             stalled: BTreeMap::new(),
+            disks: BTreeMap::new(),
+            usual_workplace: None,
+            disk_pause: None,
+            could_fill_disk: false,
             last_sample: Readings::default(),
             vitals: Vitals::default(),
             problems: BTreeMap::new(),
@@ -128,6 +140,7 @@ impl Governor {
                 let running: Vec<Id> = self.with_processes().map(|it| it.id).collect();
                 running.into_iter().for_each(|id| self.ask_for_earlier_jobs(id));
             }
+            Input::Learned(entries) => entries.iter().for_each(|entry| self.history.add(entry)),
             Input::Problems(topic, sentences) => drop(self.problems.insert(topic, sentences)),
             Input::Sampled(readings) => self.relieve_pressure(readings),
             Input::PoolCapped(bytes) => self.pool_cap = bytes,
@@ -141,7 +154,7 @@ impl Governor {
     /// News can cross a change that made it meaningless, and is then passed over.
     fn hear(&mut self, id: Id, news: News) {
         match news {
-            News::Declared(declaration) => self.take_declaration(id, declaration),
+            News::Declared(declaration) => self.take_declaration(id, *declaration),
             News::DaemonLimitsRead(limits) => self.follow_daemon_limits(id, *limits),
             News::Awaited(commands) => self.set_awaited_by(id, commands),
             News::Started => self.mark_started(id),

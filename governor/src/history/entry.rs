@@ -13,6 +13,8 @@ pub struct Entry {
     pub variant: u32,
     pub source: String,
     pub user: u32,
+    /// Empty for a build of this host.
+    pub learned_from: String,
     /// Since 1970.
     pub ended_ms: u64,
     pub wait_ms: u64,

@@ -1,4 +1,4 @@
-//! The memory to set aside for a package's next build.
+//! What to set aside for a package's next build.
 //!
 //! The builds that succeeded set the estimate. One that may have been cut short says only that the
 //! package needs at least as much, so it can raise the estimate and never lowers it.
@@ -89,6 +89,28 @@ pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
     let doubled = killed.map(|sample| sample.memory_with(jobs).saturating_mul(2));
     let estimate = with_margin(usual).saturating_add((usual / 4).saturating_mul(kills));
     Some(doubled.fold(estimate, u64::max).max(LEAST_ESTIMATE))
+}
+
+/// For its build directory and its outputs. Nothing, until a build has shown all that it writes.
+pub fn estimate_disk(history: &[Sample]) -> Option<[u64; 2]> {
+    let parts = [|it: &Sample| it.build_directory_bytes, |it: &Sample| it.output_bytes];
+    has_measured_success(history).then(|| parts.map(|part| with_margin(most(history, part))))
+}
+
+/// One that `asks` for KVM is taken to make a VM, until it has been seen to the end.
+pub fn estimate_vms(history: &[Sample], asks: bool) -> u64 {
+    most(history, |it| it.vms).max(u64::from(asks && !has_measured_success(history)))
+}
+
+/// A sandbox always has some files. A sample with none is from before disks and VMs were measured.
+fn has_measured_success(history: &[Sample]) -> bool {
+    history.iter().any(|it| it.is_complete() && it.output_bytes > 0)
+}
+
+/// The newest counts in full.
+fn most(history: &[Sample], amount: fn(&Sample) -> u64) -> u64 {
+    let seen = history.iter().map(amount).filter(|amount| *amount > 0);
+    without_outlier(seen.collect()).max(history.first().map_or(0, amount))
 }
 
 /// The largest, as far as the next bears it out.

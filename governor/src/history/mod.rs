@@ -2,6 +2,7 @@
 
 mod entry;
 mod estimate;
+mod foreign;
 mod jobs;
 mod package;
 mod recent;
@@ -10,7 +11,8 @@ mod sample;
 
 pub use entry::{Entry, Key, Point};
 pub use estimate::{
-    DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_memory, had_all, with_margin,
+    DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_disk, estimate_memory, estimate_vms,
+    had_all, with_margin,
 };
 pub use jobs::{JOBS_KEPT, JobSample, Shape};
 pub(crate) use jobs::{JobHistory, Usual};

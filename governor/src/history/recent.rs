@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Entry, Key, MAX_ENTRIES, Sample, add_sample};
+use super::{Entry, Key, MAX_ENTRIES, SAMPLES_USED, Sample, add_sample};
 
 #[derive(Clone, Debug, Default)]
 pub struct Recent {
@@ -26,6 +26,15 @@ impl Recent {
 
     pub fn add(&mut self, entry: &Entry) {
         let Some(key) = entry.key().filter(|_| entry.sample.is_telling()) else { return };
+        // News of another host can come late, and must not pass for the last word.
+        let later = self.packages.get_mut(&key).filter(|(ended_ms, _)| *ended_ms > entry.ended_ms);
+        if let Some((_, samples)) = later.filter(|_| !entry.learned_from.is_empty()) {
+            if entry.sample.is_complete() && samples.len() < SAMPLES_USED {
+                samples.push(entry.sample);
+                self.count += 1;
+            }
+            return;
+        }
         // One that was cut short can only raise the estimate that its variant began with.
         if !entry.sample.is_complete() && !self.packages.contains_key(&key) {
             let inherited = self.samples(&key).to_vec();

@@ -15,6 +15,11 @@ pub struct Sample {
     /// Whether some of those were frozen before they had their full size.
     /// Only rows from history of format 1 can have it.
     pub took_turns: bool,
+    /// The most that it held in its build directory and in its outputs.
+    pub build_directory_bytes: u64,
+    pub output_bytes: u64,
+    /// The most that it had at once.
+    pub vms: u64,
     /// The cores that it was given.
     pub cores: u64,
     pub cpu_ms: u64,

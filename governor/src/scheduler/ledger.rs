@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Id, Scheduler, Ticket, Topology};
-use crate::feature::{Amounts, CPU, DISK, MEM, Offer};
+use crate::feature::{Amounts, CPU, DISK, MEM, Offer, is_disk};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Capacity {
@@ -47,6 +47,8 @@ pub struct Grant {
     pub held: Amounts,
     pub(super) maximum: Amounts,
     observed_memory: u64,
+    /// What it has been seen to use of disks and VMs. `held` grows to that.
+    used: Amounts,
 }
 
 impl Grant {
@@ -81,6 +83,7 @@ impl Scheduler {
         (self.limits, self.offered) = (offered.offer.counted(), offered);
         for grant in self.grants.values_mut() {
             grant.maximum = grant.ticket.maximum(&self.limits);
+            grant.maximum.raise_to(&grant.used);
         }
     }
 
@@ -99,9 +102,10 @@ impl Scheduler {
     pub fn capacity(&self) -> Amounts {
         let mut capacity = self.in_service();
         capacity.clamp_to(&self.offered.ceilings);
-        // What running builds have written of their grants counts twice, since we cannot tell it.
-        if let Some(free) = self.free_disk.filter(|_| self.offered.offer.names(DISK)) {
-            capacity.set(DISK, free.min(capacity.stated(DISK).unwrap_or(free)));
+        // What builds have written is in what they hold, so it must not be taken off here as well.
+        for (name, free) in self.free_on_disks.iter() {
+            let all = free + self.used.get(name) + self.leaving_disks.get(name);
+            capacity.set(name, all.min(capacity.stated(name).unwrap_or(all)));
         }
         capacity
     }
@@ -149,7 +153,9 @@ impl Scheduler {
         let counted = self.grants().filter(|(id, _)| counts(*id));
         let excess: u64 = counted.map(|(_, grant)| grant.excess_memory()).sum();
         let left = if self.job_room(&counts).is_some() { self.left_in_pool } else { 0 };
-        Amounts::from_iter([(MEM, excess + left + self.job_room(&counts).unwrap_or(0))])
+        let mut unbooked = self.leaving_disks.clone();
+        unbooked.set(MEM, excess + left + self.job_room(&counts).unwrap_or(0));
+        unbooked
     }
 
     /// The pool's jobs can take turns, so room for the largest is enough. Absent for an empty pool.
@@ -166,6 +172,10 @@ impl Scheduler {
             let more = all.saturating_sub(self.job_room(|_| true).unwrap_or(0));
             wanted.set(MEM, wanted.get(MEM).max(more));
         }
+        if ticket.estimate.iter().any(|(name, _)| is_disk(name)) {
+            let is_guess = |name: &str| is_disk(name) && ticket.estimate.stated(name).is_some();
+            wanted.clamp_to(&self.capacity().only(is_guess));
+        }
         wanted
     }
 
@@ -173,8 +183,8 @@ impl Scheduler {
     pub fn restore(&mut self, id: Id, ticket: Ticket, holding: Holding) {
         self.expiries.extend(ticket.expires.map(|deadline| (id, deadline)));
         let (held, maximum) = (Amounts::default(), ticket.maximum(&self.limits));
-        let observed_memory = self.least_charge(&ticket);
-        self.book(id, Grant { ticket, holding, held, maximum, observed_memory });
+        let (observed_memory, used) = (self.least_charge(&ticket), Amounts::default());
+        self.book(id, Grant { ticket, holding, held, maximum, observed_memory, used });
     }
 
     pub(super) fn change_ticket(&mut self, id: Id, ticket: Ticket) {
@@ -185,6 +195,7 @@ impl Scheduler {
     pub(super) fn release(&mut self, id: Id) -> Option<Grant> {
         let grant = self.grants.remove(&id)?;
         self.held.subtract(&grant.held);
+        self.used.subtract(&grant.used);
         Some(grant)
     }
 
@@ -210,6 +221,15 @@ impl Scheduler {
         }
     }
 
+    /// True if that is news. Follow it with `serve`.
+    pub fn charge(&mut self, id: Id, used: Amounts) -> bool {
+        let is_news = self.grant(id).is_some_and(|grant| grant.used != used);
+        if let Some(grant) = is_news.then(|| self.release(id)).flatten() {
+            self.book(id, Grant { maximum: grant.ticket.maximum(&self.limits), used, ..grant });
+        }
+        is_news
+    }
+
     fn book(&mut self, id: Id, mut grant: Grant) {
         grant.held = grant.ticket.base();
         let needs = &grant.ticket.needs;
@@ -220,6 +240,10 @@ impl Scheduler {
         for (name, _) in grant.ticket.estimate.iter() {
             grant.held.set(name, grant.held.get(name).min(grant.maximum.get(name)));
         }
+        let has_cap = needs.base.amount(DISK).is_some();
+        grant.held.raise_to(&grant.used.clone().only(|name| name != DISK || !has_cap));
+        grant.maximum.raise_to(&grant.used);
+        self.used.add(&grant.used);
         let cores = usize::try_from(grant.cap(CPU).unwrap_or(0)).unwrap_or(usize::MAX);
         self.resize_cores(&mut grant.holding.cores, cores, &grant.ticket.cores);
         self.held.add(&grant.held);

@@ -4,9 +4,11 @@
 //! first only within the rules in `backfill` and `trials`. `ledger` keeps the books, and `groups` keeps builds
 //! that ask for more in mid-run from deadlocking, as `nesting` does for those that wait for another.
 //! `sizing` guesses what a build will use, and `pressure` steps in when the guess is wrong. `jobs`
-//! decides which compilers run inside the builds that are admitted.
+//! decides which compilers run inside the builds that are admitted, and `disk` who gives way when a
+//! file system fills.
 
 mod backfill;
+mod disk;
 mod explain;
 mod groups;
 mod jobs;
@@ -27,6 +29,8 @@ mod trials;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use disk::Space;
+pub(crate) use disk::{Disk, Writer};
 pub use explain::{Obstacle, Shortage, Wait};
 pub use groups::Barred;
 pub use jobs::{Birth, JobGoal, JobReading};
@@ -41,7 +45,7 @@ pub use slots::{Appetite, share_slots};
 pub use ticket::{Prediction, Ticket, Turn};
 pub use topology::{Seat, Topology};
 
-use crate::feature::{Amounts, Feature, Misfit};
+use crate::feature::{Amounts, Feature, Misfit, is_disk};
 use crate::history::with_margin;
 use backfill::Backfill;
 use pressure::{FASTEST_GROWTH_PER_SECOND, Ladder, Restraints};
@@ -56,6 +60,7 @@ const BACKFILL_DEPTH: usize = 64;
 /// - `Submitted` replaces a request of the same id that still waits.
 /// - `Claimed` is the same, for a request that takes over what `reservation` has.
 /// - `Ended` is for a request that was withdrawn, or whose processes are gone.
+/// - `Disks` has what is free on each, and what ended builds are about to free.
 /// - `Left` also withdraws an entry that is still waiting.
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -63,6 +68,7 @@ pub enum Event {
     Claimed { id: Id, ticket: Ticket, reservation: Id },
     Ended(Id),
     Observed(Readings),
+    Disks { free: Amounts, leaving: Amounts },
     Entering { id: Id, group: String },
     Left { id: Id, group: String },
     Offered(Capacity),
@@ -94,10 +100,12 @@ pub struct Scheduler {
     offered: Capacity,
     /// The counted part of the offer.
     limits: Amounts,
-    /// Only `ledger` changes these two, so that `held` stays the sum over the grants.
+    /// Only `ledger` changes these three, so that `held` and `used` stay the sums over the grants.
     grants: BTreeMap<Id, Grant>,
     held: Amounts,
-    free_disk: Option<u64>,
+    used: Amounts,
+    free_on_disks: Amounts,
+    leaving_disks: Amounts,
     /// It takes nothing from a declared build, unless the pool has to shrink around running ones.
     left_in_pool: u64,
     /// Builds are admitted by their floors, and must leave this much to the jobs that are there.
@@ -128,12 +136,14 @@ impl Scheduler {
             }
             Event::Ended(id) => self.forget(id),
             Event::Observed(seen) => {
-                self.free_disk = seen.free_disk;
                 for (id, usage) in &seen.builds {
                     self.observe(*id, with_margin(usage.resident + usage.swapped));
                 }
                 (self.left_in_pool, self.kept_for_jobs) = (seen.left_behind, seen.kept_for_jobs);
                 self.ladder.look(&seen, &self.grants, now);
+            }
+            Event::Disks { free, leaving } => {
+                (self.free_on_disks, self.leaving_disks) = (free, leaving)
             }
             Event::Entering { id, group } => self.begin_entry(id, group, &mut actions),
             Event::Left { id, group } => {
@@ -230,9 +240,12 @@ impl Scheduler {
         }
     }
 
-    /// An estimate is only a guess, so it shrinks to fit where a declaration would be refused.
+    /// An estimate is only a guess, so it shrinks to fit where a declaration would be refused. The
+    /// room on a disk changes all the time, and `wanted_by` allows for that.
     fn vet(&self, ticket: &mut Ticket) -> Result<(), Misfit> {
-        ticket.estimate.clamp_to(&self.capacity());
+        let mut room = self.capacity().only(|name| !is_disk(name));
+        room.subtract(&ticket.needs.base.counted());
+        ticket.estimate.clamp_to(&room);
         self.trim_estimate_of_child(ticket);
         self.offered.offer.check(&ticket.needs)
     }
@@ -252,7 +265,9 @@ impl Scheduler {
                 }
             }
             let mut fitted = ticket.clone();
-            fitted.estimate.clamp_to(&room);
+            // Until a sandbox has come, we do not know which disks a reservation is for.
+            let is_foreseen = |name: &str| !is_disk(name) || reserved.get(name) > 0;
+            fitted.estimate.clamp_to(&room.clone().only(is_foreseen));
             let is_valid = covered && self.vet(&mut fitted).is_ok();
             if is_valid && self.has_space_for(&fitted, &fitted.base(), &room) {
                 return self.admit(id, fitted, actions);

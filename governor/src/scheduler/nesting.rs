@@ -17,6 +17,7 @@ impl Scheduler {
     /// A guess must not strand a child in a grant that is smaller than the room beside it.
     pub(super) fn trim_estimate_of_child(&self, ticket: &mut Ticket) {
         let Some(parent) = ticket.parents().find_map(|id| self.grant(id)) else { return };
+        ticket.estimate = std::mem::take(&mut ticket.estimate).only(|name| name == MEM);
         let room = self.room_beside_ancestors(ticket);
         if parent.cap(MEM).is_some_and(|cap| cap < room.get(MEM)) {
             ticket.estimate.clamp_to(&room);
@@ -74,7 +75,7 @@ impl Scheduler {
 
     /// The running builds that cannot end before a waiting child does: its ancestors, and those
     /// that wait for a group which has no room beside them.
-    pub(super) fn blocked(&self) -> BTreeSet<Id> {
+    pub(crate) fn blocked(&self) -> BTreeSet<Id> {
         if self.waiting_children().next().is_none() {
             return BTreeSet::new();
         }

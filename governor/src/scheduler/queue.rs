@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::ticket::Position;
 use super::{Id, Ticket, Turn};
-use crate::feature::{MEM, Needs};
+use crate::feature::Needs;
 
 const HEAD_START_PER_PRIORITY: Duration = Duration::from_secs(600);
 /// Among builds that come together the long ones go first, or one of them would end last, alone.
@@ -19,9 +19,9 @@ const MOST_HEAD_START: Duration = Duration::from_secs(60);
 /// A build with no history could be a long one.
 const UNKNOWN_CPU_TIME: Duration = Duration::from_secs(300);
 
-/// The needs, the orders of magnitude of the estimate and of the duration, the shared limits, and
+/// The needs, the orders of magnitude of the estimates and of the duration, the shared limits, and
 /// how it may go out of turn.
-type Lane = (Needs, Option<u32>, Option<u32>, Vec<String>, [bool; 2]);
+type Lane = (Needs, Vec<Option<u32>>, Option<u32>, Vec<String>, [bool; 2]);
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
@@ -125,8 +125,8 @@ impl Queue {
 fn lane(ticket: &Ticket) -> Lane {
     let duration = ticket.duration().map(|duration| duration.as_secs().max(1).ilog(16));
     let shared_limits: Vec<String> = ticket.shared_limits.keys().cloned().collect();
-    let size = ticket.estimate.get(MEM).checked_ilog2();
-    (ticket.needs.clone(), size, duration, shared_limits, [ticket.may_be_trivial, ticket.is_brief])
+    let sizes = ticket.estimate.iter().map(|(_, amount)| amount.checked_ilog2()).collect();
+    (ticket.needs.clone(), sizes, duration, shared_limits, [ticket.may_be_trivial, ticket.is_brief])
 }
 
 fn owner(ticket: &Ticket) -> (i32, u32) {

@@ -27,6 +27,7 @@ impl Scheduler {
         let can_start = |(id, trial): &(Id, &Ticket)| {
             unused >= self.capacity().get(MEM) / SPARE_PART + TRIAL_BYTES
                 && restraints.allow_trial(trial)
+                && self.wanted_by(trial).only(|name| name != MEM).fits_in(&self.remaining())
                 && self.full_shared_limit(trial).is_none()
                 && self.delays_nobody(*id, trial, &restraints)
         };

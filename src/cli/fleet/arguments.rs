@@ -7,9 +7,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand, ValueHint};
 
 use crate::cli::arguments::parse_duration;
-use crate::fleet::DIRECTORY;
-
-const MACHINES: &str = "/etc/buildgovernor/machines";
+use crate::fleet::{DIRECTORY, MACHINES};
 
 #[derive(Debug, Subcommand)]
 pub enum Export {
@@ -36,6 +34,8 @@ pub enum Export {
         #[command(flatten)]
         login: Login,
     },
+    /// Print this host's features and limits as settings for `hydra-builder`
+    HydraBuilder,
     /// Print a machines.scm for `guix offload` that lists this host
     GuixMachines {
         /// How the dispatcher reaches this host, as USER@HOST:PORT [default: its host name]
@@ -72,13 +72,29 @@ pub struct Login {
 }
 
 #[derive(Debug, Args)]
-pub struct Fleet {
+pub struct BuilderList {
     /// The builders, in the grammar of Nix's machines file
     #[arg(long, global = true, value_name = "FILE", default_value = MACHINES, value_hint = ValueHint::FilePath)]
     pub machines: PathBuf,
     /// How a builder's login shell finds this program
     #[arg(long, global = true, value_name = "PROGRAM", default_value = "buildgovernor")]
     pub remote_program: String,
+}
+
+#[derive(Debug, Args)]
+pub struct Relay {
+    /// End after this long with no input; a dispatcher sends some every 5 s
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = parse_duration)]
+    pub silence: Duration,
+    /// For sshd's ForceCommand: run this, unless the client asked for the relay
+    #[arg(last = true, value_hint = ValueHint::CommandWithArguments)]
+    pub otherwise: Vec<OsString>,
+}
+
+#[derive(Debug, Args)]
+pub struct Fleet {
+    #[command(flatten)]
+    pub builders: BuilderList,
     /// Print JSON in place of the table
     #[arg(long)]
     pub json: bool,
@@ -110,6 +126,9 @@ pub enum FleetAction {
         /// Where the files and the hook's socket go
         #[arg(long, default_value = DIRECTORY, value_hint = ValueHint::DirPath)]
         directory: PathBuf,
+        /// Let each builder learn alone, and route no build by its history
+        #[arg(long)]
+        no_shared_history: bool,
     },
 }
 

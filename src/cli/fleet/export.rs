@@ -12,7 +12,6 @@ use super::arguments::{Export, Login};
 use crate::cli::locate;
 use crate::daemon::Nix;
 use crate::fleet::formats::{self, Room};
-use crate::fleet::machines::Reader;
 use crate::fleet::{Builder, Machine, Menu, bazel};
 use crate::host::{self, AtPath};
 
@@ -29,6 +28,13 @@ pub async fn export(what: Export) -> Result<()> {
                 return Ok(host::replace_file(&path, text.as_bytes(), 0o644).at(&path)?);
             }
             text
+        }
+        Export::HydraBuilder => {
+            let builder =
+                this_host(Some("localhost".to_owned()), Login::default(), Nix::read()).await?;
+            let limits = crate::config_file::load(None)?.health.max_pressure;
+            let of_memory = limits.into_iter().find(|(name, _)| *name == "memory");
+            formats::hydra_builder_settings(&builder, of_memory.map(|(_, share)| share))
         }
         Export::GuixMachines { address, login } => {
             let builder = this_host(address, login, None).await?;
@@ -65,7 +71,7 @@ fn expand(file: &Path, groups: &[String]) -> Result<String> {
         let supported = Menu::written(&machine.supported, &groups)?.spellings();
         Ok(format!("{}\n", Machine { supported, ..machine }))
     };
-    Reader::new(Builder::new).file(file)?.into_iter().map(line).collect()
+    super::read_machines(file)?.into_iter().map(line).collect()
 }
 
 async fn own_menu() -> Result<Menu> {
@@ -103,6 +109,6 @@ async fn this_host(uri: Option<String>, login: Login, nix: Option<Nix>) -> Resul
         ..Machine::default()
     };
     let mut builder = Builder::new(Machine::parse(&machine.to_string())?)?;
-    builder.update(locate::connect().await?.host().await?)?;
+    builder.update(locate::connect().await?.host().await?, None)?;
     Ok(builder)
 }

@@ -6,8 +6,9 @@ mod export;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::BufReader;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
 use governor::Request;
@@ -21,23 +22,24 @@ pub use export::export;
 use super::arguments::Run;
 use super::inspect::status::table;
 use super::{complain, daemon, locate, logging, no_capacity, run};
+use crate::daemon::NIX;
 use crate::enforcer::site::nix_settings::BUILD_HOOK;
 use crate::fleet::machines::Reader;
 use crate::fleet::{self, Builder, NoRoom, Roster, bazel};
 use crate::host::AtPath;
-use arguments::{BazelTest, Fleet, FleetAction};
+use arguments::{BazelTest, BuilderList, Fleet, FleetAction, Relay};
 
 const JSON_FORMAT: u32 = 1;
 const NEEDS_VARIABLE: &str = "BUILDGOVERNOR_NEEDS";
 
 pub async fn fleet(arguments: Fleet) -> Result<()> {
-    let Fleet { machines, remote_program, json, action } = arguments;
+    let Fleet { builders: BuilderList { machines, remote_program }, json, action } = arguments;
     daemon::raise_descriptor_limit();
-    let builders = || Reader::new(Builder::new).file(&machines);
+    let builders = || read_machines(&machines);
     match action {
-        Some(FleetAction::Serve { directory }) => {
+        Some(FleetAction::Serve { directory, no_shared_history }) => {
             logging::start(Level::INFO);
-            fleet::serve(&machines, &directory, &remote_program).await?;
+            fleet::serve(&machines, &directory, &remote_program, !no_shared_history).await?;
         }
         Some(FleetAction::Pick { needs, system, name, reserve }) => {
             Needs::parse(&needs, &[])?;
@@ -68,11 +70,18 @@ pub async fn fleet(arguments: Fleet) -> Result<()> {
     Ok(())
 }
 
+fn read_machines(file: &Path) -> Result<Vec<Builder>> {
+    let mut reader = Reader::new(Builder::new);
+    let builders = reader.file(file)?;
+    reader.warnings.iter().for_each(|warning| complain(format_args!("warning: {warning}")));
+    Ok(builders)
+}
+
 fn show(builders: &[Builder], json: bool) {
     let entry = |builder: &Builder| {
         json!({
             "uri": builder.machine.uri,
-            "max_jobs": builder.jobs(),
+            "max_jobs": builder.view_for(&NIX).map_or(0, |_| builder.jobs()),
             "host": builder.view.as_ref().ok(),
             "problem": builder.view.as_ref().err(),
         })
@@ -103,7 +112,7 @@ fn row(builder: &Builder) -> [String; 7] {
         format!("{:.2}", view.load),
         builder.speed().to_string(),
         join(left, ","),
-        if view.accepting { "accepting".to_owned() } else { view.reason.clone() },
+        builder.state(),
     ]
 }
 
@@ -135,6 +144,11 @@ pub fn bazel_test(arguments: BazelTest) -> Result<ExitCode> {
     run::run(Run { needs, hints, name: target, command, ..Run::default() })
 }
 
-pub fn relay() -> Result<()> {
-    crate::dbus::relay(&locate::installed_socket()?).context("its agent does not answer")
+pub fn relay(Relay { silence, otherwise }: Relay) -> Result<()> {
+    let is_asked_for = std::env::var("SSH_ORIGINAL_COMMAND").is_ok_and(|it| it.ends_with(" relay"));
+    if let Some((program, arguments)) = otherwise.split_first().filter(|_| !is_asked_for) {
+        let error = Command::new(program).args(arguments).exec();
+        bail!("cannot run {}: {error}", program.to_string_lossy());
+    }
+    crate::dbus::relay(&locate::installed_socket()?, silence).context("its agent does not answer")
 }

@@ -11,6 +11,7 @@ use governor::history::{
 use governor::text::{briefly, join, size};
 use wildmatch::WildMatch;
 
+use super::exchange;
 use super::status::table;
 use crate::cli::{arguments, locate};
 use crate::format::history::Page;
@@ -43,6 +44,11 @@ pub fn timestamp(unix_ms: u64) -> String {
 }
 
 pub async fn history(arguments: &arguments::History) -> Result<()> {
+    if arguments.export {
+        return exchange::export().await;
+    } else if let Some(path) = &arguments.import {
+        return exchange::import(path).await;
+    }
     let all = finished_within(arguments.since).await?;
     let wanted = arguments.name.as_deref().unwrap_or_default();
     let pattern = WildMatch::new(wanted);
@@ -53,7 +59,9 @@ pub async fn history(arguments: &arguments::History) -> Result<()> {
         print_line!("{}", serde_json::to_string_pretty(&page)?);
         return Ok(());
     }
-    let rules = suggest_rules(&packages(&chosen, |entry| entry.variant), &all);
+    // A rule is fitted to this host's offer.
+    let own = Vec::from_iter(chosen.iter().copied().filter(|it| it.learned_from.is_empty()));
+    let rules = suggest_rules(&packages(&own, |entry| entry.variant), &all);
     let listing = match &arguments.name {
         _ if arguments.rules => String::new(),
         _ if chosen.is_empty() => "no such build has finished yet".to_owned(),
@@ -84,7 +92,10 @@ fn build_row(entry: &Entry) -> [String; 10] {
     [
         timestamp(entry.ended_ms),
         entry.name.clone(),
-        entry.source.clone(),
+        match entry.learned_from.as_str() {
+            "" => entry.source.clone(),
+            elsewhere => format!("{} ({elsewhere})", entry.source),
+        },
         sample.outcome.name().to_owned(),
         size(sample.peak_bytes),
         format!("{}{}", if entry.was_declared { "" } else { "~" }, size(entry.granted_bytes)),

@@ -1,6 +1,7 @@
 //! The commands that only look.
 
 pub mod doctor;
+mod exchange;
 pub mod history;
 pub mod report;
 pub mod status;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use governor::feature::{MIB, spell_rounded};
-use governor::text::{briefly, join, label};
+use governor::text::{briefly, join, label, size};
 use governor::{GrantView, HostView, RestartsView, State, Status};
 
 use crate::cli::locate;
@@ -85,6 +85,9 @@ fn grant_row(grant: &GrantView) -> [String; 8] {
         indices.iter().map(move |index| format!("holds {feature}/{index}"))
     }));
     notes.extend(grant.handles.iter().map(|(feature, open)| format!("{open} open on {feature}")));
+    let (vms, disk_bytes) = grant.usage.as_ref().map_or((0, 0), |it| (it.vms, it.disk_bytes));
+    notes.extend((vms > 0).then(|| format!("{vms} VM{}", if vms == 1 { "" } else { "s" })));
+    notes.extend((disk_bytes >= MIB).then(|| format!("{} on disk", size(disk_bytes))));
     notes.extend(grant.overrides.iter().map(|set| format!("set to {set}")));
     notes.extend(restarts(grant.restarts));
     notes.extend(Some(grant.reason.clone()).filter(|reason| !reason.is_empty()));

@@ -23,6 +23,10 @@ pub fn unit(program: &Path, arguments: impl IntoIterator<Item = String>) -> Stri
     UNIT.replace(&format!("{PROGRAM_IN_UNITS} daemon"), &command)
 }
 
+pub fn fleet_unit(program: &Path) -> String {
+    FLEET_UNIT.replace(PROGRAM_IN_UNITS, &quote_for_systemd(&program.to_string_lossy()))
+}
+
 fn quote_for_systemd(word: &str) -> String {
     if word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._+-=".contains(&byte)) {
         return word.to_owned();
@@ -39,10 +43,8 @@ pub fn write_all(prefix: &Path) -> Result<()> {
         fs::write(&path, contents).at(&path)
     };
     let program = prefix.join("bin/buildgovernor");
-    let fleet_unit =
-        FLEET_UNIT.replace(PROGRAM_IN_UNITS, &quote_for_systemd(&program.to_string_lossy()));
     write("lib/systemd/system/buildgovernor.service", unit(&program, []).as_bytes())?;
-    write("lib/systemd/system/buildgovernor-fleet.service", fleet_unit.as_bytes())?;
+    write("lib/systemd/system/buildgovernor-fleet.service", fleet_unit(&program).as_bytes())?;
     write("lib/systemd/system/buildgovernor.slice", SLICE.as_bytes())?;
     write(&format!("share/dbus-1/system.d/{}.conf", dbus::NAME), dbus::POLICY.as_bytes())?;
     for (name, xml) in dbus::INTERFACES {

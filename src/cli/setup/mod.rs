@@ -2,6 +2,7 @@
 
 mod distcc;
 pub mod distcc_wrappers;
+mod fleet;
 pub mod generate;
 mod guix;
 mod installer;
@@ -45,10 +46,10 @@ pub async fn setup(arguments: &Setup) -> Result<()> {
     let may = host::is_root() || arguments.dry_run;
     ensure!(may, "setup needs root; run it with sudo, or see what it would do with --dry-run");
     let installer = &mut Installer::open(Path::new(JOURNAL), arguments.dry_run)?;
-    if arguments.undo { undo(installer).await } else { install(installer, arguments.distcc).await }
+    if arguments.undo { undo(installer).await } else { install(installer, arguments).await }
 }
 
-async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
+async fn install(installer: &mut Installer, arguments: &Setup) -> Result<()> {
     // Whatever can stop us is looked at before anything is changed.
     let config = crate::config_file::load(None)?;
     let nix = Nix::read();
@@ -58,26 +59,28 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     let slots =
         governor::job_slots(config.features.amount(CPU).unwrap_or(host::cores()?.len() as u64));
     let guix = is_loaded(guix::SERVICE).then(guix::Daemon::find);
-    let distcc =
-        (with_distcc || distcc::is_connected(installer)).then(distcc::Daemon::find).transpose()?;
+    let distcc = (arguments.distcc || distcc::is_connected(installer))
+        .then(distcc::Daemon::find)
+        .transpose()?;
+    let with_fleet = arguments.fleet || fleet::is_installed(installer);
     let is_enabled = unit_property(SERVICE, "UnitFileState") == "enabled";
     let mut rehearsal = Installer::rehearsal(Path::new(JOURNAL))?;
     nix.as_ref().map(|settings| nix::prepare(&mut rehearsal, settings, slots)).transpose()?;
-    write_files(&mut rehearsal, guix.as_ref(), distcc.as_ref(), slots)?;
+    write_files(&mut rehearsal, guix.as_ref(), distcc.as_ref(), with_fleet, slots)?;
     if !is_enabled {
         let remedy = format!("enable {SERVICE}, and run setup again");
         store::ensure_outside(Path::new(ENABLED_PATH), &remedy)?;
     }
 
     installer.add_group(&config.acquire_group)?;
-    let changed = write_files(installer, guix.as_ref(), distcc.as_ref(), slots)?;
+    let changed = write_files(installer, guix.as_ref(), distcc.as_ref(), with_fleet, slots)?;
     if changed.policy {
         reload_bus(installer);
     }
     if !is_enabled {
         installer.systemctl(&["enable", "--no-reload", SERVICE])?;
     }
-    if changed.units || changed.guix || changed.distcc || !is_enabled {
+    if changed.units || changed.guix || changed.distcc || changed.fleet || !is_enabled {
         installer.systemctl(&["daemon-reload"])?;
     }
     if changed.units || changed.program || !is_active(SERVICE) {
@@ -92,6 +95,9 @@ async fn install(installer: &mut Installer, with_distcc: bool) -> Result<()> {
     }
     if let (Some(daemon), true) = (&distcc, changed.distcc) {
         installer.restart_if_active(daemon.service)?;
+    }
+    if with_fleet {
+        fleet::start(installer, changed.fleet || changed.program)?;
     }
     if installer.dry_run {
         return Ok(());
@@ -136,12 +142,14 @@ struct Changed {
     policy: bool,
     guix: bool,
     distcc: bool,
+    fleet: bool,
 }
 
 fn write_files(
     installer: &mut Installer,
     guix: Option<&guix::Daemon>,
     distcc: Option<&distcc::Daemon>,
+    with_fleet: bool,
     slots: u64,
 ) -> Result<Changed> {
     let (program, program_changed) = install_program(installer)?;
@@ -161,6 +169,7 @@ fn write_files(
         policy: installer.write(Path::new(&policy), dbus::POLICY.as_bytes(), 0o644)?,
         guix: guix.map_or(Ok(false), |daemon| daemon.prepare(installer, slots))?,
         distcc: distcc.map_or(Ok(false), |daemon| daemon.prepare(installer, &program))?,
+        fleet: with_fleet && fleet::prepare(installer, &program)?,
     })
 }
 
@@ -173,6 +182,7 @@ async fn undo(installer: &mut Installer) -> Result<()> {
     nix::disconnect(installer)?;
     guix::disconnect(installer)?;
     distcc::disconnect(installer)?;
+    fleet::stop(installer)?;
     if is_loaded(SERVICE) {
         // Disabling removes the links to the unit, which may be in a store or lead to one.
         let is_managed =
@@ -217,9 +227,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_commented_configuration_sets_nothing_and_its_examples_are_valid() {
+    fn the_commented_configuration_only_counts_vms_and_its_examples_are_valid() {
         let parse = |text: &str| Config::parse(Path::new("c"), text.as_bytes()).unwrap();
-        assert_eq!(parse(COMMENTED_CONFIG), Config::default());
+        assert_eq!(parse(COMMENTED_CONFIG), Config { count_vms: true, ..Config::default() });
         let examples = COMMENTED_CONFIG.lines().filter(|line| !line.starts_with("# "));
         let config = parse(&join(examples.map(|line| line.trim_start_matches('#')), "\n"));
         assert!(

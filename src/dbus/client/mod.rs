@@ -1,6 +1,7 @@
 //! The commands' side of a connection to an agent, on this host or through a relay.
 
 mod events;
+mod history;
 mod proxies;
 
 use std::collections::HashMap;
@@ -9,7 +10,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures_util::{Stream, StreamExt};
-use governor::history::Entry;
 use governor::{HostView, Request, Status, Verdict};
 use tokio::net::UnixStream;
 use zbus::connection::Builder;
@@ -21,9 +21,6 @@ pub use events::{GrantEvent, GrantEvents};
 pub use proxies::GrantProxy;
 
 use super::{BUSY, NAME, PATH, TOO_FAST};
-use crate::format::Stores;
-use crate::format::history::Page;
-use crate::history::MAX_PAGE;
 use proxies::{GovernorProxy, Options};
 
 const TOO_FAST_PAUSE: Duration = Duration::from_millis(200);
@@ -102,18 +99,22 @@ impl Client {
         Ok(serde_json::from_str(&self.call(GovernorProxy::status).await?)?)
     }
 
-    /// The builds that ended since then, oldest first.
-    pub async fn history(&self, since_ms: u64) -> Result<Vec<Entry>> {
-        let (mut entries, mut before) = (Vec::<Entry>::new(), 0);
-        loop {
-            let json = self.call(|agent| agent.history(before, MAX_PAGE)).await?;
-            let builds = serde_json::from_str::<Page>(&json)?.builds.live();
-            before = builds.last().filter(|it| it.ended_ms >= since_ms).map_or(0, |it| it.id);
-            entries.extend(builds.into_iter().filter(|entry| entry.ended_ms >= since_ms));
-            if before == 0 {
-                return Ok(entries.into_iter().rev().collect());
+    /// The inner error is why this user may not acquire.
+    pub async fn nix_features(&self) -> Result<Result<Vec<String>, String>, Refusal> {
+        let ask = |agent: &GovernorProxy<'static>| {
+            let agent = agent.clone();
+            async move {
+                match agent.nix_features().await {
+                    Err(zbus::Error::MethodError(name, why, _))
+                        if name.ends_with(".AccessDenied") =>
+                    {
+                        Ok(Err(why.unwrap_or_default()))
+                    }
+                    answer => answer.map(Ok),
+                }
             }
-        }
+        };
+        self.call(ask).await
     }
 
     /// Returns the grant and its lease.
@@ -172,6 +173,7 @@ impl Client {
             accepting: take(all, "Accepting")?,
             reason: take(all, "Reason")?,
             drained: take(all, "Drained")?,
+            stopped_daemons: take(all, "StoppedDaemons").unwrap_or_default(),
         })
     }
 

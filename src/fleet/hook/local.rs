@@ -9,10 +9,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use governor::Verdict;
+use governor::dispatch::Patience;
 
 use super::wire::Attempt;
 use crate::dbus::Client;
-use crate::fleet::patience::Patience;
 use crate::host;
 
 /// Nix reads no build's log while it waits for us.

@@ -10,6 +10,10 @@ use super::Options;
 use super::wire::{Attempt, Settings};
 use crate::dbus::pass_on;
 
+const SSH_OPTIONS: &str = "NIX_SSHOPTS";
+/// Otherwise a connection that has gone half open keeps its build and its slot for hours.
+const KEEP_ALIVE: &str = " -oServerAliveInterval=15 -oServerAliveCountMax=12";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reply {
     Accept,
@@ -34,7 +38,10 @@ impl StockHook {
     pub fn start(options: &Options, settings: &Settings, builders: &str) -> io::Result<Self> {
         let mut command = options.next.as_ref().map_or_else(nix_own_hook, Command::new);
         command.arg(options.verbosity.to_string()).stdin(Stdio::piped()).stderr(Stdio::piped());
-        let mut process = command.spawn()?;
+        // ssh takes the first value of an option, so the user's own stand.
+        let mut ssh_options = std::env::var_os(SSH_OPTIONS).unwrap_or_default();
+        ssh_options.push(KEEP_ALIVE);
+        let mut process = command.env(SSH_OPTIONS, ssh_options).spawn()?;
         let output = BufReader::new(process.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?);
         let hook = Self { process, output };
         hook.send(&settings.encode_with_builders(builders));

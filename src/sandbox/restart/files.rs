@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -14,14 +14,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use governor::text::label;
 use procfs::process::{MountInfo, MountInfos};
-use rustix::fs::{
-    AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxAttributes, StatxFlags,
-    flistxattr, openat2, statx,
-};
+use rustix::fs::{Dir, FileType, OFlags, Statx, flistxattr};
 
 use super::{Start, User};
 use crate::gate::FILE_SYSTEM_TYPE;
 use crate::host::Process;
+use crate::sandbox::inside::{find, is_mount, kind, look, root_of};
 
 /// They have no files that a builder could leave behind.
 const VIRTUAL: [&str; 4] = ["proc", "sysfs", "devpts", FILE_SYSTEM_TYPE];
@@ -240,24 +238,6 @@ fn may_change(user: &User, file: &Statx) -> bool {
     file.stx_uid == user.uid || file.stx_mode & 0o022 != 0
 }
 
-fn root_of(sandbox: &Process) -> io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    let root = rustix::fs::open(sandbox.proc_path("root"), flags, Mode::empty())?;
-    sandbox.ensure_alive().map(|()| root)
-}
-
-/// As the builder would find it, and through no link.
-fn find(root: &OwnedFd, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
-    let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-    Ok(openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), within)?)
-}
-
-/// It asks no FUSE server, so it rings no doorbell.
-pub(super) fn look(directory: impl AsFd, name: impl AsRef<Path>) -> io::Result<Statx> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
-    Ok(statx(directory, name.as_ref(), flags, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)
-}
-
 /// A file system need not tell their types.
 pub(super) fn names_in(directory: &OwnedFd) -> io::Result<Vec<(PathBuf, FileType)>> {
     let mut names: Vec<(PathBuf, FileType)> = Vec::new();
@@ -267,14 +247,6 @@ pub(super) fn names_in(directory: &OwnedFd) -> io::Result<Vec<(PathBuf, FileType
         names.extend((name != "." && name != "..").then(|| (name.into(), entry.file_type())));
     }
     Ok(names)
-}
-
-pub(super) fn is_mount(file: &Statx) -> bool {
-    file.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
-}
-
-fn kind(file: &Statx) -> FileType {
-    FileType::from_raw_mode(file.stx_mode.into())
 }
 
 fn mode(file: &Statx) -> u32 {

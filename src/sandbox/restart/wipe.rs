@@ -20,9 +20,10 @@ use rustix::fs::{
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, ThreadNameSpaceType};
 
-use super::files::{is_mount, look, names_in};
+use super::files::names_in;
 use super::{Beginning, Directory, User};
 use crate::host::{self, AtPath, Process};
+use crate::sandbox::inside::{is_mount, look};
 
 const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
 

@@ -37,6 +37,11 @@ pub fn fill(cache: &Cache, program: &Path) -> Result<()> {
                 .arg(sources.join(name).with_extension("c")),
         )?;
     }
+    // A guest has nothing to make one with.
+    let ext4 =
+        "/sbin/mkfs.ext4 -q -m 0 -b 4096 -I 256 -N 2000 -O ^has_journal,quota,project ext4 140M
+        tar --create --sparse --remove-files --file ext4.tar ext4";
+    output_of(Command::new("sh").args(["-ec", ext4]).current_dir(&share))?;
     output_of(
         Command::new("tar")
             .args(["--create", "--directory", CHECKOUT, "--file"])

@@ -26,12 +26,18 @@ CREATE TABLE builds (
   floor_bytes INTEGER NOT NULL DEFAULT 0,
   job_bytes INTEGER NOT NULL DEFAULT 0,
   jobs TEXT NOT NULL DEFAULT '[]',
-  variant INTEGER NOT NULL DEFAULT 0
+  variant INTEGER NOT NULL DEFAULT 0,
+  build_directory_bytes INTEGER NOT NULL DEFAULT 0,
+  output_bytes INTEGER NOT NULL DEFAULT 0,
+  vms INTEGER NOT NULL DEFAULT 0,
+  learned_from TEXT NOT NULL DEFAULT ''
 );
+CREATE INDEX builds_by_end ON builds (ended_ms);
 INSERT INTO builds VALUES (
   41, 'hello-2.12', 'hello', 'nix', 1000, 1798200000000, 1500, 268435456, 1, 4294967296, 8,
   200000000, 4096, 90000000, 2, 1, 4, 61000, 32000, 700, 'out-of-memory', '[[0,0,0],[32000,190,61000]]',
-  7000000, 90000000, '[{"program":"cc1","output":"a.c","peak_bytes":90000000,"half_way_bytes":60000000,"cpu_ms":1500}]', 77
+  7000000, 90000000, '[{"program":"cc1","output":"a.c","peak_bytes":90000000,"half_way_bytes":60000000,"cpu_ms":1500}]', 77,
+  73400320, 4096, 3, 'ssh://big'
 );
 CREATE TABLE package_jobs (
   id INTEGER PRIMARY KEY,

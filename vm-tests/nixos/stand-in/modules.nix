@@ -70,14 +70,20 @@ rec {
 
   # Moves a condition down to the attributes, so that it is not asked before they are.
   pushDown =
-    value: if is "if" value then mapAttrs (_: mkIf value.condition) (pushDown value.content) else value;
+    value:
+    if is "merge" value then
+      concatMap pushDown value.contents
+    else if is "if" value then
+      map (mapAttrs (_: mkIf value.condition)) (pushDown value.content)
+    else
+      [ value ];
 
   resolveTree =
     path: declarations: definitions:
     let
       option = head declarations;
       declared = zipAttrsWith (_: values: values) declarations;
-      defined = zipAttrsWith (_: values: values) (map pushDown definitions);
+      defined = zipAttrsWith (_: values: values) (concatMap pushDown definitions);
       unknown = attrNames (removeAttrs defined (attrNames declared));
     in
     if is "option" option then
@@ -95,12 +101,13 @@ rec {
         source:
         let
           value = if isPath source then import source else source;
-          module = if isFunction value then value (specialArgs // { inherit config lib; }) else value;
+          module = if isFunction value then value (specialArgs // { inherit config lib options; }) else value;
           shorthand = !(module ? options || module ? config);
         in
         concatMap load module.imports or [ ]
         ++ [ (if shorthand then { config = removeAttrs module [ "imports" ]; } else module) ];
       loaded = concatMap load modules;
+      options.services = foldl' (all: own: all // own.services or { }) { } (catAttrs "options" loaded);
       config = resolveTree [ ] (catAttrs "options" loaded) (catAttrs "config" loaded);
     in
     {

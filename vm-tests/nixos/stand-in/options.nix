@@ -45,10 +45,13 @@ in
     nix.enable = option bool true;
     nix.extraOptions = option types.lines "";
     nix.nrBuildUsers = option types.int 32;
-    nix.package = option (attrsOf str) { pname = "nix"; version = "2.34"; };
+    nix.package = option (attrsOf str) { pname = "nix"; version = "2.34"; out = "/usr"; };
     nix.settings.max-jobs = option (types.either types.int (types.enum [ "auto" ])) "auto";
     nix.settings.sandbox = option (types.either bool (types.enum [ "relaxed" ])) true;
     nix.settings.system-features = option (listOf str) [ "big-parallel" ];
+    nix.sshServe.enable = option bool false;
+    nix.sshServe.protocol = option (types.enum [ "ssh" "ssh-ng" ]) "ssh";
+    nix.sshServe.write = option bool false;
 
     services.dbus.packages = packages;
     services.distccd.enable = option bool false;
@@ -56,6 +59,11 @@ in
     services.guix.extraArgs = option (listOf str) [ ];
     services.guix.group = option str "guixbuild";
     services.guix.nrBuildUsers = option types.int 10;
+    services.hydra-builder.enable = option bool false;
+    services.hydra-builder.settings.maxJobs = option types.int 4;
+    services.hydra-builder.settings.memPsiThreshold = option types.float 80.0;
+    services.hydra-builder.settings.speedFactor = option (types.either types.int types.float) 1;
+    services.openssh.extraConfig = option types.lines "";
 
     systemd.packages = packages;
     systemd.paths = setOf (unit // { pathConfig = section; });

@@ -17,6 +17,7 @@ in
 rec {
   bool = scalar "boolean" isBool;
   int = scalar "integer" isInt;
+  float = scalar "floating point number" isFloat;
   str = scalar "string" isString;
   nonEmptyStr = scalar "non-empty string" (value: isString value && value != "");
   strMatching = pattern: scalar "string matching ${pattern}" (value: isString value && match pattern value != null);

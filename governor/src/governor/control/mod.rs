@@ -1,5 +1,6 @@
 //! Changing what the host offers, and what running builds have.
 
+mod disks;
 mod groups;
 mod job_slots;
 mod jobs;
@@ -7,6 +8,7 @@ mod offer;
 mod pressure;
 mod restarts;
 mod steering;
+mod vms;
 
 type Done = Result<(), crate::Denial>;
 /// Absent for what lasts until it is set again.

@@ -98,6 +98,7 @@ impl Governor {
     /// Brings everything that was worked out from the last offer in line with the present one.
     pub(crate) fn follow_offer(&mut self) {
         self.tell(Event::Offered(self.capacity()));
+        self.read_disks(Default::default());
         let memory = self.scheduler.capacity().stated(MEM);
         for id in self.all_admitted().map(|it| it.id).collect::<Vec<Id>>() {
             self.raise_running_estimate(id);
@@ -142,11 +143,16 @@ impl Governor {
             self.scheduler.size(ticket.needs.clone(), ticket.turn, history);
         let is_guess = ticket.is_pooled() && ticket.expires.is_none();
         let has_grown = is_guess && estimate.get(MEM) > ticket.estimate.get(MEM);
-        if has_grown { Ticket { estimate, prediction, ..ticket.clone() } } else { ticket.clone() }
+        let mut again = ticket.clone();
+        if has_grown {
+            again.estimate.set(MEM, estimate.get(MEM));
+            again.prediction = prediction;
+        }
+        again
     }
 
     fn log_offer(&mut self, opening: &str) {
-        let offer = join(self.scheduler.capacity().words(), ",");
+        let offer = join(self.scheduler.capacity().of_features().words(), ",");
         self.output.effects.log.push(format!("{opening} {offer}"));
     }
 }

@@ -1,16 +1,14 @@
 //! Showing the scheduler what builds use, and doing to each what its plan says.
 
-use crate::feature::MIB;
 use crate::scheduler::{Event, Readings};
 use crate::{Admitted, Governor, Id, Location, MemoryKill, Pool, Relief};
-
-/// So that not every write to the disk signals a change.
-const DISK_STEP: u64 = 64 * MIB;
 
 impl Governor {
     pub(crate) fn relieve_pressure(&mut self, mut readings: Readings) {
         self.read_jobs(std::mem::take(&mut readings.jobs));
         self.complete(&mut readings);
+        self.read_disks(std::mem::take(&mut readings.disks));
+        self.charge_what_is_used();
         self.tell(Event::Observed(readings));
         let pooled = self.with_processes().filter(|it| it.grant.ticket.is_pooled());
         let changed = pooled.filter_map(|admitted| {
@@ -26,6 +24,7 @@ impl Governor {
             let (victim, peak_bytes) = ("it".to_owned(), run.reading.peak_bytes);
             self.kill_for_memory(id, &MemoryKill { victim, peak_bytes, ..MemoryKill::default() });
         }
+        self.relieve_disks();
         // Memory is taken back only on a fresh reading of what is in use.
         self.expire_overrides_of_builds();
     }
@@ -50,16 +49,20 @@ impl Governor {
         let not_offered = readings.all_cores.saturating_sub(self.offered_cpu());
         readings.foreign_cores = (readings.foreign_cores - not_offered as f64).max(0.0);
         readings.pool_bytes = self.pool_memory().unwrap_or_else(|| self.offered_memory());
-        readings.free_disk = readings.free_disk.map(|free| free - free % DISK_STEP);
         readings.kept_for_jobs = self.kept_for_jobs();
-        self.last_sample = Readings { builds: Default::default(), jobs: Vec::new(), ..*readings };
+        let (builds, jobs, disks) = Default::default();
+        self.last_sample = Readings { builds, jobs, disks, ..*readings };
         for (id, reading) in &mut readings.builds {
             let Some(run) = self.builds.get_mut(id).and_then(|it| it.stage.live_run()) else {
                 continue;
             };
             run.floor_growth =
                 reading.floor().saturating_sub(run.reading.floor()).max(run.floor_growth / 2);
-            (reading.paused, run.reading) = (run.terms.paused_by.is_some(), *reading);
+            if reading.disk_bytes.iter().sum::<u64>() > run.reading.disk_bytes.iter().sum() {
+                run.last_write = self.now.awake;
+            }
+            run.reading = *reading;
+            reading.paused = run.terms.paused_by.is_some() || run.awaited_disk.is_some();
             // A build whose jobs are held would be using a core otherwise.
             let stalled = self.stalled.get(id).map(|since| self.now.awake.saturating_sub(*since));
             reading.cpu_demand =
@@ -73,6 +76,19 @@ impl Governor {
             let Some(admitted) = self.admitted(*id) else { continue };
             reading.recourse = self.recourse(admitted);
             reading.can_narrow = self.fewer_cores(admitted).is_some();
+        }
+    }
+
+    fn charge_what_is_used(&mut self) {
+        let used = self.with_processes().filter(|it| !it.run.is_only_observed()).map(|it| {
+            let mut used = self.used_of_disks(it);
+            used.add(&self.used_of_vms(it));
+            (it.id, used)
+        });
+        for (id, used) in Vec::from_iter(used) {
+            if self.scheduler.charge(id, used) {
+                self.touch(id);
+            }
         }
     }
 

@@ -81,14 +81,13 @@ impl Governor {
             had.saturating_mul(2).next_multiple_of(MIB).min(pool).max(beyond.next_multiple_of(MIB));
         let fewer_cores = self.fewer_cores(admitted).filter(|_| restart == Restart::Narrower(id));
         let next = Retry {
-            restarts: earlier.restarts + 1,
-            lost_cpu_time: earlier.lost_cpu_time + run.reading.cpu_time,
             reached_bytes: run.reading.resident + run.reading.swapped,
             least_bytes: least_bytes.min(self.offered_memory()),
             most_cores: fewer_cores.or(earlier.most_cores),
-            rank: run.ticket.turn.rank,
+            ..admitted.next_try()
         };
-        let restarting = Restarting { next, is_too_wide: fewer_cores.is_some(), kill: None };
+        let is_too_wide = fewer_cores.is_some();
+        let restarting = Restarting { next, is_too_wide, full_disk: None, kill: None };
         self.change_run(id, |run| run.restarting = Some(restarting));
         self.explain_wait(id);
     }
@@ -125,6 +124,19 @@ impl Governor {
             restarting.kill.inspect(|kill| self.kill_for_memory(id, kill));
         }
         self.touch(id);
+    }
+}
+
+impl Admitted<'_> {
+    /// With no more than this try was given.
+    pub fn next_try(&self) -> Retry {
+        let earlier = self.build.origin.retry.unwrap_or_default();
+        Retry {
+            restarts: earlier.restarts + 1,
+            lost_cpu_time: earlier.lost_cpu_time + self.run.reading.cpu_time,
+            rank: self.run.ticket.turn.rank,
+            ..earlier
+        }
     }
 }
 

@@ -102,6 +102,7 @@ impl Governor {
             }
             None => kill.into_iter().for_each(|kill| self.kill_for_memory(id, &kill)),
         }
+        used.iter().for_each(|(sample, _)| self.await_removal(id, sample));
         if let Some(entry) = used.and_then(|(sample, profile)| self.entry(id, sample, profile)) {
             self.history.add(&entry);
             self.output.effects.finished.push(entry);
@@ -137,6 +138,7 @@ impl Governor {
             variant: origin.variant,
             source: origin.source.name().to_owned(),
             user: grant.ticket.turn.user,
+            learned_from: String::new(),
             ended_ms: self.now.unix_ms,
             wait_ms: grant.holding.since.saturating_sub(origin.arrived).as_millis() as u64,
             granted_bytes: grant.held.get(MEM),

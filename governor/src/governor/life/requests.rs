@@ -64,7 +64,14 @@ impl Governor {
         origin.package = Some(declaration.role.package(&origin.name));
         origin.is_download = declaration.is_download;
         origin.restart_obstacle.clone_from(&declaration.restart_obstacle);
+        origin.workplace = declaration.workplace.clone().map(|(workplace, _)| workplace);
         let (origin, parent) = (origin.clone(), self.parent_in(&declaration));
+        if let Some((workplace, spaces)) = &declaration.workplace {
+            self.meet_disks(workplace, *spaces);
+            if origin.source == Source::Nix {
+                self.usual_workplace = Some(workplace.clone());
+            }
+        }
         let Declaration { needs, user, is_recursive, is_brief, role, .. } = declaration;
         let request = Request { needs, role, is_derivation: true, ..Request::default() };
         let mut ticket = match self.ticket_for(&request, &origin, user.unwrap_or(origin.uid), true)
@@ -139,6 +146,12 @@ impl Governor {
             true => self.scheduler.size(needs, turn, self.samples_of(origin, user)),
             false => self.scheduler.size_exactly(needs, turn),
         };
+        if will_run && !config.observe_only {
+            self.add_vm_estimate(&mut ticket, origin);
+            if request.is_derivation {
+                self.add_disk_estimates(&mut ticket, origin);
+            }
+        }
         // The scheduler shrinks an estimate to what the host has.
         let hints = readable(&request.hints).filter(|hint| hint.name == MEM);
         let hinted = hints.filter_map(|hint| hint.amount).max();

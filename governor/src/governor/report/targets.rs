@@ -103,6 +103,7 @@ impl Governor {
             is_frozen: run.is_frozen(),
             is_swapped_out: run.relief.is_swapped_out,
             kill_limit: pool.map_or(run.relief.kill_limit, |pool| pool.memory_bytes),
+            disk_cap: admitted.disk_cap(),
             restart: run.restarting.as_ref().map(|restarting| restarting.next),
         }
     }
@@ -152,7 +153,9 @@ impl Governor {
         let units = grant.holding.units.iter();
         let kept = units.filter(|unit| unit.group.as_ref().is_none_or(|it| !except.contains(it)));
         let keys: Vec<&str> = kept.map(|unit| unit.key.as_str()).collect();
-        inventory.access(&grant.ticket.needs, &groups, &keys)
+        let mut access = inventory.access(&grant.ticket.needs, &groups, &keys);
+        access.denied.retain(|number| !self.is_kvm_left_open(admitted, number));
+        access
     }
 
     fn left_group(&self, admitted: Admitted<'_>, name: String) -> LeftGroup {
@@ -230,10 +233,12 @@ impl Governor {
     fn sampling(&self) -> Sampling {
         let plan = self.scheduler.plan();
         let has_pool = self.with_processes().any(|it| it.grant.ticket.is_pooled());
+        let for_jobs = (!self.jobs.all.is_empty()).then_some(self.jobs.look_again);
         Sampling {
             pause: has_pool.then_some(plan.look_again),
             pool_bytes: (has_pool && !plan.is_squeezed).then_some(plan.pool_bytes),
-            job_pause: (!self.jobs.all.is_empty()).then_some(self.jobs.look_again),
+            sample_pause: for_jobs.into_iter().chain(self.disk_pause).min(),
+            could_fill_disk: self.could_fill_disk,
             expects_tiny_jobs: self.expects_tiny_jobs(),
             is_room_awaited: self.scheduler.is_anyone_waiting() || !plan.frozen.is_empty(),
         }
@@ -268,7 +273,7 @@ fn grant_file(admitted: Admitted<'_>, access: &Access, left: &BTreeSet<String>) 
         id,
         name: build.origin.name.clone(),
         needs: grant.ticket.asked_for().words(),
-        held: grant.held.clone(),
+        held: grant.held.clone().of_features(),
         groups: grant.holding.groups.difference(left).cloned().collect(),
         devices,
         environment: access.environment.clone(),

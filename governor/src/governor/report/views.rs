@@ -6,6 +6,7 @@ use std::sync::Arc;
 use wildmatch::WildMatch;
 
 use crate::device::Unit;
+use crate::feature::{Amounts, is_mount_point};
 use crate::{
     Admitted, Build, DIRECTORY_VARIABLE, FORMAT, Governor, GrantView, Host, HostView, Id, Location,
     Now, RestartsView, Stage, State, Status, Story, UnitView, UsageView, health,
@@ -34,8 +35,8 @@ impl Governor {
         let (limits, vitals) = (&self.host.config.health, &self.vitals);
         let objections = health::objections(limits, vitals, self.steering.drained);
         HostView {
-            capacity: self.scheduler.capacity(),
-            remaining: self.scheduler.remaining(),
+            capacity: self.scheduler.capacity().of_features(),
+            remaining: self.scheduler.remaining().of_features(),
             features: uncounted.filter(|name| !inventory.is_out_of_order(name)).collect(),
             waiting: saturating(self.scheduler.waiting()),
             load: vitals.load,
@@ -51,6 +52,7 @@ impl Governor {
             accepting: objections.is_empty(),
             reason: objections.join(", "),
             drained: self.steering.drained,
+            stopped_daemons: vitals.stopped_daemons(),
         }
     }
 
@@ -94,9 +96,11 @@ impl Governor {
             cores: (run.reading.cores * 100.0).round() / 100.0,
             running_seconds: now.awake.saturating_sub(grant.holding.since).as_secs(),
             seconds_left: grant.time_left(now.awake).map(|left| left.as_secs()),
-            frozen: run.relief.frozen.is_some(),
+            frozen: run.relief.frozen.is_some() || run.awaited_disk.is_some(),
             running_jobs: self.jobs.of(id).filter(|job| job.runs()).count(),
             held_jobs: self.jobs.of(id).filter(|job| !job.runs()).count(),
+            disk_bytes: run.reading.disk_bytes.iter().sum(),
+            vms: run.reading.vms,
         });
         let overrides = running.map(|it| it.run.terms.overrides.describe(now.uptime));
         Some(GrantView {
@@ -164,8 +168,8 @@ impl Governor {
             state,
             age_seconds: 0,
             needs: ticket.asked_for().words(),
-            held: held.into_iter().flatten().collect(),
-            estimated: ticket.estimated(),
+            held: Amounts::from_iter(held.into_iter().flatten()).of_features(),
+            estimated: ticket.estimated().into_iter().filter(|it| !is_mount_point(it)).collect(),
             groups: grant.iter().flat_map(|grant| grant.holding.groups.iter().cloned()).collect(),
             units,
             handles: BTreeMap::new(),

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::feature::{DISK, MEM, spell_amount, spell_rounded};
+use crate::feature::{DISK, MEM, is_mount_point, spell_amount, spell_rounded};
 use crate::history::had_all;
 use crate::scheduler::{FreezeCause, Job, Obstacle, Restraint, Shortage, Wait};
-use crate::text::{join, ordinal, roughly, size, whole_seconds};
-use crate::{Governor, Id, MemoryKill, Restarting, Retry};
+use crate::text::{join, label, ordinal, roughly, size, whole_seconds};
+use crate::{Admitted, Governor, Id, MemoryKill, Restarting, Retry};
 
 const HOLDERS_NAMED: usize = 3;
 
@@ -28,6 +28,9 @@ impl Governor {
         } else if let Some((cause, _)) = run.relief.frozen {
             let freeze = self.describe_freeze(cause, run.reading.peak_bytes, reader);
             Some(freeze + &self.why_not_restarted(id))
+        } else if let Some(disk) = &run.awaited_disk {
+            let why = format!("frozen while other builds have the rest of {}", label(disk));
+            Some(format!("waiting for disk ({why}){}", self.why_not_restarted(id)))
         } else {
             let (group, wait) = self.scheduler.waits_for_groups(id).next()?;
             Some(self.describe_wait(&wait, Some(group), reader))
@@ -39,9 +42,11 @@ impl Governor {
         let word = |name: &str| {
             let is_estimated = wait.estimated.iter().any(|estimated| estimated == name);
             let about = if is_estimated { "an estimated " } else { "" };
-            format!("{about}{prefix}{name}:{}", spell_amount(name, wait.wanted.get(name)))
+            let feature = if is_mount_point(name) { DISK } else { name };
+            format!("{about}{prefix}{feature}:{}", spell_amount(name, wait.wanted.get(name)))
         };
-        let everything = join(wait.wanted.iter().map(|(name, _)| word(name)), ",");
+        let features = wait.wanted.clone().of_features();
+        let everything = join(features.iter().map(|(name, _)| word(name)), ",");
         let all_of_it = |why: &str| format!("{everything} ({why})");
         let short_of =
             |it: &Shortage| format!("{} ({})", word(&it.name), self.describe_shortage(it, reader));
@@ -90,6 +95,10 @@ impl Governor {
     }
 
     fn describe_restart(&self, restarting: &Restarting) -> String {
+        if let Some(disk) = &restarting.full_disk {
+            let had = spell_rounded(DISK, restarting.next.reached_bytes);
+            return format!("restarting at disk:{had}, since {} is about to fill", label(disk));
+        }
         let pool = memory(self.pool_memory().unwrap_or(self.scheduler.plan().pool_bytes));
         let why = match restarting.is_too_wide {
             true => format!("it needs more than mem:{pool} with this many cores"),
@@ -112,6 +121,8 @@ impl Governor {
         let Shortage { name, free, capacity, holders } = shortage;
         let (offered, spell) = (self.scheduler.offered(), |amount| spell_rounded(name, amount));
         let mut text = format!("{} of {} free", spell(*free), spell(*capacity));
+        let disk = self.disks.keys().find(|it| self.name_in_ledger(it) == name);
+        text.extend(disk.map(|mount_point| format!(" on {}", label(mount_point))));
         let out_of_service = offered.offer.amount(name).unwrap_or(0).saturating_sub(*capacity);
         let cause = match name.as_str() {
             _ if offered.units.contains_key(name) => "drained or missing",
@@ -165,6 +176,22 @@ impl Governor {
     pub(crate) fn name_of(&self, id: Id, reader: Reader) -> String {
         let own = self.builds.get(&id).filter(|it| reader.is_some() && it.requester() == reader);
         own.map_or_else(|| format!("build {id}"), |build| build.origin.name.clone())
+    }
+
+    pub(crate) fn explain_disk_cap(&self, admitted: Admitted<'_>) -> String {
+        let disks = admitted.build.origin.workplace.iter().flat_map(|it| &it.disks);
+        let fullest = disks.max_by_key(|disk| admitted.bytes_on(disk)).map_or("", String::as_str);
+        let had = spell_rounded(DISK, admitted.run.reading.disk_bytes.iter().sum());
+        let cap = spell_amount(DISK, admitted.disk_cap().unwrap_or(0));
+        format!(
+            "out of disk: it has written disk:{had}, most of it to {}, past the declared disk:{cap}; raise it, or add a [[rule]]",
+            label(fullest)
+        )
+    }
+
+    pub(crate) fn explain_full_disk(&self, mount_point: &str) -> String {
+        let name = label(mount_point);
+        format!("out of disk: {name} is full; free some of it, or have the daemon build elsewhere")
     }
 
     pub(crate) fn explain_out_of_memory(&self, id: Id, kill: &MemoryKill) -> String {

@@ -1,11 +1,13 @@
 //! The whole governor, driven through `step` as the loop drives it.
 
+mod disks;
 mod histories;
 mod jobs;
 mod names;
 mod pressure;
 mod restarts;
 mod scenarios;
+mod vms;
 mod world;
 
 use std::time::Duration;

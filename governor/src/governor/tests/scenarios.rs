@@ -164,7 +164,8 @@ fn a_sandbox_whose_parent_ends_as_it_joins_goes_back_into_the_line() {
         parent: Some(parent),
         ..Declaration::default()
     };
-    let inputs = [Input::Arrived(Box::new(origin)), Input::Build(9, News::Declared(declaration))];
+    let inputs =
+        [Input::Arrived(Box::new(origin)), Input::Build(9, News::Declared(declaration.into()))];
     let effects = world.governor.step(inputs, world.now());
     assert!(matches!(effects.orders.targets.last().unwrap().goal, Goal::Join { .. }));
     let inputs =

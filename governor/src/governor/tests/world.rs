@@ -9,17 +9,21 @@ use crate::config::Config;
 use crate::device::{Device, DeviceNumber, Node, Unit};
 use crate::feature::Amounts;
 use crate::history::{Entry, Outcome, Recent, Sample};
-use crate::scheduler::JobGoal;
+use crate::scheduler::{JobGoal, Space};
 use crate::{
     Change, ClientProcess, Confinement, Declaration, Governor, GrantView, Host, HostTarget, Issued,
-    Now, Origin, ProcessIdentity, Reading, Readings, Resources, Source, State, Target,
+    Now, Origin, ProcessIdentity, Reading, Readings, Resources, Source, State, Target, Workplace,
 };
+
+const DISK_PATH: &str = "/builds";
 
 pub struct World {
     pub governor: Governor,
     pub time: Duration,
     pub targets: BTreeMap<Id, Target>,
     pub host_target: HostTarget,
+    /// The size of the one disk, which is at `/builds`.
+    pub disk_bytes: u64,
     /// What each running build uses.
     pub readings: BTreeMap<Id, Reading>,
     pub said: BTreeMap<Id, Vec<String>>,
@@ -53,6 +57,8 @@ impl World {
             ..Resources::default()
         };
         let mut host = Host { config, resources, has_cgroups: true, ..Host::default() };
+        host.build_disk = host.config.features.names("disk").then(|| DISK_PATH.to_owned());
+        host.disk_bytes = 1000 * GIB;
         if let Some(count) = host.config.features.amount("gpu") {
             let unit = |minor| {
                 let number = Ok(DeviceNumber { block: false, major: 226, minor });
@@ -68,6 +74,7 @@ impl World {
             time: seconds(1000),
             targets: BTreeMap::new(),
             host_target: HostTarget::default(),
+            disk_bytes: 1000 * GIB,
             readings: BTreeMap::new(),
             said: BTreeMap::new(),
             lines: BTreeMap::new(),
@@ -147,6 +154,7 @@ impl World {
             return vec![Input::Build(old, News::CannotBeRestarted("it is a test".to_owned()))];
         }
         let (id, source) = (self.next_id(), record.origin.source);
+        let workplace = record.origin.workplace.as_ref().map(|_| self.workplace());
         vec![
             Input::Arrived(Box::new(Origin {
                 id,
@@ -154,9 +162,27 @@ impl World {
                 retry,
                 ..record.origin.clone()
             })),
-            Input::Build(id, News::Declared(Declaration { source, ..Declaration::default() })),
+            Input::Build(
+                id,
+                News::Declared(Declaration { source, workplace, ..Declaration::default() }.into()),
+            ),
             Input::Build(old, self.ending(old, Outcome::Restarted)),
         ]
+    }
+
+    pub fn space(&self) -> Space {
+        let used: u64 = self.readings.values().flat_map(|it| it.disk_bytes).sum();
+        Space { size: self.disk_bytes, free: self.disk_bytes.saturating_sub(used) }
+    }
+
+    pub fn workplace(&self) -> (Workplace, [Space; 2]) {
+        let disks = [DISK_PATH; 2].map(str::to_owned);
+        (Workplace { build_directory: "/build".into(), disks }, [self.space(); 2])
+    }
+
+    fn sample(&self) -> Input {
+        let disks = [(DISK_PATH.to_owned(), self.space())].into();
+        Input::Sampled(Readings { builds: self.readings.clone(), disks, ..Readings::default() })
     }
 
     fn hear(&mut self, change: Change) {
@@ -237,7 +263,7 @@ impl World {
         let process = Some(ProcessIdentity { pid: id as u32, start_ticks: 0 });
         let origin = Origin { id, process, source: Source::Nix, arrived: self.time, ..origin };
         self.step(vec![Input::Arrived(Box::new(origin))]);
-        self.tell(id, News::Declared(Declaration { source: Source::Nix, ..declaration }));
+        self.tell(id, News::Declared(Declaration { source: Source::Nix, ..declaration }.into()));
         id
     }
 
@@ -269,6 +295,9 @@ impl World {
     fn ending(&self, id: Id, outcome: Outcome) -> News {
         let sample = |reading: &Reading| Sample {
             peak_bytes: reading.peak_bytes,
+            build_directory_bytes: reading.disk_bytes[0],
+            output_bytes: 1,
+            vms: reading.most_vms,
             outcome,
             ..Sample::default()
         };
@@ -304,8 +333,7 @@ impl World {
 
     pub fn idle(&mut self, time: Duration) {
         self.time += time;
-        let readings = Readings { builds: self.readings.clone(), ..Readings::default() };
-        self.step(vec![Input::Sampled(readings), Input::Tick]);
+        self.step(vec![self.sample(), Input::Tick]);
     }
 
     pub fn restart(&mut self) {
@@ -314,14 +342,8 @@ impl World {
         self.governor = Governor::new(self.host.clone(), steering, records, self.now());
         self.announced.clear();
         self.host_target = HostTarget::default();
-        let readings = Readings { builds: self.readings.clone(), ..Readings::default() };
         let history = Input::HistoryLoaded(self.history.clone());
-        self.step(vec![
-            history,
-            Input::Sampled(readings),
-            Input::Surveyed(self.host.clone()),
-            Input::Tick,
-        ]);
+        self.step(vec![history, self.sample(), Input::Surveyed(self.host.clone()), Input::Tick]);
     }
 
     pub fn confinement(&self, id: Id) -> Option<&Confinement> {

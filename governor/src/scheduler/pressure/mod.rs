@@ -25,7 +25,7 @@ pub use restarts::tripwire;
 pub use restraints::Restraint;
 pub(super) use restraints::Restraints;
 
-use super::{Id, JobReading};
+use super::{Id, JobReading, Space};
 
 /// Builds are never looked at more often than this.
 pub const SOONEST_LOOK: Duration = Duration::from_millis(20);
@@ -49,6 +49,11 @@ pub struct Reading {
     pub floor_cores: f64,
     /// Outside its jobs, at about its peak.
     pub large_processes: u64,
+    /// In its build directory and in its outputs.
+    pub disk_bytes: [u64; 2],
+    /// Now, and the most that it has had at once.
+    pub vms: u64,
+    pub most_vms: u64,
     /// The governor fills in these three.
     pub paused: bool,
     pub recourse: Recourse,
@@ -103,7 +108,8 @@ pub struct Readings {
     /// The part of the time in which every build of the pool is stalled on memory.
     pub stalled: f64,
     pub has_swap: bool,
-    pub free_disk: Option<u64>,
+    /// By mount point.
+    pub disks: BTreeMap<String, Space>,
 }
 
 /// Why a build is frozen.

@@ -128,19 +128,14 @@ fn an_estimate_that_has_grown_does_not_forfeit_a_reservation() {
 #[test]
 fn disk_is_admitted_against_free_space() {
     let mut scheduler = Scheduler::new(capacity("disk:100"));
-    scheduler.handle(
-        Event::Observed(Readings { free_disk: Some(10 * GIB), ..Readings::default() }),
-        Duration::ZERO,
-    );
+    let free = |gibibytes| Event::Disks {
+        free: [("disk", gibibytes * GIB)].into_iter().collect(),
+        leaving: Default::default(),
+    };
+    scheduler.handle(free(10), Duration::ZERO);
     assert_eq!(submit(&mut scheduler, 1, "disk:6", Turn::default(), &[]), [Admit(1)]);
     assert_eq!(submit(&mut scheduler, 2, "disk:6", Turn::default(), &[]), []);
-    assert_eq!(
-        scheduler.handle(
-            Event::Observed(Readings { free_disk: Some(12 * GIB), ..Readings::default() }),
-            Duration::ZERO
-        ),
-        [Admit(2)]
-    );
+    assert_eq!(scheduler.handle(free(12), Duration::ZERO), [Admit(2)]);
 }
 
 fn samples() -> impl Strategy<Value = Sample> {

@@ -2,6 +2,7 @@
 //! `check-config` checks the file alone.
 
 mod daemons;
+mod dispatcher;
 mod kernel;
 mod test_build;
 
@@ -14,6 +15,7 @@ use governor::Host;
 use governor::device::Gpu;
 use governor::feature::{MEM, spell_rounded};
 
+use crate::cli::arguments::Doctor;
 use crate::cli::{Exit, complain, locate};
 use crate::config_file;
 use crate::dbus::Client;
@@ -57,7 +59,21 @@ pub fn check_config(file: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-pub async fn examine(config_path: Option<&Path>) -> Result<()> {
+pub async fn examine(arguments: &Doctor) -> Result<()> {
+    let mut problems = Problems::default();
+    let dispatches = arguments.builders.machines.exists();
+    if dispatches && locate::socket().is_none() {
+        note("no agent is installed, so this host is checked only as a dispatcher");
+    } else {
+        problems = examine_host(arguments.config.path.as_deref()).await?;
+    }
+    if dispatches {
+        dispatcher::examine(arguments, &mut problems).await;
+    }
+    if problems.0.is_empty() { Ok(()) } else { Err(Exit(1).into()) }
+}
+
+async fn examine_host(config_path: Option<&Path>) -> Result<Problems> {
     let mut problems = Problems::default();
     let discovery = Discovery::scan(Path::new("/"));
     discovery.problems.iter().for_each(note);
@@ -83,7 +99,7 @@ pub async fn examine(config_path: Option<&Path>) -> Result<()> {
         );
         print_line!("\n{}", ready_configuration(&discovery));
     }
-    if problems.0.is_empty() { Ok(()) } else { Err(Exit(1).into()) }
+    Ok(problems)
 }
 
 fn examine_offer(host: &Host, problems: &mut Problems) {

@@ -21,7 +21,9 @@ const LARGEST_LISTED: usize = 15;
 const MOST_BARS: usize = 5000;
 
 pub async fn report(arguments: &arguments::Report) -> Result<()> {
-    let page = render(&finished_within(Some(arguments.since)).await?);
+    let mut entries = finished_within(Some(arguments.since)).await?;
+    entries.retain(|entry| entry.learned_from.is_empty());
+    let page = render(&entries);
     let usual = || std::io::stdout().is_terminal().then(|| PathBuf::from(FILE_FOR_A_TERMINAL));
     match arguments.output.clone().or_else(usual) {
         Some(path) => {

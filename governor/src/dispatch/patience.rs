@@ -5,7 +5,7 @@
 //! doubles. That passes any line in the end, always favours the older build, and lengthens a line
 //! only by the logarithm of the wait. Once in an agent's line, it cannot starve.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 const FIRST_STEP: Duration = Duration::from_secs(60);
@@ -15,7 +15,7 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(300);
 #[derive(Default)]
 pub struct Patience {
     /// When each build was first asked about, and last.
-    asked: HashMap<String, (Duration, Duration)>,
+    asked: BTreeMap<String, (Duration, Duration)>,
     swept: Duration,
 }
 
