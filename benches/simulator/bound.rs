@@ -6,7 +6,10 @@ use crate::workload::{Build, Job, Machine};
 
 /// The largest of CPU time over cores, memory-time over memory, the longest chain of dependencies,
 /// and the time in which a job has over half of the memory, and so overlaps with no other such.
-pub fn lower_bound(builds: &[Build], machine: Machine) -> f64 {
+/// A build runs on one of the `machines`, the first of which is the largest.
+pub fn lower_bound(builds: &[Build], machines: &[Machine]) -> f64 {
+    let cores: usize = machines.iter().map(|it| it.cores).sum();
+    let bytes: f64 = machines.iter().map(|it| it.bytes as f64).sum();
     let jobs = || builds.iter().flat_map(|build| &build.jobs).flat_map(Job::family);
     let parts = || {
         jobs().flat_map(|job| {
@@ -17,15 +20,15 @@ pub fn lower_bound(builds: &[Build], machine: Machine) -> f64 {
         })
     };
     let other: f64 = builds.iter().map(other_seconds).sum();
-    let (cpu, bytes) = (other + jobs().map(|job| job.seconds).sum::<f64>(), machine.bytes as f64);
+    let cpu = other + jobs().map(|job| job.seconds).sum::<f64>();
     let memory: f64 = parts().map(|(seconds, start, end)| seconds * (start + end) / 2.0).sum();
     let alone: f64 = parts().filter(|part| part.1 > bytes / 2.0).map(|part| part.0).sum();
     let mut ends: Vec<f64> = Vec::new();
     for build in builds {
         let start = build.inputs.iter().map(|input| ends[*input]).fold(build.arrives, f64::max);
-        ends.push(start + seconds_alone(build, machine));
+        ends.push(start + seconds_alone(build, machines[0]));
     }
-    ends.into_iter().chain([cpu / machine.cores as f64, memory / bytes, alone]).fold(0.0, f64::max)
+    ends.into_iter().chain([cpu / cores as f64, memory / bytes, alone]).fold(0.0, f64::max)
 }
 
 fn other_seconds(build: &Build) -> f64 {

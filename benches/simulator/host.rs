@@ -31,6 +31,12 @@ pub struct Totals {
     pub lost: usize,
 }
 
+pub struct Ended {
+    pub index: usize,
+    pub is_lost: bool,
+    cpu: f64,
+}
+
 impl<'a> Host<'a> {
     pub fn new(builds: &'a [Build], machine: Machine, setting: Setting) -> Self {
         Self { machine, builds, running: BTreeMap::new(), now: 0.0, setting, last_pid: 1 << 20 }
@@ -58,21 +64,28 @@ impl<'a> Host<'a> {
                     (index, None) => self.start(index),
                 }
             }
-            governor.iter_mut().for_each(|governor| governor.step(&mut self));
-            let events = self.advance(governor.is_some());
-            governor.iter_mut().for_each(|governor| governor.hear(events.as_slice(), &self));
-            let victim = self.victim();
-            lost += usize::from(victim.is_some());
-            let done =
-                self.running.iter().filter(|(_, run)| run.is_done()).map(|(index, _)| *index);
-            for index in BTreeSet::from_iter(done.chain(victim)) {
-                governor.iter_mut().for_each(|it| it.end(index, victim == Some(index), &self));
-                cpu_seconds += self.running.remove(&index).unwrap().cpu;
+            for Ended { index, is_lost, cpu } in self.tick(governor.as_deref_mut()) {
+                (lost, cpu_seconds) = (lost + usize::from(is_lost), cpu_seconds + cpu);
                 ended.insert(index);
             }
         }
         governor.iter_mut().for_each(|governor| governor.step(&mut self));
         Totals { seconds: self.now, cpu_seconds, lost }
+    }
+
+    pub fn tick(&mut self, mut governor: Option<&mut Governed>) -> Vec<Ended> {
+        governor.iter_mut().for_each(|governor| governor.step(self));
+        let events = self.advance(governor.is_some());
+        governor.iter_mut().for_each(|governor| governor.hear(events.as_slice(), self));
+        let victim = self.victim();
+        let done = self.running.iter().filter(|(_, run)| run.is_done()).map(|(index, _)| *index);
+        let ending = BTreeSet::from_iter(done.chain(victim));
+        let end = |index: usize| {
+            let is_lost = victim == Some(index);
+            governor.iter_mut().for_each(|it| it.end(index, is_lost, self));
+            Ended { index, is_lost, cpu: self.running.remove(&index).unwrap().cpu }
+        };
+        ending.into_iter().map(end).collect()
     }
 
     /// In cgroups each build has an equal share, and otherwise each process has.

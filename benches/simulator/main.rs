@@ -1,10 +1,11 @@
 //! Recorded packages on simulated hosts, under the real governor. See docs/performance.md.
 //!
-//! Arguments choose among `batches`, `laptop`, `farm` and `decisions`. With `tuning`, the hosts get
+//! Arguments choose among `batches`, `laptop`, `farm`, `fleet` and `decisions`. With `tuning`, the hosts get
 //! the seeds that the policy may be tuned on.
 
 mod bound;
 mod decisions;
+mod fleet;
 mod governed;
 mod host;
 mod run;
@@ -23,6 +24,7 @@ const LAPTOP: Machine = Machine { cores: 8, bytes: 16 * GIB, tick: 0.01 };
 const FARM: Machine = Machine { cores: 64, bytes: 128 * GIB, tick: 0.04 };
 const TUNING_SEEDS: RangeInclusive<u64> = 1..=3;
 const SEEDS: RangeInclusive<u64> = 11..=15;
+const FLEET_SEEDS: usize = 3;
 
 fn main() {
     let words: Vec<String> = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect();
@@ -49,6 +51,13 @@ fn main() {
             );
         }
     }
+    if is_chosen("fleet") {
+        let seeds = if has("tuning") { TUNING_SEEDS } else { SEEDS };
+        // Each takes about ten minutes.
+        std::thread::scope(|scope| {
+            seeds.take(FLEET_SEEDS).for_each(|seed| _ = scope.spawn(move || fleet::compare(seed)))
+        });
+    }
     if is_chosen("decisions") {
         decisions::compare();
     }
@@ -61,7 +70,7 @@ fn compare(title: &str, earlier: &[Build], builds: &[Build], machine: Machine) {
     let govern = |builds: &[Build], history: History| {
         let mut governed = Governed::new(machine, history);
         let totals = Host::new(builds, machine, all).run(Some(&mut governed));
-        let ratio = totals.seconds / bound::lower_bound(builds, machine);
+        let ratio = totals.seconds / bound::lower_bound(builds, &[machine]);
         let Governed { history, wasted_seconds, restarts, .. } = governed;
         let wasted = 100.0 * wasted_seconds / totals.cpu_seconds;
         (
@@ -73,7 +82,7 @@ fn compare(title: &str, earlier: &[Build], builds: &[Build], machine: Machine) {
         )
     };
     let (first_sight, history) = govern(earlier, History::default());
-    let (with_history, bound) = (govern(builds, history).0, bound::lower_bound(builds, machine));
+    let (with_history, bound) = (govern(builds, history).0, bound::lower_bound(builds, &[machine]));
     let best = best_fixed(builds, machine).map(|(Setting { builds, jobs }, seconds)| {
         format!("{:.3} ({builds} of -j{jobs})", seconds / bound)
     });

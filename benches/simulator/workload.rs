@@ -11,6 +11,7 @@ const LEAST_SECONDS_TO_COPY: f64 = 0.1;
 const LARGE_PACKAGES: [(f64, [f64; 2]); 4] =
     [(1.2, [3.0, 15.0]), (2.6, [3.0, 10.0]), (3.0, [3.0, 6.0]), (2.0, [3.0, 6.0])];
 const LARGE_RECORDINGS: [&str; 3] = ["libjsoncpp", "spdlog", "ninja-build"];
+const FLEET_STRETCH: f64 = 8.0;
 
 #[derive(Clone, Copy)]
 pub struct Machine {
@@ -114,16 +115,38 @@ pub fn recorded(name: &str) -> Build {
 
 /// About a quarter of an hour of work, most of it in a few large packages.
 pub fn generate(seed: u64, machine: Machine) -> Vec<Build> {
+    let large_count = 2 + machine.cores / 8;
+    let seconds_each = 700.0 * machine.cores as f64 / large_count as f64;
+    mix(seed, 5 * machine.cores, &vec![seconds_each; large_count], machine)
+}
+
+/// Over an hour of work for a fleet, whose `largest` machine can build any of it. Every job is
+/// longer, so that there are not too many to play.
+pub fn generate_for_fleet(seed: u64, cores: usize, largest: Machine) -> Vec<Build> {
+    let mut random = Rng::with_seed(seed);
+    let large =
+        Vec::from_iter((0..cores / 6).map(|_| log_normal(&mut random, 800.0, 0.7).min(2500.0)));
+    let mut builds = mix(seed, 10 * cores, &large, largest);
+    for build in &mut builds {
+        build.last_work.seconds *= FLEET_STRETCH;
+        for job in &mut build.jobs {
+            job.scale(1.0, FLEET_STRETCH);
+            job.work_before.seconds *= FLEET_STRETCH;
+        }
+    }
+    builds
+}
+
+/// `large_seconds` has the CPU time of each large package.
+fn mix(seed: u64, small_count: usize, large_seconds: &[f64], machine: Machine) -> Vec<Build> {
     let mut random = Rng::with_seed(seed);
     let names = BATCHES.iter().flat_map(|batch| batch.packages);
     let plain: Vec<Build> = names.map(|name| recorded(name)).collect();
-    let mut builds = Vec::from_iter((0..5 * machine.cores).map(|_| {
+    let mut builds = Vec::from_iter((0..small_count).map(|_| {
         let copies = log_normal(&mut random, 1.5, 0.8).ceil() as usize;
         widened(&plain[random.usize(..plain.len())], copies, &mut random)
     }));
-    let large_count = 2 + machine.cores / 8;
-    let seconds_each = 700.0 * machine.cores as f64 / large_count as f64;
-    builds.extend((0..large_count).map(|_| large(seconds_each, machine, &mut random)));
+    builds.extend(large_seconds.iter().map(|seconds| large(*seconds, machine, &mut random)));
     random.shuffle(&mut builds);
     for (index, build) in builds.iter_mut().enumerate() {
         build.name = format!("{}{index}x", build.name);
