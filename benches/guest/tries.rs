@@ -16,7 +16,7 @@ cases![
     late_growth(Guix).timeout_secs(900),
     a_real_package_over_ssh_has_the_same_hash.timeout_secs(900),
     ports_are_free_for_the_next_try,
-    two_hundred_builds.timeout_secs(3600),
+    two_hundred_builds.also(Old).timeout_secs(3600),
     agents_killed_during_restarts.timeout_secs(3600),
 ];
 

@@ -59,8 +59,13 @@ pub fn build(derivations: &[&Derivation], options: &str) -> Process {
 pub fn build_expression(label: &str, expression: &str, options: &str) -> Process {
     restart_daemon_if_stale();
     // Left to itself, root's client would build without the daemon.
-    let command = format!("env NIX_REMOTE=daemon nix-build --no-out-link {options} -E");
-    Process::spawn(label, &format!("{command} '{expression}'"))
+    let mut command = "env NIX_REMOTE=daemon nix-build --no-out-link".to_owned();
+    // Nix's own hook would only decline, and takes long to start. The old Nix cannot do without.
+    let has_use_for_a_hook = options.contains("--builders") || settings().contains("build-hook");
+    if Guest::here() == Guest::Current && !has_use_for_a_hook {
+        command += " --option build-hook ''";
+    }
+    Process::spawn(label, &format!("{command} {options} -E '{expression}'"))
 }
 
 /// The nix.conf of a user who has not heard of the agent.

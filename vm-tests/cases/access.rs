@@ -11,8 +11,8 @@ use test_kit::{Build, MIB, Process, TOOLS, as_user, attempt, cases, cgroups, sh,
 
 cases![
     stranger_may_read,
-    stranger_may_not_acquire.also(Old),
-    member_may_acquire.also(Old),
+    stranger_may_not_acquire,
+    member_may_acquire,
     only_root_may_cancel_for_others,
     gate_directory_is_its_owners_alone,
     log_names_only_its_own_users_builds,

@@ -5,14 +5,13 @@ use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use test_kit::Guest::Old;
 use test_kit::Via::Nix;
 use test_kit::{Build, agent, cases, sh, wait_until};
 
 cases![
     count_and_each_change_are_pushed,
     bad_peers_are_dropped_alone,
-    sandbox_reaches_it.also(Old),
+    sandbox_reaches_it,
     tcp_only_where_configured,
 ];
 

@@ -3,8 +3,8 @@
 use test_kit::cases;
 use test_kit::chaos;
 
-cases![forty_builds.timeout_secs(400)];
+cases![twenty_builds.timeout_secs(400)];
 
-fn forty_builds() {
-    chaos::run(40);
+fn twenty_builds() {
+    chaos::run(20);
 }

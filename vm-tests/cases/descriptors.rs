@@ -13,13 +13,12 @@ use fuser::{FileAttr, FileHandle, FileType, INodeNo, LockOwner, ReplyAttr, Reply
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use zbus::zvariant::Fd;
 
-use test_kit::Guest::Old;
 use test_kit::Via::Run;
 use test_kit::agent::{self, USUAL_OFFER};
 use test_kit::bus::{Bus, Transport};
 use test_kit::{SHARED_DIRECTORY, cases, sh};
 
-cases![file_that_never_closes.also(Old), socket_that_lingers];
+cases![file_that_never_closes, socket_that_lingers];
 
 /// One file. A close by any process but this one, or the bus, is not answered until it is unmounted.
 struct Tarpit {

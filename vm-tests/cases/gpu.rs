@@ -17,10 +17,10 @@ cases![
     holder_and_handles_are_reported,
     denied_without_a_grant(Nix),
     denied_without_a_grant(Run).also(Old),
-    filter_outlives_the_agent.also(Old),
+    filter_outlives_the_agent,
     drained_unit_is_not_granted,
     unit_leaves_the_offer_until_it_returns,
-    extra_paths_are_read_only_and_for_holders.also(Old),
+    extra_paths_are_read_only_and_for_holders,
     a_commands_bare_name_gets_only_the_shared_nodes,
 ];
 

@@ -7,12 +7,10 @@ use test_kit::drm::{self, GPUS};
 use test_kit::{Build, MIB, cases, cgroups, sh, wait_until};
 
 cases![
-    builds_overlap_only_outside_the_group(Nix).also(Old),
-    builds_overlap_only_outside_the_group(Run),
-    unit_is_held_back_while_it_is_still_open(Nix),
-    unit_is_held_back_while_it_is_still_open(Run).also(Old),
+    builds_overlap_only_outside_the_group(Nix, Run),
+    unit_is_held_back_while_it_is_still_open(Nix, Run),
     killed_member_frees_the_unit,
-    wait_outlasts_a_pause.also(Old),
+    wait_outlasts_a_pause,
     undeclared_group_is_an_error(Nix, Run),
     run_holds_the_group_for_one_command,
     run_is_in_the_group_throughout,

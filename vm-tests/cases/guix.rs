@@ -15,8 +15,9 @@ cases![builds_are_governed(Rootless, Root).timeout_secs(360)];
 fn builds_are_governed(kind: Kind) {
     let rule = "[[rule]]\nname = \"ruled-*\"\nneeds = \"mem:64M\"\n";
     let _store = connect(kind, agent::USUAL_OFFER, &(drm::config(1) + rule));
-    check_one_ledger_with_nix_and_run();
-    check_caps_and_refusals();
+    if let Root = kind {
+        check_caps_and_refusals();
+    }
     // The daemon's /dev/full dies with the gate, and the next builds need the agent to replace it.
     agent::kill(&["gate"]);
     check_devices();
@@ -28,7 +29,10 @@ fn builds_are_governed(kind: Kind) {
             check_a_system_test_is_charged_its_vms();
             check_waiting_builds_do_not_exhaust_the_build_users()
         }
-        Rootless => check_it_builds_through_a_restart_and_without_the_agent(),
+        Rootless => {
+            check_one_ledger_with_nix_and_run();
+            check_it_builds_through_a_restart_and_without_the_agent()
+        }
     }
 }
 

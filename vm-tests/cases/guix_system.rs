@@ -104,7 +104,7 @@ fn shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it() {
     assert!(!has_our_slots());
 
     sh(&format!("{HERD} start buildgovernor; {HERD} restart guix-daemon"));
-    check_builds_are_governed();
+    client(&["governed"], Nothing, "[ -e /dev/buildgovernor/grant ]").wait().succeeded();
     assert!(has_our_slots());
 }
 

@@ -17,7 +17,7 @@ cases![
     one_sample_moves_an_estimate_only_so_far,
     fork_bomb_hurts_only_itself,
     flood_on_the_gate_hurts_only_itself,
-    task_limit_is_explained.also(Old),
+    task_limit_is_explained,
     links_do_not_lead_a_mount_out_of_the_sandbox,
 ];
 

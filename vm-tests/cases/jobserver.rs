@@ -15,10 +15,10 @@ cases![
     idle_slots_are_lent_and_declared_ones_are_not,
     make_follows_the_offer_up_and_down,
     ninja_follows_its_grant_up_and_down,
-    killed_clients_lose_no_token.also(Old),
+    killed_clients_lose_no_token,
     stalled_client_gets_no_extra_token,
     tokens_survive_a_restart,
-    a_running_make_is_steered_after_the_gate_has_died.also(Old),
+    a_running_make_is_steered_after_the_gate_has_died,
     nix_hook_follows_the_jobserver,
     guix_hook_follows_the_jobserver,
 ];

@@ -13,7 +13,7 @@ cases![
     build_past_its_memory_dies_alone(Run),
     files_left_in_a_tmpfs_cost_the_next_build_nothing.also(Old),
     one_cpu_is_seen_and_enforced.also(Old),
-    builds_get_different_cores_and_may_leave_them.also(Old),
+    builds_get_different_cores_and_may_leave_them,
     grant_file_says_what_is_held(Nix, Run),
     waiting_never_trips_max_silent_time,
     nothing_is_written_outside_the_subtree.also(Old),
@@ -73,11 +73,11 @@ fn grant_file_says_what_is_held(via: Via) {
 fn waiting_never_trips_max_silent_time() {
     agent::offer(USUAL_OFFER);
     let holder = Run.running("holder", "mem:512M");
-    let mut quiet = Build::of(&Derivation::new("quiet", "mem:256M"), "--max-silent-time 20");
+    let mut quiet = Build::of(&Derivation::new("quiet", "mem:256M"), "--max-silent-time 15");
     quiet.client.wait_for_log("waiting for");
     let since = Instant::now();
     wait_until("the limit has passed", || {
-        since.elapsed() > Duration::from_secs(22) || quiet.client.has_exited()
+        since.elapsed() > Duration::from_secs(17) || quiet.client.has_exited()
     });
     quiet.assert_waiting();
     holder.finish();

@@ -1,6 +1,5 @@
 //! What a build asks for from inside draws on its grant, and never waits for it.
 
-use test_kit::Guest::Old;
 use test_kit::Via::{self, Nix, Run};
 use test_kit::agent::{self, USUAL_OFFER};
 use test_kit::nix::{self, Derivation, WITH_GUEST_PROGRAMS};
@@ -9,8 +8,8 @@ use test_kit::{Build, MIB, SHARED_DIRECTORY, Shell, as_user, attempt, cases, cgr
 cases![
     nested_run_shares_the_grant(Nix, Run),
     recursive_nix_shares_the_grant,
-    client_under_run_never_waits_for_its_own_grant.also(Old),
-    client_under_run_needs_what_another_has_locked.also(Old),
+    client_under_run_never_waits_for_its_own_grant,
+    client_under_run_needs_what_another_has_locked,
 ];
 
 fn nested_run_shares_the_grant(via: Via) {

@@ -7,7 +7,7 @@ use test_kit::agent::{self, USUAL_OFFER};
 use test_kit::cases;
 
 cases![
-    hog_cannot_hurt_a_declared_build.also(Old),
+    hog_cannot_hurt_a_declared_build,
     hog_cannot_exceed_the_offer.also(Old),
     declared_build_waits_for_memory_in_use,
 ];

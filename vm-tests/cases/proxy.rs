@@ -5,14 +5,13 @@ use test_kit::Via::{self, Nix, Run};
 use test_kit::{Build, DENIED, Terminal, agent, cases, sh};
 
 cases![
-    data_and_settings_pass_both_ways(Nix).also(Old),
-    data_and_settings_pass_both_ways(Run),
+    data_and_settings_pass_both_ways(Nix, Run),
     third_open_waits_for_a_close(Nix, Run),
     third_open_waits_for_a_kill(Nix, Run),
-    blocked_callers_can_be_killed.also(Old),
+    blocked_callers_can_be_killed,
     read_outlasts_a_pause_and_a_stop,
     usual_path_is_proxied_in_a_sandbox.also(Old),
-    real_node_is_denied_under_run.also(Old),
+    real_node_is_denied_under_run,
 ];
 
 const NODE: &str = "$gate/dev/dongle/dongle";

@@ -12,7 +12,7 @@ use test_kit::{MIB, Process, SHARED_DIRECTORY, Shell, attempt, cases, cgroups, s
 cases![
     two_at_a_time.timeout_secs(300),
     store_path_is_the_same_without_the_agent.also(Old),
-    loud_build_does_not_block_a_waiting_sibling.also(Old),
+    loud_build_does_not_block_a_waiting_sibling,
     wait_is_explained(Nix, Run),
     a_build_that_waits_for_a_core_is_not_passed,
 ];

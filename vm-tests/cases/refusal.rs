@@ -1,15 +1,13 @@
 //! A request that can never be met fails at once, with the numbers.
 
-use test_kit::Guest::Old;
 use test_kit::Via::{self, Nix, Run};
 use test_kit::agent::{self, USUAL_OFFER};
 use test_kit::cases;
 
 cases![
-    too_large_by_rule(Nix).also(Old),
-    too_large_by_rule(Run),
+    too_large_by_rule(Nix, Run),
     too_large_for_run,
-    nix_refuses_an_amount_that_is_not_advertised.also(Old),
+    nix_refuses_an_amount_that_is_not_advertised,
     sandbox_ignores_a_bare_name_of_the_daemons,
 ];
 

@@ -10,13 +10,11 @@ use test_kit::{MIB, Status, cases, sh};
 cases![
     killed_builder(Nix).also(Old),
     killed_builder(Run),
-    cancelled_while_running(Nix).also(Old),
-    cancelled_while_running(Run),
+    cancelled_while_running(Nix, Run),
     cancelled_while_waiting(Nix).also(Old),
     cancelled_while_waiting(Run),
-    client_killed_while_waiting(Nix).also(Old),
-    client_killed_while_waiting(Run),
-    grant_lasts_until_the_last_process_ends.also(Old),
+    client_killed_while_waiting(Nix, Run),
+    grant_lasts_until_the_last_process_ends,
 ];
 
 fn killed_builder(via: Via) {

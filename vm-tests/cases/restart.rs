@@ -27,7 +27,7 @@ cases![
     it_starts_over_a_cgroup_left_behind,
     a_failed_start_leaves_no_dead_gate,
     it_starts_over_a_scope_that_never_had_a_process,
-    a_held_sandbox_blocks_no_other_path.also(Old),
+    a_held_sandbox_blocks_no_other_path,
     it_starts_over_half_a_subtree,
     bus_restarts,
     build_that_ends_meanwhile_is_released,

@@ -7,7 +7,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::manual::blocks;
-use test_kit::Guest::Old;
 use test_kit::Via::Nix;
 use test_kit::agent::{self, USUAL_OFFER};
 use test_kit::{MIB, TOOLS, assert_contains, attempt, cases, cgroups, nix, sh, wait_until};
@@ -16,7 +15,7 @@ cases![
     dry_run_changes_nothing,
     refuses_with_the_sandbox_off,
     undo_restores_every_byte,
-    keeps_the_users_nix_settings.also(Old),
+    keeps_the_users_nix_settings,
     leaves_the_store_and_a_persons_edits_alone.timeout_secs(360),
     follows_determinate_nix_and_a_daemons_user,
     outlives_a_power_cut,

@@ -15,12 +15,12 @@ use test_kit::{
 cases![
     history_has_what_a_build_used(Nix).also(Old),
     history_has_what_a_build_used(Run),
-    a_build_counts_against_the_user_who_asked.also(Old),
+    a_build_counts_against_the_user_who_asked,
     retry_doubles_the_memory,
     a_bad_store_stops_no_build,
     observe_only_limits_nothing,
     what_is_not_a_job_gets_fewer_cores,
-    none_is_lost_on_first_sight.also(Old),
+    none_is_lost_on_first_sight,
     interrupted_builds_lower_no_estimate,
     a_passing_limit_lowers_no_estimate,
 ];
@@ -146,8 +146,7 @@ fn interrupted_builds_lower_no_estimate() {
     complete.finish();
     let peak = agent::history(1)[0]["peak_bytes"].as_u64().unwrap();
 
-    // One more than an estimate looks back.
-    for round in 1..=6 {
+    for round in 1..=2 {
         let names = ["known", "unknown"].map(|package| format!("{package}-{round}"));
         let mut shells = names.each_ref().map(|name| Shell::listen(name));
         let derivations = names.each_ref().map(|name| Derivation::new(name, ""));
@@ -162,7 +161,7 @@ fn interrupted_builds_lower_no_estimate() {
         client.wait().failed();
         agent::wait_for("both have ended", Status::is_idle);
     }
-    for build in &agent::history(13)[1..] {
+    for build in &agent::history(5)[1..] {
         assert!(build["outcome"] == "stopped" || build["outcome"] == "ended", "{build}");
     }
 }

@@ -11,11 +11,11 @@ cases![
     drained_host_finishes_what_runs_and_admits_nothing,
     cancelled_builds_are_told_why(Nix, Run),
     lowering_the_offer_kills_nothing,
-    end_of_a_raise_kills_nothing.also(Old),
+    end_of_a_raise_kills_nothing,
     memory_of_a_grant_can_be_raised.also(Old),
     only_root_steers_what_is_not_its_own,
-    builds_yield_to_other_work.also(Old),
-    declared_core_is_kept_on_a_smaller_offer.also(Old),
+    builds_yield_to_other_work,
+    declared_core_is_kept_on_a_smaller_offer,
 ];
 
 fn paused_build_stands_still_through_a_restart(via: Via) {

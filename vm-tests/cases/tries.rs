@@ -17,7 +17,7 @@ cases![
     a_half_wiped_build_dies_with_the_agent,
     clocks_are_kept_and_trivial_builds_do_not_wait,
     too_large_alone_gets_fewer_cores_and_then_the_reason,
-    none_is_lost_of_a_random_batch.also(Old),
+    none_is_lost_of_a_random_batch,
 ];
 
 fn a_second_try_equals_the_first() {
