@@ -57,20 +57,18 @@ pub fn compare(seed: u64) {
     let cores: usize = machines.iter().map(|it| it.cores).sum();
     let builds = workload::generate_for_fleet(seed, cores, machines[0]);
     let earlier = workload::next_versions(&builds, seed);
-    let play = |builds: &[Build], history: History, chooser: Chooser| {
+    let play = |title: &str, builds: &[Build], history: History, chooser: Chooser| {
         let mut fleet = Fleet::new(builds, &machines, history);
-        let failures = fleet.run(chooser);
-        let bound = lower_bound(builds, &machines);
+        let (failures, bound) = (fleet.run(chooser), lower_bound(builds, &machines));
         let [all, most] = [fleet.now, fleet.ends[builds.len() * 99 / 100]].map(|it| it / bound);
-        (format!("{all:.3} (99% by {most:.3}, {failures} tries failed)"), fleet.history)
+        println!(
+            "=> fleet {seed}, {title}, over a bound of {bound:.0} s: {all:.3} (99% by {most:.3}, {failures} tries failed)"
+        );
+        fleet.history
     };
-    let (first_sight, history) = play(&earlier, History::default(), Chooser::Hook);
-    let [with_history, by_nix] =
-        [Chooser::Hook, Chooser::Nix].map(|it| play(&builds, history.clone(), it).0);
-    println!(
-        "=> fleet {seed}, over a bound of {:.0} s: first sight {first_sight}; with history {with_history}; Nix's own choice with history {by_nix}",
-        lower_bound(&builds, &machines)
-    );
+    let history = play("first sight", &earlier, History::default(), Chooser::Hook);
+    play("with history", &builds, history.clone(), Chooser::Hook);
+    play("Nix's own choice", &builds, history, Chooser::Nix);
 }
 
 impl<'a> Fleet<'a> {
