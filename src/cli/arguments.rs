@@ -67,7 +67,7 @@ pub enum Command {
         name: String,
     },
     /// Admit no more builds, or hand out one device unit no more; what runs goes on
-    Drain(Unit),
+    Drain(Drain),
     /// Undo a drain
     Undrain(Unit),
     /// Write compiler wrappers that make distccd take a grant for each compile
@@ -271,6 +271,15 @@ pub struct Set {
 pub struct Builds {
     /// A grant's id, its whole name, or a pattern with * and ? [default: all that you may steer]
     pub name: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Drain {
+    #[command(flatten)]
+    pub only: Unit,
+    /// Return when nothing is running
+    #[arg(long, conflicts_with = "unit")]
+    pub wait: bool,
 }
 
 #[derive(Debug, Args)]

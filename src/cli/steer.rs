@@ -1,13 +1,17 @@
 //! `set`, `pause`, `resume`, `cancel`, `drain` and `undrain`.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use governor::text::{join, label};
 use governor::{GrantView, State};
 use wildmatch::WildMatch;
 
-use super::arguments::Set;
-use super::locate;
+use super::arguments::{Drain, Set};
+use super::{complain, locate};
 use crate::dbus::{Client, GrantProxy, grant_path};
+
+const DRAIN_POLL: Duration = Duration::from_millis(200);
 
 pub async fn set(Set { amounts, grant, lifetime, .. }: Set) -> Result<()> {
     let client = locate::connect().await?;
@@ -38,19 +42,42 @@ pub async fn cancel(name: &str) -> Result<()> {
     steer_each(Some(name), |_| true, GrantProxy::cancel, "cancelled").await
 }
 
-pub async fn drain(unit: Option<&str>, drained: bool) -> Result<()> {
+pub async fn drain(Drain { only, wait }: Drain) -> Result<()> {
+    let client = set_drained(only.unit.as_deref(), true).await?;
+    if !wait {
+        return Ok(());
+    }
+    let mut host = client.host().await?;
+    while host.running > 0 {
+        tokio::time::sleep(DRAIN_POLL).await;
+        host = client.host().await?;
+        ensure!(host.drained, "the drain was undone");
+    }
+    print_line!("nothing is running");
+    if host.waiting > 0 {
+        complain(format_args!("{} in line will wait for `buildgovernor undrain`", host.waiting));
+    }
+    Ok(())
+}
+
+pub async fn undrain(unit: Option<&str>) -> Result<()> {
+    set_drained(unit, false).await.map(drop)
+}
+
+async fn set_drained(unit: Option<&str>, drained: bool) -> Result<Client> {
     let client = locate::connect().await?;
-    Ok(match unit {
+    match unit {
         Some(unit) => client.call(|agent| agent.drain_unit(unit, drained)).await,
         None => client.call(|agent| agent.drain(drained)).await,
-    }?)
+    }?;
+    Ok(client)
 }
 
 fn is_running(grant: &GrantView) -> bool {
     grant.state == State::Granted && grant.jobs > 0
 }
 
-/// Goes on to the others if one fails, since that one may just have ended.
+/// A client may give up its other builds as soon as one is cancelled.
 async fn steer_each(
     name: Option<&str>,
     can_be: fn(&GrantView) -> bool,
@@ -62,6 +89,9 @@ async fn steer_each(
     for grant in chosen(&client, name, can_be).await? {
         match client.call_grant(&grant_path(grant.id), &method).await {
             Ok(()) => print_line!("{done} {} ({})", grant.name, grant.id),
+            Err(_) if client.status().await?.grants.iter().all(|it| it.id != grant.id) => {
+                print_line!("{} ({}) has ended meanwhile", grant.name, grant.id)
+            }
             Err(refusal) => outcome = Err(refusal.into()),
         }
     }

@@ -15,6 +15,47 @@ fn check_config_names_the_line_and_exits_with_78() {
 }
 
 #[test]
+fn check_config_suggests_the_name_that_was_meant() {
+    let rules = "[[rule]]\nname = 'a'\nneeds = 'mme:2'\n[[rule]]\nname = 'b'\nneeds = 'matlab'";
+    let said = shell(&[("c.toml", rules)], "buildgovernor check-config c.toml").stderr;
+    assert!(said.contains("it needs mme:2, which this host does not offer; write `mem` if"));
+    assert!(
+        said.contains("it needs matlab, which this host does not offer; choose among cpu,mem,")
+    );
+}
+
+#[test]
+fn drain_waits_for_what_runs_and_tells_of_the_line() {
+    let outcome = under_agent(
+        "features = 'licence:1'",
+        "mkfifo go; run() { buildgovernor run --quiet --need licence:1 --name $1 -- sh -c \"$2\"; }
+        run first 'cat go; echo first ends' & await '1 running'
+        run second 'echo second runs' & await '1 waiting'
+        buildgovernor drain --wait & drain=$!
+        await drained; : >go; wait $drain
+        buildgovernor doctor --config c.toml | grep -o 'the host is drained'
+        buildgovernor undrain; wait",
+    );
+    assert_eq!(
+        outcome.stdout,
+        "first ends\nnothing is running\nthe host is drained\nsecond runs\n"
+    );
+    assert!(outcome.stderr.contains("1 in line will wait for `buildgovernor undrain`"));
+}
+
+#[test]
+fn cancel_passes_over_a_build_that_ended_with_another() {
+    // As a daemon's client does, they all give up when one fails.
+    let script = "buildgovernor drain
+        for n in $(seq 20); do { buildgovernor run --quiet --name bob$n -- true || kill 0; } & done; wait";
+    let outcome = under_agent(
+        "",
+        &format!("setsid sh -c '{script}' & await '20 waiting'; buildgovernor cancel 'bob*'"),
+    );
+    assert!(outcome.stdout.contains("cancelled bob") && !outcome.stderr.contains("no grant"));
+}
+
+#[test]
 fn a_private_agent_ends_as_its_command_does_and_removes_its_directory() {
     let script =
         "buildgovernor daemon --config c.toml -- sh -c 'dirname $BUILDGOVERNOR_SOCKET; exit 9'";

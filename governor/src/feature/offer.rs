@@ -17,9 +17,7 @@ pub type Offer = Demand;
 /// Why a request can never fit.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Misfit {
-    #[error(
-        "it needs {wanted}, which this host does not offer (it offers {offer}); check the spelling, or add it to `features`"
-    )]
+    #[error("it needs {wanted}, which this host does not offer; {}", .offer.advice_on(&.wanted.name))]
     NotOffered { wanted: Feature, offer: Offer },
     #[error("it needs {wanted}{}, and this host offers {offered}; ask for less, or raise `features`", .group.as_ref().map_or(String::new(), |group| format!(" inside its group `{group}`")))]
     TooMuch { wanted: String, group: Option<String>, offered: String },
@@ -42,6 +40,17 @@ impl Offer {
             }
         }
         Ok(())
+    }
+
+    fn advice_on(&self, unknown: &str) -> String {
+        let names = || self.features().map(|feature| feature.name);
+        let distance =
+            |name: &String| strsim::osa_distance(&name.to_lowercase(), &unknown.to_lowercase());
+        let nearest = names().min_by_key(distance).filter(|it| distance(it) <= unknown.len() / 3);
+        match nearest {
+            Some(name) => format!("write `{name}` if you meant that, or add it to `features`"),
+            None => format!("choose among {}, or add it to `features`", join(names(), ",")),
+        }
     }
 
     /// Every word that a derivation may use here, for a daemon that matches them literally.

@@ -135,7 +135,11 @@ impl Package<'_> {
         let mut unfinished = samples.iter().take_while(|sample| !sample.is_complete());
         let is_too_large =
             unfinished.any(|it| it.ran_out_of_memory() && had_all(it.peak_bytes, offered));
-        if is_too_large || last_success.is_some_and(|sample| cap < sample.peak_bytes) {
+        let is_sized_already = self.last.was_declared && !self.last.sample.ran_out_of_memory();
+        if is_too_large
+            || is_sized_already
+            || last_success.is_some_and(|sample| cap < sample.peak_bytes)
+        {
             return None;
         }
         // A rule that declares mem also ends the lowering of its cores.
@@ -199,6 +203,7 @@ mod tests {
         let all = [
             entry("hello-2.12", 100 * MIB, Outcome::Succeeded),
             entry("llvm-19.1", 10 * GIB, Outcome::Succeeded),
+            Entry { was_declared: true, ..entry("ruled-1", 10 * GIB, Outcome::Succeeded) },
             entry("too-large-1", 32 * GIB, Outcome::OutOfMemory),
             entry("llvm-src-19.1", MIB, Outcome::Succeeded),
             entry("llvm-19.1.tar.xz", MIB, Outcome::Succeeded),

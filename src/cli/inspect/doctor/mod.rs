@@ -124,6 +124,9 @@ async fn examine_agent(problems: &mut Problems) -> Result<()> {
         fine("the agent is running, and enforces its limits");
     }
     status.unenforced.iter().for_each(|problem| problems.add(problem));
+    if status.host.drained {
+        note("the host is drained, so no build starts until `buildgovernor undrain`");
+    }
     if locate::socket() == Some(Paths::system().socket()) {
         daemons::examine_users(&status.daemon_uids, problems);
         match Client::is_on_system_bus().await {
