@@ -148,7 +148,8 @@ fn a_malformed_file_names_its_line_and_the_last_good_list_stays() {
 fn a_connection_that_goes_half_open_is_made_again() {
     let script = r#"echo 'echo $$ >relay; BUILDGOVERNOR_SOCKET=$(cat big.socket) exec buildgovernor relay' >far.script
         serve; eventually has_jobs 4; first=$(cat relay); kill -STOP $first
-        eventually grep -q 'far counts as full: no answer within' log; eventually has_jobs 4
+        is_back() { sed -n '/far counts as full: no answer within/,$p' log | grep -q 'far offers'; }
+        eventually is_back; eventually has_jobs 4
         [ $(cat relay) != $first ]; eventually test ! -e /proc/$first/fd/0"#;
     on_farm("far", script);
 }
