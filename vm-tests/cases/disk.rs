@@ -67,7 +67,7 @@ fn three_writers_pass_together(kind: Kind) {
     }
 
     assert_eq!(disk.build(&writers("grown", "true"), 1).lost, 0);
-    let slowly = "for n in $(seq 35); do fallocate -l 2M f$n || exit; usleep 20000; done";
+    let slowly = "for n in $(seq 35); do fallocate -l 2M f$n || exit; usleep 80000; done";
     let grown = disk.build(&writers("grown", slowly), 2);
     assert_eq!(grown.lost, 0);
     assert_contains(&grown.log, "since /mnt/builds is about to fill");

@@ -127,7 +127,8 @@ impl Disk {
             let for_keeper = keeper.filter(|_| is_unforeseen).map_or(0, |keeper| keeper.bytes);
             let mark = match is_follower(it) && !it.can_restart {
                 true => margin.max(for_keeper),
-                false if returning > 0 || restart.is_some() => margin / 2,
+                // A wipe takes time, and the next look may come late.
+                false if returning > 0 || restart.is_some() => margin,
                 false => 0,
             };
             // It is thawed only well clear of the mark, or it would flutter there.

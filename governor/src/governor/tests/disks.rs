@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::history::{Outcome, Sample};
-use crate::scheduler::SOONEST_LOOK;
+use crate::scheduler::{Disk, SOONEST_LOOK, Space, Writer};
 use crate::{Declaration, Origin};
 
 const SIZE: u64 = 1000;
@@ -114,6 +114,26 @@ fn what_a_declared_build_has_written_counts_once_and_its_amount_is_a_cap() {
     world.pass(seconds(1));
     assert!(world.last_said(second).contains("to /builds, past the declared disk:448M"));
     assert!(world.is_running(first) && !world.is_running(second));
+}
+
+#[test]
+fn the_others_stop_writing_as_soon_as_one_is_to_be_restarted() {
+    let (space, mut disk) = (Space { size: SIZE * MIB, free: 60 * MIB }, Disk::default());
+    disk.observe(space, seconds(1));
+    let writer = |id| {
+        let (is_writing, can_restart, can_freeze) = (true, true, true);
+        Writer {
+            id,
+            bytes: 470 * MIB,
+            work: seconds(id),
+            is_writing,
+            can_restart,
+            can_freeze,
+            ..Writer::default()
+        }
+    };
+    let plan = disk.plan(&[writer(1), writer(2)]);
+    assert_eq!((plan.restart, plan.frozen), (Some(1), [2].into()));
 }
 
 #[test]
