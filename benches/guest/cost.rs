@@ -1,4 +1,7 @@
 //! What the agent costs: for one command, for trivial Nix builds, at rest, and when its gate dies.
+//!
+//! Under emulation, most of a `run` is the start of two programs and the kernel's move between
+//! cgroups. That alone is more than the aim against `srun`.
 
 use std::cell::Cell;
 use std::fs;

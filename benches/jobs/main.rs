@@ -1,4 +1,6 @@
 //! Real compiles under a private agent with no settings, against each fixed jobs-by-cores setting.
+//!
+//! Heats choose the best fixed setting for each mix, which then takes turns with the agent.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -3,6 +3,10 @@
 //! Arguments choose among the batches, the memory sizes, and `governed` or `peers`. With `record`,
 //! the packages named after it are recorded for the simulator instead. `cost` measures the cost
 //! of seeing jobs.
+//!
+//! The packages use make, autoconf, CMake, Meson and cargo, with `-j` on the command line. The peers
+//! share one cgroup with as much memory as the agent offers. They are one or two builds by `-j1` or
+//! `-j2`, `make -l`, and one shared jobserver. One job at a time runs only in ample memory.
 
 mod agent;
 mod catalogue;

@@ -1,5 +1,7 @@
 //! The real governor, driven through the same entry as the agent's loop drives it. This stands in
 //! for the sampler, the enforcer, the holder and the store of history.
+//!
+//! Every move is played but swapping.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

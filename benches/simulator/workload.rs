@@ -1,4 +1,8 @@
 //! The builds: recorded packages, as they are or scaled up, with their order and their arrivals.
+//!
+//! A host gets five small packages for each core, and a few large ones that have most of the work.
+//! `cargo bench --bench packages -- record` writes the recordings. History is of an earlier version,
+//! whose jobs differ a little in size and length.
 
 use fastrand::Rng;
 use governor::feature::{GIB, MIB};

@@ -23,8 +23,9 @@ fn files_under(path: &Path) -> Vec<PathBuf> {
 }
 
 fn pages() -> Vec<(PathBuf, String)> {
-    let files = files_under(&in_checkout("docs")).into_iter().chain([in_checkout("README.md")]);
-    let pages = files.filter(|path| path.extension().is_some_and(|kind| kind == "md"));
+    let files = ["docs", "README.md", "CHANGELOG.md"].map(|it| files_under(&in_checkout(it)));
+    let pages =
+        files.concat().into_iter().filter(|path| path.extension().is_some_and(|kind| kind == "md"));
     pages.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 

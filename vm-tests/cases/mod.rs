@@ -1,4 +1,16 @@
 //! Every case, by topic.
+//!
+//! - A test runs once for each argument, in the current guest, for at most 180 s. `.also(Old)`,
+//!   `.only(Old)`, `.timeout_secs(..)` and `.ignored()` change that. A test is never retried.
+//! - Each test has a history of its own, and must leave no grant and no build's cgroup.
+//! - `agent::offer` and `agent::configure` run `setup` if need be, and return once the file is in
+//!   force. `setup` and its undo take seconds, so keep the tests that remove the agent together.
+//! - `agent::wait_for` asks over the socket. `agent::status` runs the command, which is slower.
+//! - guix-daemon is stopped unless a test starts it.
+//! - Builds have busybox and `probe`. A Nix sandbox shares a directory with its test, which rules
+//!   a restart out; `tries::own_sandbox` takes that away.
+//! - A guest has two cores, 3 GiB and two DRM render nodes. Its user `member` is in the group
+//!   `buildgovernor`, and `stranger` is not.
 
 mod absence;
 mod access;
