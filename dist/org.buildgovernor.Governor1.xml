@@ -71,6 +71,9 @@
       <arg name="json" type="s" direction="in"/>
       <arg name="added" type="u" direction="out"/>
     </method>
+    <method name="Rules">
+      <arg name="rules" type="a(sas)" direction="out"/>
+    </method>
     <method name="NixFeatures">
       <arg name="features" type="as" direction="out"/>
     </method>

@@ -42,6 +42,9 @@ pub fn job_slots(cores: u64) -> u64 {
     cores.saturating_mul(2).max(LEAST_JOB_SLOTS)
 }
 
+/// Among the warnings of what is not enforced, this one is the operator's own choice.
+pub const ONLY_OBSERVING: &str = "builds are recorded, and nothing is limited: `observe_only` is set; `buildgovernor history` has the verdict";
+
 impl Host {
     /// The totals, with the units that are out of service.
     pub fn offer(&self) -> Offer {

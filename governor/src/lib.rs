@@ -24,6 +24,7 @@ pub mod scheduler;
 mod target;
 pub mod text;
 pub mod tool;
+mod totals;
 mod view;
 
 use build::{Build, Relief, Restarting, Run, Stage, Visit};
@@ -36,6 +37,7 @@ pub use record::*;
 pub use request::*;
 pub use scheduler::{Id, Reading, Readings};
 pub use target::*;
+pub use totals::*;
 pub use view::*;
 
 /// Property tests use a fixed seed, so that a failure repeats.

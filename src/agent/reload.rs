@@ -127,7 +127,8 @@ impl Reloader {
         self.metrics = (wanted, JoinSet::new());
         let (Some(address), agent) = (wanted, self.agent.clone()) else { return };
         self.metrics.1.spawn(async move {
-            let Err(error) = crate::metrics::serve(address, move || agent.status()).await;
+            let look = move || (agent.status(), agent.look(|governor| governor.totals().clone()));
+            let Err(error) = crate::metrics::serve(address, look).await;
             warn!("cannot serve metrics on {address}; change `metrics_listen`: {error}");
         });
     }

@@ -119,6 +119,7 @@ impl Call<'_> {
             "History" => self.history().await,
             "ExportHistory" => self.export_history().await,
             "ImportHistory" => self.import_history().await,
+            "Rules" => self.reply(&(self.look(|it| it.host().config.rules_by_name())?,)),
             "NixFeatures" => {
                 let caller = self.agent().identify(&self.caller).await;
                 self.look(|governor| governor.may_acquire(&caller))??;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Stores, converted, stored};
 
 mod live {
-    pub use governor::history::{Entry, JobSample, Point, Sample, Shape};
+    pub use governor::history::{Entry, JobSample, Point, Sample, Shape, Shortages, Spell};
     pub use governor::tool::Call;
 }
 
@@ -35,7 +35,11 @@ stored! { Entry for Entry {
     #[serde(default)] variant: u32,
     #[serde(default)] learned_from: String,
     #[serde(default)] jobs: Vec<Job>,
+    #[serde(default)] observed: Option<Shortages>,
 }}
+
+stored! { Shortages for Shortages { memory: Vec<Spell>, cores: Vec<Spell> }}
+stored! { Spell for Spell { from_ms: u64, to_ms: u64, total: u64, own: u64 }}
 
 stored! { Job for JobSample { #[serde(flatten)] call: Call, #[serde(flatten)] shape: Shape }}
 stored! { Call for Call { program: String, output: String }}

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use governor::Source;
 use governor::history::{
-    Entry, JOBS_KEPT, JobSample, Key, MAX_ENTRIES, SAMPLES_USED, Sample, package_of,
+    Entry, JOBS_KEPT, JobSample, Key, MAX_ENTRIES, Outcome, SAMPLES_USED, Sample, package_of,
 };
 use governor::text::label;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, params, types::FromSql};
@@ -127,7 +127,7 @@ impl Database {
             entry.jobs = all.filter(|all| all.starts_with(&entry.jobs)).unwrap_or(entry.jobs);
             let id = entry.id;
             jobs += entry.jobs.len();
-            batch.entries.push(Entry { profile: Vec::new(), ..entry });
+            batch.entries.push(Entry { profile: Vec::new(), observed: None, ..entry });
             if batch.entries.len() == BUILDS_IN_A_BATCH || jobs > JOBS_KEPT {
                 return Ok(Batch { next: id, ..batch });
             }
@@ -270,11 +270,12 @@ fn prune(connection: &Connection, count: usize) -> rusqlite::Result<usize> {
     connection.execute(
         "DELETE FROM builds WHERE id IN (
            SELECT id FROM builds
-           ORDER BY package != '' AND row_number() OVER (
-             PARTITION BY package, variant, source, iif(source = ?1, user, 0), outcome = 'succeeded'
+           ORDER BY package != '' AND outcome != ?4 AND row_number() OVER (
+             PARTITION BY package, variant, source, iif(source = ?1, user, 0),
+               outcome = 'succeeded', outcome = ?4
              ORDER BY id DESC) <= ?2, learned_from = '', id
            LIMIT ?3)",
-        params![Source::Client.name(), SAMPLES_USED, count],
+        params![Source::Client.name(), SAMPLES_USED, count, Outcome::NeverStarted.name()],
     )
 }
 
@@ -310,7 +311,8 @@ macro_rules! columns {
             let jobs = json_of(entry.jobs.get(..JOBS_IN_A_ROW).unwrap_or(&entry.jobs));
             let entry = format::Entry::of(entry.clone());
             let profile = serde_json::to_string(&entry.profile).unwrap_or_default();
-            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs, entry.variant, entry.sample.build_directory_bytes, entry.sample.output_bytes, entry.sample.vms, entry.learned_from];
+            let observed = serde_json::to_string(&entry.observed).unwrap_or_default();
+            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs, entry.variant, entry.sample.build_directory_bytes, entry.sample.output_bytes, entry.sample.vms, entry.learned_from, observed];
             let statement = format!("INSERT INTO builds VALUES (NULL{})", ", ?".repeat(values.len()));
             connection.prepare_cached(&statement)?.execute(values).map(drop)
         }
@@ -322,7 +324,8 @@ macro_rules! columns {
             let learned_from = label(&row.get::<_, String>("learned_from").unwrap_or_default());
             let sample = format::Sample { floor_bytes, job_bytes, build_directory_bytes, output_bytes, vms, $($used: row.get(stringify!($used))?),+ };
             let profile = serde_json::from_str(&row.get::<_, String>("profile")?).unwrap_or_default();
-            let it = format::Entry { id: row.get("id")?, variant: row.get("variant").unwrap_or(0), learned_from, sample, profile, jobs: Vec::new(), $($own: row.get(stringify!($own))?),+ };
+            let observed = serde_json::from_str(&row.get::<_, String>("observed").unwrap_or_default()).unwrap_or_default();
+            let it = format::Entry { id: row.get("id")?, variant: row.get("variant").unwrap_or(0), learned_from, sample, profile, observed, jobs: Vec::new(), $($own: row.get(stringify!($own))?),+ };
             let [name, package, source] = [&it.name, &it.package, &it.source].map(|text| label(text));
             Ok(Entry { jobs: jobs_in(row.get("jobs")), ..format::Entry { name, package, source, ..it }.live() })
         }

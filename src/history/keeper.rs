@@ -95,7 +95,8 @@ impl Keeper {
     }
 
     fn jobs_of(&self, key: &Key) -> Vec<JobSample> {
-        let unsaved = self.unsaved.iter().rfind(|entry| entry.key().as_ref() == Some(key));
+        let unsaved =
+            self.unsaved.iter().rfind(|it| it.has_run() && it.key().as_ref() == Some(key));
         let stored = || Some(self.database.as_ref().or(self.reader().as_ref())?.jobs_of(key));
         unsaved.map(|entry| entry.jobs.clone()).or_else(stored).unwrap_or_default()
     }

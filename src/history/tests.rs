@@ -2,7 +2,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use governor::history::{JobSample, Key, MAX_ENTRIES, Outcome, Recent, Sample, Shape};
+use governor::history::{JobSample, Key, MAX_ENTRIES, Outcome, Recent, Sample, Shape, Spell};
 use rusqlite::Connection;
 
 use super::database::{Database, MOST_JOB_LISTS};
@@ -141,8 +141,9 @@ fn format_2_opens_whole() {
     let call = governor::tool::Call { program: "cc1".into(), output: "a.c".into() };
     let shape = Shape { peak_bytes: 90_000_000, half_way_bytes: 60_000_000, cpu_ms: 1500 };
     let database = Database::open(Some(&path)).unwrap();
-    let Entry { jobs, sample, variant, learned_from, .. } =
+    let Entry { jobs, sample, variant, learned_from, observed, .. } =
         database.page(u64::MAX, 1).unwrap().remove(0);
+    assert_eq!(observed.unwrap().memory, [Spell { from_ms: 1, to_ms: 2, total: 9, own: 3 }]);
     assert_eq!((variant, &*learned_from), (77, "ssh://big"));
     assert_eq!(
         (sample.build_directory_bytes, sample.output_bytes, sample.vms),
@@ -265,9 +266,13 @@ fn what_is_not_ours_to_read_is_left_alone() {
 #[test]
 fn the_store_is_bounded_and_a_busy_package_does_not_push_out_a_rare_one() {
     let mut database = Database::open(None).unwrap();
-    database.add(&[entry("rare", 1)]).unwrap();
+    let rare =
+        |outcome| Entry { sample: Sample { outcome, ..Sample::default() }, ..entry("rare", 1) };
+    database.add(&[entry("rare", 1), rare(Outcome::OutOfMemory)]).unwrap();
+    database.add(&vec![rare(Outcome::NeverStarted); 9]).unwrap();
     database.add(&vec![entry("busy", 2); MAX_ENTRIES]).unwrap();
-    assert_eq!(database.page(2, 9).unwrap()[0].package, "rare");
+    let kept = database.page(12, 12).unwrap().into_iter().map(|it| it.sample.outcome);
+    assert_eq!(Vec::from_iter(kept), [Outcome::OutOfMemory, Outcome::Succeeded]);
     let mut count = 0;
     database.for_each(|_| count += 1).unwrap();
     assert_eq!(count, MAX_ENTRIES - MAX_ENTRIES / 10);

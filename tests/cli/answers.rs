@@ -111,8 +111,12 @@ fn early_failures_put_no_estimate_or_rule_under_a_later_success() {
     }
     drop(history);
 
-    // A grant under the rule shows what it comes to in bytes.
     let rules = under_agent(&config, "buildgovernor history --rules").stdout;
+    assert_eq!(
+        under_agent(&format!("{config}\n{rules}"), "buildgovernor history --rules").stdout.trim(),
+        ""
+    );
+    // A grant under the rule shows what it comes to in bytes.
     let granted = |config: &str| {
         let script = "buildgovernor run --name big-1 -- sh -c 'cat $BUILDGOVERNOR_DIR/grant'";
         let grant: serde_json::Value =

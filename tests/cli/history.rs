@@ -26,6 +26,62 @@ fn a_named_command_is_remembered_by_the_next_agent() {
 }
 
 #[test]
+fn history_and_report_agree_on_waits_and_have_those_who_left_the_line() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("history.sqlite");
+    let config = format!("history = {file:?}");
+    under_agent(
+        &config,
+        r#"buildgovernor run --name tool-1 -- true
+        buildgovernor drain
+        buildgovernor run --name tool-2 -- true &
+        await tool-2; buildgovernor cancel tool-2; ! wait $!
+        ! buildgovernor run --name tool-3 --timeout 1s -- true
+        until buildgovernor history --json | grep -q tool-3; do sleep 0.02; done"#,
+    );
+    let change = "UPDATE builds SET wait_ms = 200, frozen_ms = 30000 WHERE name = 'tool-1';
+        UPDATE builds SET wait_ms = 20000 WHERE name = 'tool-2'";
+    rusqlite::Connection::open(&file).unwrap().execute_batch(change).unwrap();
+    let script = "buildgovernor history; buildgovernor history tool; buildgovernor report";
+    let shown = under_agent(&config, script).stdout;
+    let row = |name: &str| {
+        let mut rows = shown.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+        rows.find(|row| row.contains(&name)).unwrap()
+    };
+    assert_eq!((row("tool")[2], &row("tool")[8..]), ("3", &["20s", "never-started"][..]));
+    assert!(shown.contains("<b>20s</b>longest wait") && shown.contains("<b>2</b>never started"));
+    assert_eq!((&row("tool-1")[9..], row("tool-2")[9]), (&["0.2s", "30s"][..], "20s"));
+    assert_ne!(row("tool-3")[9], "0.0s");
+    for name in ["tool-1", "tool-2", "tool-3"] {
+        let [_, _, _, outcome, peak, granted, cpu, _, took, waited, frozen] = row(name)[..] else {
+            panic!("{name}")
+        };
+        let cells = [name, peak, granted, cpu, took, waited, frozen, outcome].join("<td>");
+        assert!(shown.contains(&cells), "{cells}");
+    }
+}
+
+#[test]
+fn observing_ends_in_a_verdict() {
+    let outcome = under_agent(
+        "features = 'mem:1'\nobserve_only = true",
+        r#"buildgovernor history
+        buildgovernor run --name tool-1 --need mem:3 -- true
+        until buildgovernor history --json | grep -q tool-1; do sleep 0.02; done
+        buildgovernor history tool; buildgovernor history; buildgovernor report"#,
+    );
+    for (part, times) in [
+        ("no verdict yet", 1),
+        (" 3.0G ", 1),
+        ("Verdict on 1 observed build,", 2),
+        ("No build was killed", 2),
+        ("observe_only out", 2),
+    ] {
+        assert_eq!(outcome.stdout.matches(part).count(), times, "{part}");
+    }
+}
+
+#[test]
 fn a_rule_gives_priority() {
     let outcome = under_agent(
         "features = 'licence:1'\n[[rule]]\nname = 'urgent'\npriority = 1",

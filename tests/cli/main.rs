@@ -1,6 +1,7 @@
 //! The program as a user runs it. These need no privilege: each test has a private agent, and
 //! relies on its counting alone. What the kernel enforces is tested in the guests.
 
+mod alerts;
 mod answers;
 mod bazel;
 mod commands;

@@ -9,7 +9,7 @@ use super::*;
 /// Well under the 10 s after which the agent gives up on a connection anyway.
 const PROMPTLY: Duration = Duration::from_secs(5);
 
-fn free_address() -> SocketAddr {
+pub fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
@@ -80,6 +80,10 @@ fn promtool_accepts_the_metrics() {
     for sample in [
         "buildgovernor_capacity{resource=\"cpu\"} 4",
         "buildgovernor_remaining_bytes{resource=\"mem\"} 7516192768",
+        "buildgovernor_granted_bytes{resource=\"mem\"} 1073741824",
+        "buildgovernor_kills_total{cause=\"memory\"} 0",
+        "buildgovernor_wait_seconds_bucket{le=\"10\"} 1",
+        "buildgovernor_wait_seconds_bucket{le=\"+Inf\"} 1",
         "buildgovernor_requests{source=\"client\",state=\"granted\"} 1",
         "buildgovernor_unit_state{resource=\"card\",state=\"missing\",unit=\"0\"} 1",
     ] {

@@ -18,7 +18,7 @@ cases![
     a_build_counts_against_the_user_who_asked,
     retry_doubles_the_memory,
     a_bad_store_stops_no_build,
-    observe_only_limits_nothing,
+    observe_only_limits_nothing_and_ends_in_a_verdict,
     what_is_not_a_job_gets_fewer_cores,
     none_is_lost_on_first_sight,
     interrupted_builds_lower_no_estimate,
@@ -101,7 +101,7 @@ fn a_bad_store_stops_no_build() {
     sh(&format!("umount --lazy {directory}"));
 }
 
-fn observe_only_limits_nothing() {
+fn observe_only_limits_nothing_and_ends_in_a_verdict() {
     agent::configure(USUAL_OFFER, "observe_only = true");
     let mut first = Nix.running("first", "mem:512M cpu:1 test.mem:512M");
     let mut second = Run.running("second", "mem:9");
@@ -112,7 +112,20 @@ fn observe_only_limits_nothing() {
     assert_contains(&sh("buildgovernor status"), "nothing is limited");
     first.finish();
     second.finish();
-    assert!(agent::history(2)[0]["peak_bytes"].as_u64().unwrap() > 550 * MIB);
+    let first = &agent::history(2)[0];
+    assert!(first["peak_bytes"].as_u64().unwrap() > 550 * MIB && first["was_declared"] == true);
+    assert_contains(&sh("buildgovernor doctor"), "Nix's builds are observed");
+
+    let script =
+        "cp $(which probe) cc1; for n in 1 2 3 4 5 6; do ./cc1 work 100 9999 1.5 & done; wait";
+    assert_eq!(mix::build(&[("wide".to_owned(), script.to_owned())], 1, "").lost, 0);
+    assert_eq!(mix::build(&[mix::package("vast", 4000, 9999, 0.0)], 1, "").lost, 1);
+    agent::history(5);
+    let verdict = sh("buildgovernor history");
+    assert_contains(&verdict, "6 on 2 cores (wide 6)");
+    for part in ["was short of memory", "of 512M (", "1 build was killed", ": vast-1."] {
+        assert_contains(&verdict, part);
+    }
 }
 
 fn what_is_not_a_job_gets_fewer_cores() {

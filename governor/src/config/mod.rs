@@ -146,6 +146,13 @@ impl Config {
         needs
     }
 
+    /// The pattern and the needs of each rule that goes by a build's name alone, in their order.
+    pub fn rules_by_name(&self) -> Vec<(String, Vec<String>)> {
+        let pattern = |rule: &Rule| rule.name.as_ref().map_or("*".to_owned(), |it| it.to_string());
+        let by_name = self.rules.iter().filter(|rule| rule.feature.is_none());
+        by_name.map(|rule| (pattern(rule), rule.needs.words())).collect()
+    }
+
     /// That of the first matching rule that states one.
     pub fn priority(&self, name: &str, declared: &Needs) -> i32 {
         let mut matching = self.rules.iter().filter(|rule| rule.matches(name, declared));

@@ -21,9 +21,9 @@ use crate::health::Vitals;
 use crate::history::{Recent, Usual};
 use crate::scheduler::{Action, Capacity, Disk, Event, Grant, Jobs, Scheduler};
 use crate::{
-    Build, Caller, Command, Denial, Effects, Host, HostTarget, Id, Input, Issued, News, Now,
+    Build, Caller, Command, Effects, Host, HostTarget, Id, Input, Issued, KillCause, News, Now,
     Origin, ProcessIdentity, Readings, Record, Reply, Run, Sampling, Stage, Steering, Topic,
-    Workplace,
+    Totals, Workplace,
 };
 
 pub struct Governor {
@@ -53,6 +53,7 @@ pub struct Governor {
     pool_cap: Option<u64>,
     /// Since this governor began: how many builds were restarted, and the CPU time that they lost.
     restarts: (u64, Duration),
+    totals: Totals,
     /// Of the step that is under way, or else of the last.
     now: Now,
     output: Output,
@@ -94,6 +95,7 @@ impl Governor {
             problems: BTreeMap::new(),
             pool_cap: None,
             restarts: Default::default(),
+            totals: Totals::default(),
             now,
             output: Output::default(),
         };
@@ -121,6 +123,10 @@ impl Governor {
         let left = self.steering.overrides.next_expiry().map(|end| end.saturating_sub(uptime));
         let of_offer = left.map(|left| awake.saturating_add(left));
         self.scheduler.next_expiry().into_iter().chain(of_offer).min()
+    }
+
+    pub fn totals(&self) -> &Totals {
+        &self.totals
     }
 
     fn take_in(&mut self, input: Input) {
@@ -209,8 +215,10 @@ impl Governor {
     fn act(&mut self, action: Action) {
         match action {
             Action::Admit(id) => self.admit(id),
-            Action::Refuse { id, misfit } => self.kill(id, Denial::Never(misfit.to_string())),
-            Action::Expire(id) => self.kill(id, "the reservation expired unclaimed"),
+            Action::Refuse { id, misfit } => self.refuse(id, misfit.to_string()),
+            Action::Expire(id) => {
+                self.kill(id, KillCause::Cancelled, "the reservation expired unclaimed")
+            }
             Action::Strand(id) => self.share_or_refuse(id),
             Action::Enter { id, group } => self.let_in(id, &group),
             Action::Bar { id, group, why } => self.bar(id, &group, why),

@@ -1,6 +1,6 @@
 //! One finished build.
 
-use super::{JobSample, Sample};
+use super::{JobSample, Outcome, Sample, Shortages};
 use crate::Source;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -17,8 +17,10 @@ pub struct Entry {
     pub learned_from: String,
     /// Since 1970.
     pub ended_ms: u64,
+    /// In line. This alone is what a build has "waited"; time that it is frozen is in its sample.
     pub wait_ms: u64,
     /// What was set aside for it, and whether that was a declaration or an estimate.
+    /// A build that is only observed has what it declared here.
     pub granted_bytes: u64,
     pub was_declared: bool,
     pub offered_bytes: u64,
@@ -27,6 +29,8 @@ pub struct Entry {
     pub profile: Vec<Point>,
     /// The largest and the longest by turns.
     pub jobs: Vec<JobSample>,
+    /// Present for a build that was only observed.
+    pub observed: Option<Shortages>,
 }
 
 /// Milliseconds since admission, MiB in use then, and milliseconds of CPU time so far.
@@ -59,6 +63,25 @@ impl Entry {
     pub fn key(&self) -> Option<Key> {
         let key = Key { variant: self.variant, ..Key::new(&self.source, self.user, &self.package) };
         (!self.package.is_empty()).then_some(key)
+    }
+
+    /// Its package, if it has one.
+    pub fn known_as(&self) -> &str {
+        if self.package.is_empty() { &self.name } else { &self.package }
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.sample.outcome != Outcome::NeverStarted
+    }
+
+    /// A try that was restarted goes on in a later entry, and the two are one build.
+    pub fn is_last_try(&self) -> bool {
+        self.sample.outcome != Outcome::Restarted
+    }
+
+    /// Only a build that was not held to its `mem` can have.
+    pub fn has_passed_its_cap(&self) -> bool {
+        self.observed.is_some() && self.was_declared && self.sample.peak_bytes > self.granted_bytes
     }
 
     pub fn started_ms(&self) -> u64 {

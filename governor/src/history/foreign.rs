@@ -33,6 +33,7 @@ impl Entry {
             offered_cores: self.offered_cores.min(MOST_COUNT),
             sample: possible(self.sample),
             profile: Vec::new(),
+            observed: None,
             jobs: self.jobs.into_iter().take(JOBS_KEPT).map(possible_job).collect(),
             ..self
         })

@@ -8,6 +8,8 @@ mod package;
 mod recent;
 mod role;
 mod sample;
+mod shortage;
+mod verdict;
 
 pub use entry::{Entry, Key, Point};
 pub use estimate::{
@@ -20,6 +22,9 @@ pub use package::{package_of, pattern_for};
 pub use recent::Recent;
 pub use role::Role;
 pub use sample::{Outcome, Sample};
+pub(crate) use shortage::note_shortage;
+pub use shortage::{Shortages, Spell};
+pub use verdict::{Episode, Findings};
 
 /// The most builds that are remembered.
 pub const MAX_ENTRIES: usize = 50_000;

@@ -38,12 +38,24 @@ pub enum Outcome {
     Restarted,
     /// Cancelled, or killed for another reason.
     Stopped,
+    /// It left the line: it was cancelled or refused there, or its client gave up.
+    NeverStarted,
     /// The kernel did not say how, as when a daemon kills a build and collects it at once.
     #[default]
     Ended,
 }
 
 impl Outcome {
+    pub const ALL: [Self; 7] = [
+        Self::Succeeded,
+        Self::Failed,
+        Self::OutOfMemory,
+        Self::Restarted,
+        Self::Stopped,
+        Self::NeverStarted,
+        Self::Ended,
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Outcome::Succeeded => "succeeded",
@@ -51,15 +63,14 @@ impl Outcome {
             Outcome::OutOfMemory => "out-of-memory",
             Outcome::Restarted => "restarted",
             Outcome::Stopped => "stopped",
+            Outcome::NeverStarted => "never-started",
             Outcome::Ended => "ended",
         }
     }
 
     /// A name from a later version is an end of unknown kind.
     pub fn named(name: &str) -> Self {
-        let known =
-            [Self::Succeeded, Self::Failed, Self::OutOfMemory, Self::Restarted, Self::Stopped];
-        known.into_iter().find(|outcome| outcome.name() == name).unwrap_or_default()
+        Self::ALL.into_iter().find(|outcome| outcome.name() == name).unwrap_or_default()
     }
 }
 

@@ -5,4 +5,6 @@ mod exchange;
 pub mod history;
 pub mod report;
 pub mod status;
+mod suggestions;
 pub mod top;
+mod verdict;

@@ -14,6 +14,7 @@ use crate::host::AtPath;
 const UNIT: &str = include_str!("../../../dist/buildgovernor.service");
 pub const SLICE: &str = include_str!("../../../dist/buildgovernor.slice");
 const FLEET_UNIT: &str = include_str!("../../../dist/buildgovernor-fleet.service");
+const ALERTS: &str = include_str!("../../../dist/alerts.yml");
 const PROGRAM_IN_UNITS: &str = "/usr/bin/buildgovernor";
 
 /// The agent's unit, with further arguments for `daemon`.
@@ -47,6 +48,7 @@ pub fn write_all(prefix: &Path) -> Result<()> {
     write("lib/systemd/system/buildgovernor-fleet.service", fleet_unit(&program).as_bytes())?;
     write("lib/systemd/system/buildgovernor.slice", SLICE.as_bytes())?;
     write(&format!("share/dbus-1/system.d/{}.conf", dbus::NAME), dbus::POLICY.as_bytes())?;
+    write("share/buildgovernor/alerts.yml", ALERTS.as_bytes())?;
     for (name, xml) in dbus::INTERFACES {
         write(&format!("share/dbus-1/interfaces/{name}.xml"), xml.as_bytes())?;
     }

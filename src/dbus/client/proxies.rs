@@ -25,6 +25,7 @@ pub trait Governor {
     fn history(&self, before: u64, count: u32) -> Result<String>;
     fn export_history(&self, after: u64) -> Result<String>;
     fn import_history(&self, json: &str) -> Result<u32>;
+    fn rules(&self) -> Result<Vec<(String, Vec<String>)>>;
     fn nix_features(&self) -> Result<Vec<String>>;
     fn next_try(&self, grant: &ObjectPath<'_>) -> Result<u64>;
     fn set_offer(&self, amounts: &[String], lifetime_ms: u64) -> Result<()>;

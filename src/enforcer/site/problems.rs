@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use governor::Host;
+use governor::{Host, ONLY_OBSERVING};
 
 use super::Site;
 use crate::cgroup::Cgroup;
@@ -25,7 +25,7 @@ impl Site {
             can_swap.then(|| "a build can swap beyond its mem: the kernel does not account swap; boot with swapaccount=1".into()),
             gate.map(no_gate),
             filter.map(|why| format!("devices are counted, but not denied to other builds: {why}")),
-            config.observe_only.then(|| "builds are recorded, and nothing is limited: `observe_only` is set".into()),
+            config.observe_only.then(|| ONLY_OBSERVING.into()),
             disk.and_then(Result::err).map(|error| format!("no disk can be granted: {error}; correct `build_directory`")),
         ];
         let own = missing_controllers(&builds).into_iter().chain(sentences.into_iter().flatten());

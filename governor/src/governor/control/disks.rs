@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::feature::{Amounts, DISK, MIB};
 use crate::history::{Outcome, Sample, estimate_disk};
 use crate::scheduler::{Event, Space, Ticket, Writer};
-use crate::{Admitted, Governor, Id, Origin, Restarting, Retry, Stage, Workplace};
+use crate::{Admitted, Governor, Id, KillCause, Origin, Restarting, Retry, Stage, Workplace};
 
 /// About what a build can write before it has been seen to, and stopped.
 const DEFAULT_ESTIMATE: u64 = 128 * MIB;
@@ -102,7 +102,7 @@ impl Governor {
         };
         let past_cap = self.with_processes().filter(is_past_cap);
         for (id, reason) in Vec::from_iter(past_cap.map(|it| (it.id, self.explain_disk_cap(it)))) {
-            self.kill(id, reason);
+            self.kill(id, KillCause::Disk, reason);
         }
         (self.disk_pause, self.could_fill_disk) = (None, false);
         Vec::from_iter(self.disks.keys().cloned()).iter().for_each(|it| self.relieve_disk(it));

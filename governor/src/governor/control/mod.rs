@@ -4,6 +4,7 @@ mod disks;
 mod groups;
 mod job_slots;
 mod jobs;
+mod observing;
 mod offer;
 mod pressure;
 mod restarts;

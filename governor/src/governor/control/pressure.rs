@@ -7,6 +7,7 @@ impl Governor {
     pub(crate) fn relieve_pressure(&mut self, mut readings: Readings) {
         self.read_jobs(std::mem::take(&mut readings.jobs));
         self.complete(&mut readings);
+        self.note_shortages(false);
         self.read_disks(std::mem::take(&mut readings.disks));
         self.charge_what_is_used();
         self.tell(Event::Observed(readings));

@@ -7,7 +7,7 @@ use crate::feature::{Amounts, CPU, Feature, MEM, Needs};
 use crate::history::with_margin;
 use crate::scheduler::{Event, Overrides};
 use crate::text::join;
-use crate::{Admitted, Caller, Denial, Governor, Id, Location, Terms};
+use crate::{Admitted, Caller, Denial, Governor, Id, KillCause, Location, Terms};
 
 impl Governor {
     pub(crate) fn resize(
@@ -57,7 +57,7 @@ impl Governor {
 
     pub(crate) fn cancel(&mut self, caller: &Caller, id: Id) -> Done {
         caller.may_steer(self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?.owner())?;
-        self.kill(id, format!("cancelled by user {}", caller.uid));
+        self.kill(id, KillCause::Cancelled, format!("cancelled by user {}", caller.uid));
         Ok(())
     }
 

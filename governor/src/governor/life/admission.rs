@@ -3,7 +3,7 @@
 use super::requests::bind_to_daemon;
 use crate::feature::MEM;
 use crate::scheduler::{Event, Ticket};
-use crate::{DaemonLimits, Governor, Id, Record, Run, Stage, Terms};
+use crate::{DaemonLimits, Governor, Id, KillCause, Record, Run, Stage, Terms};
 
 impl Governor {
     /// What was running must be confined again, since the last agent may have died half way.
@@ -76,6 +76,8 @@ impl Governor {
         let memory_offered = self.scheduler.capacity().stated(MEM);
         let (ticket, terms) = (grant.ticket.clone(), Terms { memory_offered, ..Terms::default() });
         let job_limit = ticket.job_limit();
+        let waited = grant.holding.since.saturating_sub(build.origin.arrived);
+        self.totals.count_wait(build.origin.source, waited);
         build.stage = Stage::Starting(Box::new(Run { ticket, terms, ..Run::default() }));
         self.touch(id);
         self.ask_for_earlier_jobs(id);
@@ -101,7 +103,7 @@ impl Governor {
         let Some(origin) = self.builds.get_mut(&id).map(|build| &mut build.origin) else { return };
         let obstacle = format!("its daemon's limits cannot be carried over ({error})");
         if origin.cgroup_owner.is_some() {
-            return self.kill(id, format!("killed, because {obstacle}"));
+            return self.kill(id, KillCause::Fault, format!("killed, because {obstacle}"));
         }
         origin.daemon_limits.obstacle = Some(obstacle);
         self.touch(id);

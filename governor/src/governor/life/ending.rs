@@ -1,11 +1,11 @@
-//! Killing a build, its end, and what is learnt from it.
+//! Killing a build, and its end.
 
 use std::time::Duration;
 
 use crate::feature::{Feature, MEM, MIB, spell_amount};
-use crate::history::{Entry, Outcome, Point, Role, Sample, had_all};
+use crate::history::{Outcome, Point, Role, Sample, had_all};
 use crate::scheduler::Event;
-use crate::{Build, Denial, Governor, Id, Location, MemoryKill, Source, Stage};
+use crate::{Build, Denial, Governor, Id, KillCause, MemoryKill, Source, Stage};
 
 const ENDED_BUILDS_KEPT: usize = 256;
 /// A second try gets a multiple of this.
@@ -41,13 +41,18 @@ impl Governor {
     }
 
     /// Says why, and ends the build.
-    pub(crate) fn kill(&mut self, id: Id, reason: impl ToString) {
-        self.kill_having(id, reason.to_string(), None);
+    pub(crate) fn kill(&mut self, id: Id, cause: KillCause, reason: impl ToString) {
+        self.kill_having(id, cause, reason.to_string(), None);
+    }
+
+    pub(crate) fn refuse(&mut self, id: Id, why: String) {
+        self.kill(id, KillCause::Refusal, Denial::Never(why));
     }
 
     pub(crate) fn kill_for_memory(&mut self, id: Id, kill: &MemoryKill) {
         let had = self.scheduler.grant(id).map(|grant| grant.cap(MEM).unwrap_or(kill.peak_bytes));
-        self.kill_having(id, self.explain_out_of_memory(id, kill), had);
+        self.note_shortages(true);
+        self.kill_having(id, KillCause::Memory, self.explain_out_of_memory(id, kill), had);
     }
 
     /// For what the enforcer could not do.
@@ -59,14 +64,15 @@ impl Governor {
                 self.builds.entry(id).and_modify(|build| build.stage = Stage::Waiting(ticket));
                 self.submit(id, None);
             }
-            _ => self.kill(id, reason),
+            _ => self.kill(id, KillCause::Fault, reason),
         }
     }
 
-    fn kill_having(&mut self, id: Id, reason: String, memory_had: Option<u64>) {
+    fn kill_having(&mut self, id: Id, cause: KillCause, reason: String, memory_had: Option<u64>) {
         self.forget_jobs_of(id);
         let live = self.builds.get_mut(&id).filter(|it| !matches!(it.stage, Stage::Killed { .. }));
         let Some(build) = live else { return };
+        self.totals.count_kill(build.origin.source, cause);
         self.output.effects.log.push(format!("{} ({id}): {reason}", build.origin.name));
         let (has_processes, has_grant) = (build.location().is_some(), build.stage.run().is_some());
         let line = reason.clone();
@@ -103,10 +109,7 @@ impl Governor {
             None => kill.into_iter().for_each(|kill| self.kill_for_memory(id, &kill)),
         }
         used.iter().for_each(|(sample, _)| self.await_removal(id, sample));
-        if let Some(entry) = used.and_then(|(sample, profile)| self.entry(id, sample, profile)) {
-            self.history.add(&entry);
-            self.output.effects.finished.push(entry);
-        }
+        self.record_end(id, used);
         self.announce_end(id);
         let Some(build) = self.builds.remove(&id) else { return };
         build.origin.process.map(|process| self.first_processes.remove(&process));
@@ -116,38 +119,5 @@ impl Governor {
             self.ended.drain(..self.ended.len().saturating_sub(ENDED_BUILDS_KEPT));
         }
         self.tell(Event::Ended(id));
-    }
-
-    /// Nothing for a build in its daemon's cgroup, where nothing has measured it.
-    fn entry(&self, id: Id, mut sample: Sample, profile: Vec<Point>) -> Option<Entry> {
-        let ended = self.admitted(id).filter(|it| it.build.location() != Some(Location::Daemon))?;
-        let (origin, grant, relief) = (&ended.build.origin, ended.grant, &ended.run.relief);
-        let offered = self.scheduler.offered_cores().len() as u64;
-        let shared = ended.core_limit().map_or(offered, |limit| limit.min(offered));
-        sample.cores = ended.own_cores().unwrap_or(shared);
-        sample.frozen_ms = relief.time_frozen(self.now.awake).as_millis() as u64;
-        if let Stage::Killed { memory_had, .. } = &ended.build.stage {
-            sample.outcome = memory_had.map_or(Outcome::Stopped, |_| Outcome::OutOfMemory);
-        }
-        let jobs = ended.run.jobs.summary(sample.is_complete());
-        sample.job_bytes = jobs.first().map_or(0, |largest| largest.shape.peak_bytes.max(1));
-        Some(Entry {
-            id: 0,
-            name: origin.name.clone(),
-            package: origin.package.clone().unwrap_or_default(),
-            variant: origin.variant,
-            source: origin.source.name().to_owned(),
-            user: grant.ticket.turn.user,
-            learned_from: String::new(),
-            ended_ms: self.now.unix_ms,
-            wait_ms: grant.holding.since.saturating_sub(origin.arrived).as_millis() as u64,
-            granted_bytes: grant.held.get(MEM),
-            was_declared: grant.cap(MEM).is_some(),
-            offered_bytes: self.offered_memory(),
-            offered_cores: self.offered_cpu(),
-            sample,
-            profile,
-            jobs,
-        })
     }
 }

@@ -2,6 +2,7 @@
 
 mod admission;
 mod ending;
+mod entries;
 mod nesting;
 mod requests;
 mod reservations;

@@ -5,7 +5,7 @@
 
 use crate::feature::{Amounts, CPU, Feature, MEM, Needs};
 use crate::scheduler::{Event, Grant, Ticket};
-use crate::{Admitted, Declaration, Denial, Governor, Id, Sharer, Stage};
+use crate::{Admitted, Declaration, Denial, Governor, Id, KillCause, Sharer, Stage};
 
 /// What a parent has to share.
 pub struct Holdings<'a> {
@@ -93,7 +93,7 @@ impl Governor {
         match self.parent_to_share(id).map(|(holdings, _)| holdings.id) {
             Ok(parent) => self.join(id, parent),
             Err(_) if self.kill_command_in_its_way(id).is_some() => {}
-            Err(why) => self.kill(id, Denial::Never(why)),
+            Err(why) => self.refuse(id, why),
         }
     }
 
@@ -109,7 +109,7 @@ impl Governor {
         );
         // A sandbox that shares its grant would die with it. The command is found again afterwards.
         if self.admitted(command).is_some_and(|it| it.run.sharers.is_empty()) {
-            self.kill(command, line);
+            self.kill(command, KillCause::Refusal, line);
         }
         self.change_ticket(id, |ticket| ticket.awaited_by.retain(|other| *other != command));
         Some(())

@@ -77,10 +77,10 @@ impl Governor {
         let mut ticket = match self.ticket_for(&request, &origin, user.unwrap_or(origin.uid), true)
         {
             Ok(ticket) => ticket,
-            Err(denial) => return self.kill(id, Denial::Never(denial.to_string())),
+            Err(denial) => return self.refuse(id, denial.to_string()),
         };
         if let Some(obstacle) = self.obstacle_to(&ticket.needs) {
-            return self.kill(id, Denial::Never(obstacle));
+            return self.refuse(id, obstacle);
         }
         ticket.parent = parent.filter(|_| ticket.waived.is_none());
         let can_restart = origin.restart_obstacle.is_none()

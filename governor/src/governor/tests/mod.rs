@@ -4,6 +4,8 @@ mod disks;
 mod histories;
 mod jobs;
 mod names;
+mod observing;
+mod outcomes;
 mod pressure;
 mod restarts;
 mod scenarios;

@@ -211,10 +211,9 @@ impl World {
             );
             if let Goal::Run(wanted) = &target.goal {
                 assert!(!wanted.is_frozen || !view.reason.is_empty(), "{id} is frozen for nothing");
-                assert_eq!(
-                    wanted.limits.memory_bytes.is_none(),
-                    target.record.ticket.as_ref().unwrap().is_pooled()
-                );
+                let ticket = target.record.ticket.as_ref().unwrap();
+                let has_no_cap = ticket.is_pooled() || ticket.waived.is_some();
+                assert_eq!(wanted.limits.memory_bytes.is_none(), has_no_cap);
             }
             let held = target.record.holding.iter().flat_map(|holding| &holding.units);
             assert_eq!(held.clone().count() as u64, view.held.get("gpu"));

@@ -40,6 +40,8 @@ pub(super) async fn examine(config: &Config, problems: &mut Problems) -> Result<
     } else {
         match test_build::run(&nix, config).await? {
             Outcome::Limited => fine("Nix's builds are governed: a small one got its limit"),
+            Outcome::Observed => fine("Nix's builds are observed: the agent saw a small one"),
+            Outcome::Unseen => problems.add("the agent did not see a small Nix build; see `journalctl -u buildgovernor`, and check that nix-daemon has no settings of its own"),
             Outcome::Unlimited => problems.add("a small Nix build did not get its limit; see `journalctl -u buildgovernor`, and check that nix-daemon has no settings of its own"),
             Outcome::Failed(why) if host::is_root() => problems.add(format!("a small Nix build that asks for mem failed ({why}); check that nix-daemon has no settings of its own")),
             Outcome::Failed(_) => note("Nix is connected, and a small build failed; run this as root"),

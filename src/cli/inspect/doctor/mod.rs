@@ -11,9 +11,9 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use governor::Host;
 use governor::device::Gpu;
 use governor::feature::{MEM, spell_rounded};
+use governor::{Host, ONLY_OBSERVING};
 
 use crate::cli::arguments::Doctor;
 use crate::cli::{Exit, complain, locate};
@@ -123,7 +123,9 @@ async fn examine_agent(problems: &mut Problems) -> Result<()> {
     if status.unenforced.is_empty() {
         fine("the agent is running, and enforces its limits");
     }
-    status.unenforced.iter().for_each(|problem| problems.add(problem));
+    for warning in &status.unenforced {
+        if warning == ONLY_OBSERVING { note(warning) } else { problems.add(warning) }
+    }
     if status.host.drained {
         note("the host is drained, so no build starts until `buildgovernor undrain`");
     }

@@ -30,6 +30,9 @@ const DAEMON_SOCKET: &str = "/nix/var/nix/daemon-socket/socket";
 pub(super) enum Outcome {
     Limited,
     Unlimited,
+    /// These two are for an agent that only observes.
+    Observed,
+    Unseen,
     Failed(String),
     /// Why nothing was learnt.
     Unknown(&'static str),
@@ -65,7 +68,11 @@ pub(super) async fn run(nix: &Nix, config: &Config) -> Result<Outcome> {
         let mut error: Option<String> = None;
         while let Ok(Some(line)) = lines.next_line().await {
             if line.trim_end().ends_with(&token) {
-                return limit_of(&token, limit);
+                return if config.observe_only {
+                    sighting().await
+                } else {
+                    limit_of(&token, limit)
+                };
             } else if line.contains("buildgovernor: waiting for") {
                 return Outcome::Unknown("a small build was caught, and has to wait");
             }
@@ -86,6 +93,14 @@ async fn until_released() -> Result<()> {
         sleep(Duration::from_millis(100)).await;
     }
     Ok(())
+}
+
+async fn sighting() -> Outcome {
+    match async { locate::connect().await?.status().await }.await {
+        Ok(status) if status.grants.iter().any(|grant| grant.name == NAME) => Outcome::Observed,
+        Ok(_) => Outcome::Unseen,
+        Err(_) => Outcome::Unknown("the agent does not answer"),
+    }
 }
 
 fn limit_of(token: &str, expected: Option<u64>) -> Outcome {
