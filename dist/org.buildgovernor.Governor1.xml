@@ -10,6 +10,7 @@
     <property name="Overloaded" type="b" access="read"/>
     <property name="Accepting" type="b" access="read"/>
     <property name="Drained" type="b" access="read"/>
+    <property name="Paused" type="b" access="read"/>
     <property name="Offer" type="as" access="read"/>
     <property name="Groups" type="as" access="read"/>
     <property name="Running" type="u" access="read"/>
@@ -84,6 +85,9 @@
     <method name="SetOffer">
       <arg name="amounts" type="as" direction="in"/>
       <arg name="lifetime_ms" type="t" direction="in"/>
+    </method>
+    <method name="PauseAll">
+      <arg name="paused" type="b" direction="in"/>
     </method>
     <method name="Drain">
       <arg name="drained" type="b" direction="in"/>

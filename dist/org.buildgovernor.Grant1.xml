@@ -6,6 +6,7 @@
     <property name="Name" type="s" access="read"/>
     <property name="Source" type="s" access="read"/>
     <property name="Uid" type="u" access="read"/>
+    <property name="User" type="u" access="read"/>
     <property name="State" type="s" access="read"/>
     <property name="Needs" type="as" access="read"/>
     <property name="Held" type="a{st}" access="read"/>

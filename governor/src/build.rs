@@ -15,6 +15,8 @@ pub(crate) struct Build {
     pub wait: Option<(Duration, Duration)>,
     /// What its followers were last told.
     pub announced: Option<GrantView>,
+    /// Whether another user's client has been seen to wait for its outputs.
+    pub is_wanted_by_another: bool,
 }
 
 /// A build's life. It moves down this list, may skip stages, and can end at any.
@@ -61,6 +63,8 @@ pub(crate) struct Run {
     pub awaited_disk: Option<String>,
     pub last_write: Duration,
     pub restarting: Option<Restarting>,
+    /// In which its user had it paused, and other users waited.
+    pub time_in_the_way: Duration,
 }
 
 /// A restart that is under way. It is not stored, since it does not outlive the agent.
@@ -128,7 +132,8 @@ impl Stage {
 
 impl Build {
     pub fn new(origin: Origin, stage: Stage) -> Self {
-        Self { origin, stage, said: VecDeque::new(), wait: None, announced: None }
+        let (said, wait, announced, is_wanted_by_another) = Default::default();
+        Self { origin, stage, said, wait, announced, is_wanted_by_another }
     }
 
     /// Absent unless it has processes that are ours to confine and kill.
@@ -144,7 +149,7 @@ impl Build {
     /// The user who may steer it. There is none while another user's build shares its grant.
     pub fn owner(&self) -> Option<u32> {
         let mut sharers = self.stage.run().into_iter().flat_map(|run| &run.sharers);
-        (!sharers.any(|sharer| sharer.is_anothers)).then_some(self.origin.uid)
+        self.requester().filter(|_| !sharers.any(|sharer| sharer.is_anothers))
     }
 }
 

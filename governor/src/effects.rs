@@ -56,4 +56,6 @@ pub struct Sampling {
     pub expects_tiny_jobs: bool,
     /// Whether something waits for what a build's end will free.
     pub is_room_awaited: bool,
+    /// Whether to report `News::WantedBy`.
+    pub seeks_other_users: bool,
 }

@@ -61,6 +61,8 @@ pub enum News {
     DaemonLimitsRead(Box<DaemonLimits>),
     /// These commands have asked their daemon for what this sandbox builds.
     Awaited(Vec<Id>),
+    /// So have these users, through other clients than the one that it is built for.
+    WantedBy(Vec<u32>),
     /// It is recorded, is in its cgroup, and has all that it was granted.
     Started,
     DaemonLimitsNotCopied(String),

@@ -97,10 +97,12 @@ pub struct Sharer {
     pub most_tasks: Option<u64>,
 }
 
-/// What an operator has done to the offer.
+/// What an operator has done to the offer, and who has paused all builds.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Steering {
     pub drained: bool,
+    pub paused: bool,
+    pub paused_users: BTreeSet<u32>,
     pub drained_units: BTreeSet<String>,
     pub overrides: Overrides,
 }

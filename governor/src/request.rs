@@ -47,6 +47,8 @@ pub enum Command {
     Resize(Id, Vec<String>, Option<Duration>),
     /// False resumes it.
     Pause(Id, bool),
+    /// The caller's builds, or for the operator the host, with those that have yet to start.
+    PauseAll(bool),
     Cancel(Id),
 }
 

@@ -55,6 +55,8 @@ pub struct HostView {
     /// Why it is not accepting.
     pub reason: String,
     pub drained: bool,
+    /// By `pause` with no name, from root.
+    pub paused: bool,
     pub stopped_daemons: Vec<String>,
 }
 
@@ -64,6 +66,9 @@ pub struct GrantView {
     pub name: String,
     pub source: Source,
     pub uid: u32,
+    /// Who asked for it, where `uid` may be a daemon's.
+    #[serde(default)]
+    pub user: u32,
     pub state: State,
     pub age_seconds: u64,
     pub needs: Vec<String>,
@@ -136,6 +141,9 @@ pub struct Status {
     #[serde(flatten)]
     pub restarts: RestartsView,
     pub daemon_uids: Vec<u32>,
+    /// Those who have paused all of their own builds.
+    #[serde(default)]
+    pub paused_users: Vec<u32>,
     pub unenforced: Vec<String>,
     pub units: Vec<UnitView>,
     pub grants: Vec<GrantView>,

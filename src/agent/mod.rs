@@ -85,7 +85,7 @@ impl Agent {
         }
         sampling.into_iter().for_each(|plan| self.handle.threads.to_sampler(Task::Plan(plan)));
         if orders != Orders::default() {
-            self.handle.threads.to_enforcer(Order::Enforce(orders));
+            self.handle.threads.to_enforcer(Order::Enforce(Box::new(orders)));
         }
         finished.into_iter().for_each(|entry| shared.history.record(entry));
         wanted_jobs.into_iter().for_each(|(id, key)| shared.history.recall_jobs(id, key));

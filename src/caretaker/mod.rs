@@ -102,7 +102,11 @@ impl Caretaker {
     }
 
     fn take_over(&mut self, (mut record, fittings): (Record, Fittings)) {
-        if self.is_last && record.terms.paused_by.take().is_some() {
+        let end_pause = |record: &mut Record| {
+            let held = record.ticket.as_mut().map(|ticket| std::mem::take(&mut ticket.is_paused));
+            record.terms.paused_by.take().is_some() || held == Some(true)
+        };
+        if self.is_last && end_pause(&mut record) {
             let _ = self.store.save(&record, &fittings);
         }
         let (id, source) = (record.origin.id, record.origin.source);

@@ -60,6 +60,7 @@ impl Waiter {
         let has_begun = record.holding.is_some() && !is_in_lobby;
         let wait = match &record.ticket {
             _ if record.terms.paused_by.is_some() => Wait::Resume,
+            Some(ticket) if ticket.is_paused => Wait::Resume,
             Some(ticket) if !has_begun => wait_for(&ticket.needs, &sandbox, config),
             _ => Wait::Slot,
         };

@@ -57,7 +57,7 @@ pub enum Command {
     /// Lowering the offer kills nothing and takes back no guarantee. Builds that use the jobserver
     /// follow as their jobs end.
     Set(Set),
-    /// Freeze running builds, which keep what they hold
+    /// Freeze running builds, which keep what they hold; with no name, start no new ones either
     Pause(Builds),
     /// Let paused builds go on
     Resume(Builds),
@@ -269,7 +269,7 @@ pub struct Set {
 
 #[derive(Debug, Args)]
 pub struct Builds {
-    /// A grant's id, its whole name, or a pattern with * and ? [default: all that you may steer]
+    /// A grant's id, its whole name, or a pattern with * and ? [default: all of yours; for root, the host]
     pub name: Option<String>,
 }
 

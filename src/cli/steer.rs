@@ -23,7 +23,7 @@ pub async fn set(Set { amounts, grant, lifetime, .. }: Set) -> Result<()> {
         return Ok(());
     };
     let resize = async |grant: &GrantProxy<'_>| grant.resize(&amounts, lifetime_ms).await;
-    for grant in chosen(&client, Some(name), is_running).await? {
+    for grant in chosen(&client, name, is_running).await? {
         client.call_grant(&grant_path(grant.id), resize).await?;
         print_line!("set {} ({})", grant.name, grant.id);
     }
@@ -31,21 +31,52 @@ pub async fn set(Set { amounts, grant, lifetime, .. }: Set) -> Result<()> {
 }
 
 pub async fn pause(name: Option<&str>) -> Result<()> {
-    steer_each(name, is_running, GrantProxy::pause, "paused").await
+    let client = locate::connect().await?;
+    let grants = match name {
+        Some(name) => chosen(&client, name, is_running).await?,
+        None => {
+            client.call(|agent| agent.pause_all(true)).await?;
+            let status = client.status().await?;
+            let whose = if status.paused_users.contains(&own_uid()) { " of yours" } else { "" };
+            print_line!("no new build{whose} starts until `buildgovernor resume`");
+            status.grants.into_iter().filter(|it| is_running(it) && is_own(it)).collect()
+        }
+    };
+    steer_each(&client, grants, GrantProxy::pause, "paused").await
 }
 
 pub async fn resume(name: Option<&str>) -> Result<()> {
-    steer_each(name, is_running, GrantProxy::resume, "resumed").await
+    let client = locate::connect().await?;
+    let grants = match name {
+        Some(name) => chosen(&client, name, is_running).await?,
+        None => {
+            let before = client.status().await?.grants;
+            client.call(|agent| agent.pause_all(false)).await?;
+            ensure!(
+                !client.host().await?.paused,
+                "root has paused the host, and only root may resume it"
+            );
+            print_line!("new builds may start");
+            before.into_iter().filter(|it| it.paused && is_own(it)).collect()
+        }
+    };
+    steer_each(&client, grants, GrantProxy::resume, "resumed").await
 }
 
 pub async fn cancel(name: &str) -> Result<()> {
-    steer_each(Some(name), |_| true, GrantProxy::cancel, "cancelled").await
+    let client = locate::connect().await?;
+    let grants = chosen(&client, name, |_| true).await?;
+    steer_each(&client, grants, GrantProxy::cancel, "cancelled").await
 }
 
 pub async fn drain(Drain { only, wait }: Drain) -> Result<()> {
     let client = set_drained(only.unit.as_deref(), true).await?;
     if !wait {
         return Ok(());
+    }
+    for grant in client.status().await?.grants.iter().filter(|grant| grant.paused) {
+        let (name, id) = (&grant.name, grant.id);
+        complain(format_args!("{name} ({id}) is paused, and will not end until it is resumed"));
     }
     let mut host = client.host().await?;
     while host.running > 0 {
@@ -77,16 +108,24 @@ fn is_running(grant: &GrantView) -> bool {
     grant.state == State::Granted && grant.jobs > 0
 }
 
+fn own_uid() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// To root, all are.
+fn is_own(grant: &GrantView) -> bool {
+    [0, grant.user].contains(&own_uid())
+}
+
 /// A client may give up its other builds as soon as one is cancelled.
 async fn steer_each(
-    name: Option<&str>,
-    can_be: fn(&GrantView) -> bool,
+    client: &Client,
+    grants: Vec<GrantView>,
     method: impl AsyncFn(&GrantProxy<'static>) -> zbus::Result<()>,
     done: &str,
 ) -> Result<()> {
-    let client = locate::connect().await?;
     let mut outcome: Result<()> = Ok(());
-    for grant in chosen(&client, name, can_be).await? {
+    for grant in grants {
         match client.call_grant(&grant_path(grant.id), &method).await {
             Ok(()) => print_line!("{done} {} ({})", grant.name, grant.id),
             Err(_) if client.status().await?.grants.iter().all(|it| it.id != grant.id) => {
@@ -98,22 +137,20 @@ async fn steer_each(
     outcome
 }
 
-/// Unlike `why`, a part of a name is not enough. With no name, all that this user may steer.
+/// Unlike `why`, a part of a name is not enough. A user who has such builds means only those.
 async fn chosen(
     client: &Client,
-    name: Option<&str>,
+    name: &str,
     can_be: fn(&GrantView) -> bool,
 ) -> Result<Vec<GrantView>> {
     let mut grants = client.status().await?.grants;
-    let Some(name) = name else {
-        let uid = rustix::process::geteuid().as_raw();
-        grants.retain(|grant| can_be(grant) && [0, grant.uid].contains(&uid));
-        return Ok(grants);
-    };
     let (is_id, pattern) = (name.parse::<u64>().is_ok(), WildMatch::new(name));
     grants.retain(|it| if is_id { it.id.to_string() == name } else { pattern.matches(&it.name) });
     let (name, advice) = (label(name), "give its id, its whole name or a pattern with *");
     ensure!(!grants.is_empty(), "no build is called `{name}`; {advice}");
+    if grants.iter().any(is_own) {
+        grants.retain(is_own);
+    }
     grants.retain(can_be);
     ensure!(!grants.is_empty(), "`{name}` has no running processes to steer");
     Ok(grants)

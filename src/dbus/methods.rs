@@ -140,6 +140,7 @@ impl Call<'_> {
                 let (amounts, lifetime) = self.amounts_and_lifetime()?;
                 self.steer(Command::SetOffer(amounts, lifetime)).await
             }
+            "PauseAll" => self.steer(Command::PauseAll(self.arguments()?)).await,
             "Drain" => self.steer(Command::Drain(None, self.arguments()?)).await,
             "DrainUnit" => {
                 let (unit, drained): (String, bool) = self.arguments()?;

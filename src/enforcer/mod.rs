@@ -39,7 +39,7 @@ use site::Site;
 pub enum Order {
     /// The first. A marker reaches the loop behind all that is found out about these builds.
     TakeOver(Box<Host>, Vec<(Record, Fittings)>),
-    Enforce(Orders),
+    Enforce(Box<Orders>),
     /// The governor hears of it once Nix and the gate have.
     Configure(Box<Host>),
     /// Goes on to the loop, behind whatever the orders before it have led to.
@@ -96,7 +96,7 @@ impl Enforcer {
             let Some(order) = inbox.next(self.do_chores()).await? else { continue };
             match order {
                 Order::TakeOver(host, records) => self.take_over(*host, records)?,
-                Order::Enforce(orders) => self.enforce(orders),
+                Order::Enforce(orders) => self.enforce(*orders),
                 Order::Configure(host) => self.configure(*host),
                 Order::Marker(done) => self.threads.to_loop(Message::Marker(done)),
                 Order::IssueLease(id, reply) => drop(reply.send(self.issue_lease(id))),

@@ -131,7 +131,7 @@ impl Builder {
         let (Ok(view), Some(needs)) = (self.view_for(&NIX), self.menu.needs_of(features)) else {
             return false;
         };
-        !view.drained
+        !(view.drained || view.paused)
             && self.most_jobs() > 0
             && view.free_disk >= view.minimum_free_disk
             && needs.peak().fits_in(&view.capacity)

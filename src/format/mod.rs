@@ -63,7 +63,15 @@ macro_rules! stored_as_they_are {
     ($($type:ty),+) => { $(converted! { $type as $type: |it| it, |it| it })+ };
 }
 stored_as_they_are!(bool, i32, i64, u32, u64, (u32, u32), (u64, u64), (u64, Duration));
-stored_as_they_are!(Duration, PathBuf, String, BTreeSet<String>, [u64; 2], [String; 2]);
+stored_as_they_are!(
+    Duration,
+    PathBuf,
+    String,
+    BTreeSet<String>,
+    BTreeSet<u32>,
+    [u64; 2],
+    [String; 2]
+);
 
 impl<Live, T: Stores<Live>> Stores<Option<Live>> for Option<T> {
     fn of(live: Option<Live>) -> Self {

@@ -80,6 +80,7 @@ stored! { #[serde(default)] Ticket for Ticket {
     needs: Needs, estimate: Amounts, expires: Option<Duration>, prediction: Option<Prediction>,
     turn: Turn, waived: Option<Needs>, parent: Option<u64>, awaited_by: Vec<u64>,
     shared_limits: BTreeMap<String, Amounts>, cores: Vec<u32>, may_be_trivial: bool, is_brief: bool,
+    is_paused: bool,
 }}
 stored! { Needs for Needs { base: Demand, groups: BTreeMap<String, Demand> }}
 stored! { #[serde(default)] Prediction for Prediction {
@@ -108,6 +109,7 @@ stored! {
 }
 stored! { #[serde(default)] Steering for Steering {
     drained_units: BTreeSet<String>, drained: bool, overrides: Overrides,
+    paused: bool, paused_users: BTreeSet<u32>,
 }}
 stored! { Tree for Tree { given: Cgroup, root: Cgroup }}
 stored! { Cgroup for Cgroup { branches: Vec<Branch> }}

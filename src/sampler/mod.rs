@@ -180,6 +180,7 @@ impl Sampler {
         if host::now() >= self.schedule.next_slow_round {
             self.schedule.next_slow_round = host::now() + SLOW_ROUND;
             self.reread_daemon_limits();
+            self.find_other_users();
         }
     }
 

@@ -24,7 +24,7 @@ pub use declaration::{Daemon, Declaration, lower_build_cores};
 pub use log::{Log, LogHandle, LogIdentity};
 pub use mounts::{Bind, change_mounts, has_mount, processes_with_mount, rebind};
 pub use origin::{derivation_of, examine, is_first_of_its_namespace, maker_of};
-pub use output_locks::OutputLocks;
+pub use output_locks::{OutputLocks, Rival};
 pub use quota::Quota;
 pub use requester::{Requester, client_of_sandbox};
 pub use tracer::{Moment, trace_to_exec};

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use memchr::memmem;
 
-use super::requester::client_served_by;
+use super::requester::served_by;
 use crate::host::{self, Process};
 
 const LISTS: &str = "temproots";
@@ -28,6 +28,7 @@ pub struct OutputLocks {
 
 /// Another worker of the same store.
 pub struct Rival {
+    pub user: Option<u32>,
     pub client: Process,
     list: PathBuf,
 }
@@ -49,7 +50,8 @@ impl OutputLocks {
         self.lists.iter().flat_map(host::entries).filter_map(|list| {
             let pid: u32 = list.file_name()?.to_str()?.split('-').next()?.parse().ok()?;
             let worker = Process::open(pid).ok().filter(|_| pid != self.worker)?;
-            Some(Rival { client: client_served_by(worker), list })
+            let (user, client) = served_by(worker);
+            Some(Rival { user, client, list })
         })
     }
 

@@ -32,7 +32,7 @@ impl Requester {
         let peer = peer_of(&worker);
         let recursive = recursive_client(&worker, sandbox);
         Self {
-            uid: peer.map(|peer| peer.uid()).or_else(|| Some(worker.status().ok()?.ruid)),
+            uid: user_of(&worker, peer),
             is_recursive: recursive.is_some(),
             client: recursive.or_else(|| client_of(&worker, peer?)),
         }
@@ -46,9 +46,14 @@ pub fn client_of_sandbox(sandbox: ProcessIdentity) -> Option<Process> {
     client_of(&worker, peer_of(&worker)?)
 }
 
-/// The process that `worker` builds for. With no daemon in between, that is the worker itself.
-pub(super) fn client_served_by(worker: Process) -> Process {
-    peer_of(&worker).and_then(|peer| client_of(&worker, peer)).unwrap_or(worker)
+/// The user and the process that `worker` builds for. With no daemon in between, they are its own.
+pub(super) fn served_by(worker: Process) -> (Option<u32>, Process) {
+    let peer = peer_of(&worker);
+    (user_of(&worker, peer), peer.and_then(|peer| client_of(&worker, peer)).unwrap_or(worker))
+}
+
+fn user_of(worker: &Process, peer: Option<UnixCredentials>) -> Option<u32> {
+    peer.map(|peer| peer.uid()).or_else(|| Some(worker.status().ok()?.ruid))
 }
 
 fn peer_of(worker: &Process) -> Option<UnixCredentials> {

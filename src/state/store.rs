@@ -353,10 +353,12 @@ mod tests {
     }
 
     #[test]
-    fn format_2_is_written_as_it_is_read() {
+    fn format_2_opens_whole() {
         let record = include_str!("../../tests/data/state-2/7.json");
         let host = include_str!("../../tests/data/state-2/host.json");
-        assert_eq!(rewritten(record, host), [json(record), json(host)]);
+        for (written, old) in rewritten(record, host).iter().zip([json(record), json(host)]) {
+            assert_has_all_of(written, &old);
+        }
     }
 
     #[test]

@@ -67,6 +67,10 @@ impl Build {
         }
     }
 
+    pub fn of_user(user: &str, derivation: &Derivation) -> Build {
+        Build { shell: Shell::listen(derivation.name()), client: nix::build_as(user, derivation) }
+    }
+
     /// Runs the shell as the arguments of `wrapper`.
     pub fn under(name: &str, wrapper: &str) -> Build {
         Build {

@@ -5,13 +5,13 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use super::CHECKOUT;
-use super::{Outcome, Process, agent, attempt, sh, wait_until};
+use super::{Outcome, Process, agent, as_user, attempt, sh, wait_until};
 
 /// As many as Guix's manual and its installer make.
 pub const STOCK_BUILD_USERS: usize = 10;
 
 const ROOT_DROP_IN: &str = "/etc/systemd/system/guix-daemon.service.d/10-root.conf";
-const STARTED: &str = "the builder has started";
+pub const STARTED: &str = "the builder has started";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
@@ -108,14 +108,16 @@ pub enum Declared<'a> {
 
 /// One client, building a derivation of each name. `script` has no single quotes.
 pub fn client(names: &[&str], declared: Declared, script: &str) -> Process {
+    Process::spawn(names[0], &command_for(names, declared, script))
+}
+
+fn command_for(names: &[&str], declared: Declared, script: &str) -> String {
     let (features, property) = match declared {
         Declared::Features(needs) => (needs, ""),
         Declared::Property(needs) => ("", needs),
         Declared::Nothing => ("", ""),
     };
-    let command =
-        format!("{} '{features}' '{property}' '{script}' {}", guile("build.scm"), names.join(" "));
-    Process::spawn(names[0], &command)
+    format!("{} '{features}' '{property}' '{script}' {}", guile("build.scm"), names.join(" "))
 }
 
 /// A build that lasts until it is finished. A Guix sandbox cannot be given the kit's shell.
@@ -126,8 +128,18 @@ pub struct GuixBuild {
 
 impl GuixBuild {
     pub fn submit(name: &str, declared: Declared) -> GuixBuild {
-        let script = format!("echo {STARTED}; until [ -e go ]; do busybox sleep 0.3; done");
-        GuixBuild { name: name.to_owned(), client: client(&[name], declared, &script) }
+        GuixBuild { name: name.to_owned(), client: client(&[name], declared, &Self::script()) }
+    }
+
+    /// Within a case, all users who give this name ask for the same derivation.
+    pub fn submit_as(user: &str, name: &str) -> GuixBuild {
+        let build = command_for(&[name], Declared::Nothing, &Self::script());
+        let command = as_user(user, &format!("UNIQUE={} {build}", std::process::id()));
+        GuixBuild { name: name.to_owned(), client: Process::spawn(name, &command) }
+    }
+
+    fn script() -> String {
+        format!("echo {STARTED}; until [ -e go ]; do busybox sleep 0.3; done")
     }
 
     #[track_caller]

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{Process, SHARED_DIRECTORY, Shell, TOOLS, agent, sh};
+use super::{Process, SHARED_DIRECTORY, Shell, TOOLS, agent, as_user, sh};
 use crate::harness::Guest;
 
 pub const CONFIG: &str = "/etc/nix/nix.conf";
@@ -56,7 +56,17 @@ pub fn build(derivations: &[&Derivation], options: &str) -> Process {
     build_expression(label, &format!("[ {} ]", list.join(" ")), options)
 }
 
+pub fn build_as(user: &str, derivation: &Derivation) -> Process {
+    let command = as_user(user, &command_for(&derivation.expression(), ""));
+    // Debian lets only this group reach the daemon.
+    Process::spawn(derivation.name(), &command.replace("--init-groups", "--groups nix-users"))
+}
+
 pub fn build_expression(label: &str, expression: &str, options: &str) -> Process {
+    Process::spawn(label, &command_for(expression, options))
+}
+
+fn command_for(expression: &str, options: &str) -> String {
     restart_daemon_if_stale();
     // Left to itself, root's client would build without the daemon.
     let mut command = "env NIX_REMOTE=daemon nix-build --no-out-link".to_owned();
@@ -65,7 +75,7 @@ pub fn build_expression(label: &str, expression: &str, options: &str) -> Process
     if Guest::here() == Guest::Current && !has_use_for_a_hook {
         command += " --option build-hook ''";
     }
-    Process::spawn(label, &format!("{command} {options} -E '{expression}'"))
+    format!("{command} {options} -E '{expression}'")
 }
 
 /// The nix.conf of a user who has not heard of the agent.

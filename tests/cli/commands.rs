@@ -44,6 +44,21 @@ fn drain_waits_for_what_runs_and_tells_of_the_line() {
 }
 
 #[test]
+fn pause_with_no_name_keeps_new_builds_from_starting() {
+    let outcome = under_agent(
+        "",
+        "buildgovernor pause; buildgovernor run -- echo it runs >out & await '1 waiting'
+        buildgovernor status --json | grep -Eo '\"paused\": ?true' | tr -d ' '
+        cat out; buildgovernor resume; wait $!; cat out",
+    );
+    assert_eq!(
+        outcome.stdout,
+        "no new build starts until `buildgovernor resume`\n\"paused\":true\nnew builds may start\nit runs\n"
+    );
+    assert!(outcome.stderr.contains("`buildgovernor resume` (root has paused the host)"));
+}
+
+#[test]
 fn cancel_passes_over_a_build_that_ended_with_another() {
     // As a daemon's client does, they all give up when one fails.
     let script = "buildgovernor drain

@@ -3,6 +3,9 @@
 use test_kit::Guest::Old;
 use test_kit::Via::{self, Nix, Run};
 use test_kit::agent::{self, USUAL_OFFER};
+use test_kit::bus::{GOVERNOR, GRANT, ROOT};
+use test_kit::guix::{self, GuixBuild};
+use test_kit::nix::{self, Derivation};
 use test_kit::{Build, MIB, TOOLS, as_user, attempt, cases, sh};
 
 cases![
@@ -14,6 +17,8 @@ cases![
     end_of_a_raise_kills_nothing,
     memory_of_a_grant_can_be_raised.also(Old),
     only_root_steers_what_is_not_its_own,
+    a_user_steers_their_own_nix_build,
+    a_user_steers_their_own_guix_build,
     builds_yield_to_other_work,
     declared_core_is_kept_on_a_smaller_offer,
 ];
@@ -109,6 +114,60 @@ fn only_root_steers_what_is_not_its_own() {
     sh("buildgovernor resume own");
     own.finish();
     roots.finish();
+}
+
+/// Its owner is not in the group `buildgovernor`, and the user who is refused is.
+fn a_user_steers_their_own_nix_build() {
+    agent::offer(USUAL_OFFER);
+    let by = |user, command: &str| attempt(&as_user(user, &format!("buildgovernor {command}")));
+    let derivation = Derivation::new("own", "");
+    let mut own = Build::of_user("stranger", &derivation);
+    own.wait_until_running();
+    let path = format!("{ROOT}/grants/{}", agent::status().grant("own").id);
+    let on_bus = |user, method| {
+        attempt(&as_user(user, &format!("busctl call {GOVERNOR} {path} {GRANT} {method}")))
+    };
+    by("member", "cancel own").failed().said("only root");
+    on_bus("member", "Pause").failed();
+    by("stranger", "set --grant own cpu:2").failed().said("only root");
+    on_bus("stranger", "Pause").succeeded();
+    own.begin("echo awake");
+    own.assert_blocked();
+    by("stranger", "resume own").succeeded();
+    own.end().said("awake");
+
+    by("stranger", "pause").succeeded().said("paused own");
+    sh("systemctl restart buildgovernor.service");
+    let mut held = Build::of_user("stranger", &Derivation::new("held", ""));
+    held.client.wait_for_log("its user has paused their builds");
+    Nix.running("roots", "").finish();
+    held.assert_waiting();
+    let _rival = nix::build_as("member", &derivation);
+    own.client.wait_for_log("the pause is over: another user waits for this build too");
+    by("stranger", "cancel held").succeeded();
+    held.refused().said("cancelled by user");
+    by("stranger", "resume").succeeded();
+    own.finish();
+}
+
+fn a_user_steers_their_own_guix_build() {
+    let _store = guix::connect(guix::Kind::Rootless, USUAL_OFFER, "");
+    let by = |user, command: &str| attempt(&as_user(user, &format!("buildgovernor {command}")));
+    let mut own = GuixBuild::submit_as("stranger", "own");
+    own.client.wait_for_log(guix::STARTED);
+    by("member", "pause own").failed().said("only root");
+    by("stranger", "pause own").succeeded();
+    own.client.wait_for_log("paused by user");
+    by("stranger", "resume own").succeeded();
+    own.client.wait_for_log("resumed after");
+    by("stranger", "pause own").succeeded();
+    let rival = GuixBuild::submit_as("member", "own");
+    own.client.wait_for_log("the pause is over: another user waits for this build too");
+    by("member", "cancel own").failed().said("only root");
+    by("stranger", "cancel own").succeeded();
+    own.client.wait().failed().said("cancelled by user");
+    // The other user loses only time.
+    rival.finish();
 }
 
 /// Both spin on both cores, where equal weights would give each one.

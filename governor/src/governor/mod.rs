@@ -51,6 +51,7 @@ pub struct Governor {
     vitals: Vitals,
     problems: BTreeMap<Topic, Vec<String>>,
     pool_cap: Option<u64>,
+    pauses_reviewed: Duration,
     /// Since this governor began: how many builds were restarted, and the CPU time that they lost.
     restarts: (u64, Duration),
     totals: Totals,
@@ -94,6 +95,7 @@ impl Governor {
             vitals: Vitals::default(),
             problems: BTreeMap::new(),
             pool_cap: None,
+            pauses_reviewed: now.awake,
             restarts: Default::default(),
             totals: Totals::default(),
             now,
@@ -135,7 +137,10 @@ impl Governor {
                 let reply = self.obey(&caller, *command);
                 self.output.effects.replies.push(reply);
             }
-            Input::Tick => self.remind_waiters(),
+            Input::Tick => {
+                self.review_pauses();
+                self.remind_waiters();
+            }
             Input::Surveyed(host) => {
                 self.host = host;
                 self.follow_offer();
@@ -163,6 +168,7 @@ impl Governor {
             News::Declared(declaration) => self.take_declaration(id, *declaration),
             News::DaemonLimitsRead(limits) => self.follow_daemon_limits(id, *limits),
             News::Awaited(commands) => self.set_awaited_by(id, commands),
+            News::WantedBy(users) => self.set_wanted_by(id, &users),
             News::Started => self.mark_started(id),
             News::DaemonLimitsNotCopied(error) => self.leave_with_daemon(id, &error),
             News::Failed(reason) => self.fail(id, reason),
@@ -197,6 +203,10 @@ impl Governor {
             Command::Drain(unit, drained) => self.drain(caller, unit, drained).map(done),
             Command::Resize(id, words, time) => self.resize(caller, id, &words, time).map(done),
             Command::Pause(id, paused) => self.pause(caller, id, paused).map(done),
+            Command::PauseAll(paused) => {
+                self.pause_all(caller, paused);
+                Ok(None)
+            }
             Command::Cancel(id) => self.cancel(caller, id).map(done),
         }
     }
@@ -226,6 +236,10 @@ impl Governor {
     }
 
     fn add(&mut self, origin: Origin, stage: Stage) {
+        // No tick comes to an empty host, and that time is no pause's.
+        if self.builds.is_empty() {
+            self.pauses_reviewed = self.now.awake;
+        }
         self.touch(origin.id);
         self.first_processes.extend(origin.process);
         self.builds.insert(origin.id, Build::new(origin, stage));

@@ -29,6 +29,7 @@ pub enum Obstacle {
     /// It fits, but running builds may need the room to enter their groups.
     Unsafe,
     Drained,
+    Paused,
     /// The other builds of its daemon have all of the limit of this name.
     SharedLimit(String),
     Restrained(Restraint),
@@ -78,6 +79,7 @@ impl Scheduler {
         };
         let obstacle = (self.offered.drained && !self.is_child(ticket))
             .then_some(Obstacle::Drained)
+            .or(ticket.is_paused.then_some(Obstacle::Paused))
             .or_else(|| self.shortages(&wanted, &self.remaining()))
             .or_else(|| self.full_shared_limit(ticket).cloned().map(Obstacle::SharedLimit))
             .or_else(|| self.restraints().on(ticket).map(Obstacle::Restrained))
@@ -96,7 +98,7 @@ impl Scheduler {
         let (mut backfill, restraints) = (Backfill::new(self), self.restraints());
         let is_ahead =
             |(other, waiting): &(Id, &Ticket)| waiting.position(*other) < ticket.position(id);
-        for (index, (older, waiting)) in self.queue.heads().take_while(is_ahead).enumerate() {
+        for (index, (older, waiting)) in self.contenders().take_while(is_ahead).enumerate() {
             if index + 1 == BACKFILL_DEPTH || Queue::share_a_lane(waiting, ticket) {
                 return Some(older);
             }

@@ -298,7 +298,8 @@ impl Scheduler {
     }
 
     fn has_space_for(&self, ticket: &Ticket, base: &Amounts, free: &Amounts) -> bool {
-        base.fits_in(free)
+        !ticket.is_paused
+            && base.fits_in(free)
             && self.is_under_ceilings(ticket)
             && self.full_shared_limit(ticket).is_none()
             && self.stays_safe_admitting(ticket)
@@ -317,6 +318,11 @@ impl Scheduler {
         self.ladder.restraints(&counted, self.offered_cpu().unwrap_or(u64::MAX))
     }
 
+    /// The first of each lane, in order, of those that only the host can keep waiting.
+    fn contenders(&self) -> impl Iterator<Item = (Id, &Ticket)> {
+        self.queue.heads().filter(|(_, ticket)| !ticket.is_paused)
+    }
+
     fn next_admissible(&self) -> Option<Id> {
         if self.queue.len() == 0 || self.offered.drained {
             return None;
@@ -324,7 +330,7 @@ impl Scheduler {
         let (free, restraints) = (self.remaining(), self.restraints());
         // Most passes end at the first in line, which can delay nobody but those at a group.
         let mut backfill = (!self.entering.is_empty()).then(|| Backfill::new(self));
-        for (id, ticket) in self.queue.heads().take(BACKFILL_DEPTH) {
+        for (id, ticket) in self.contenders().take(BACKFILL_DEPTH) {
             let base = self.wanted_by(ticket);
             let restraint = restraints.on(ticket);
             if restraint.is_none()

@@ -48,7 +48,7 @@ impl Scheduler {
         }
         let room = self.room_beside(&blocked);
         let (mut backfill, restraints) = (Backfill::new(self), self.restraints());
-        let ahead = self.queue.heads().take(BACKFILL_DEPTH).take_while(|(other, waiter)| {
+        let ahead = self.contenders().take(BACKFILL_DEPTH).take_while(|(other, waiter)| {
             waiter.position(*other) < child.position(id)
                 && self.could_finish_in(waiter, &room)
                 && restraints.on(waiter).is_none()

@@ -20,8 +20,8 @@ const MOST_HEAD_START: Duration = Duration::from_secs(60);
 const UNKNOWN_CPU_TIME: Duration = Duration::from_secs(300);
 
 /// The needs, the orders of magnitude of the estimates and of the duration, the shared limits, and
-/// how it may go out of turn.
-type Lane = (Needs, Vec<Option<u32>>, Option<u32>, Vec<String>, [bool; 2]);
+/// how it may go out of turn or is held.
+type Lane = (Needs, Vec<Option<u32>>, Option<u32>, Vec<String>, [bool; 3]);
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
@@ -126,7 +126,8 @@ fn lane(ticket: &Ticket) -> Lane {
     let duration = ticket.duration().map(|duration| duration.as_secs().max(1).ilog(16));
     let shared_limits: Vec<String> = ticket.shared_limits.keys().cloned().collect();
     let sizes = ticket.estimate.iter().map(|(_, amount)| amount.checked_ilog2()).collect();
-    (ticket.needs.clone(), sizes, duration, shared_limits, [ticket.may_be_trivial, ticket.is_brief])
+    let flags = [ticket.may_be_trivial, ticket.is_brief, ticket.is_paused];
+    (ticket.needs.clone(), sizes, duration, shared_limits, flags)
 }
 
 fn owner(ticket: &Ticket) -> (i32, u32) {

@@ -33,6 +33,8 @@ pub struct Ticket {
     /// Whether it may be tried out of turn, and whether there is a sign that it will soon be over.
     pub may_be_trivial: bool,
     pub is_brief: bool,
+    /// It keeps its place in line, and neither starts nor keeps room.
+    pub is_paused: bool,
 }
 
 /// What history says of a build.

@@ -20,7 +20,7 @@ const SPARE_PART: u64 = 16;
 
 impl Scheduler {
     pub(super) fn next_trial(&self) -> Option<Id> {
-        let heads = self.queue.heads().take(BACKFILL_DEPTH);
+        let heads = self.contenders().take(BACKFILL_DEPTH);
         let mut trials = heads.filter(|(_, ticket)| ticket.may_be_trivial).peekable();
         trials.peek().filter(|_| !self.offered.drained && self.entering.is_empty())?;
         let (unused, restraints) = (self.unused_memory(), self.restraints());
@@ -55,7 +55,7 @@ impl Scheduler {
     /// One that stands behind another waiter gets its turn when that has gone.
     fn delays_nobody(&self, id: Id, trial: &Ticket, restraints: &Restraints) -> bool {
         let mut backfill = Backfill::new(self);
-        self.queue.heads().take_while(|(other, _)| *other != id).all(|(id, waiter)| {
+        self.contenders().take_while(|(other, _)| *other != id).all(|(id, waiter)| {
             let is_behind = backfill.delayed_by(id, waiter).is_some();
             backfill.add_waiter(id, waiter, &self.wanted_by(waiter), restraints.on(waiter));
             is_behind || self.waits_anyway(id, waiter, trial)

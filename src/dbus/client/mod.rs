@@ -173,6 +173,7 @@ impl Client {
             accepting: take(all, "Accepting")?,
             reason: take(all, "Reason")?,
             drained: take(all, "Drained")?,
+            paused: take(all, "Paused").unwrap_or_default(),
             stopped_daemons: take(all, "StoppedDaemons").unwrap_or_default(),
         })
     }

@@ -29,6 +29,7 @@ pub trait Governor {
     fn nix_features(&self) -> Result<Vec<String>>;
     fn next_try(&self, grant: &ObjectPath<'_>) -> Result<u64>;
     fn set_offer(&self, amounts: &[String], lifetime_ms: u64) -> Result<()>;
+    fn pause_all(&self, paused: bool) -> Result<()>;
     fn drain(&self, drained: bool) -> Result<()>;
     fn drain_unit(&self, unit: &str, drained: bool) -> Result<()>;
 }

@@ -6,6 +6,7 @@ mod job_slots;
 mod jobs;
 mod observing;
 mod offer;
+mod pauses;
 mod pressure;
 mod restarts;
 mod steering;

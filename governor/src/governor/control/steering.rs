@@ -1,4 +1,4 @@
-//! What a person does to one build: resizing, pausing and cancelling.
+//! What a person does to one build: resizing and cancelling.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use crate::feature::{Amounts, CPU, Feature, MEM, Needs};
 use crate::history::with_margin;
 use crate::scheduler::{Event, Overrides};
 use crate::text::join;
-use crate::{Admitted, Caller, Denial, Governor, Id, KillCause, Location, Terms};
+use crate::{Admitted, Caller, Denial, Governor, Id, KillCause, Terms};
 
 impl Governor {
     pub(crate) fn resize(
@@ -17,8 +17,16 @@ impl Governor {
         to: &[String],
         time: Lifetime,
     ) -> Done {
-        let Admitted { run, grant, .. } = self.steerable(caller, id)?;
+        let Admitted { build, run, grant, .. } = self.steerable(caller, id)?;
+        if build.origin.source.is_sandbox() && !caller.is_operator {
+            let rule = "only root may change what a Nix or Guix build has";
+            return Err(Denial::Forbidden(rule.to_owned()));
+        }
         self.may_acquire(caller)?;
+        // What root has done to a build is not for its owner to undo.
+        let Terms { paused_by, set_by, overrides, .. } = &run.terms;
+        let set_by = set_by.filter(|_| *overrides != Overrides::default());
+        paused_by.iter().chain(&set_by).try_for_each(|user| caller.may_steer(Some(*user)))?;
         let rule = "only the cpu and mem of a build can be set";
         let amounts = self.parse_amounts(to, |name| [CPU, MEM].contains(&name), rule)?;
         // Growing takes what is free with no place in line.
@@ -31,27 +39,6 @@ impl Governor {
         overrides.set(&amounts, self.end_of(time));
         self.apply_overrides(id, overrides, &format!("set by user {}", caller.uid))?;
         self.change_run(id, |run| run.terms.set_by = Some(caller.uid));
-        Ok(())
-    }
-
-    pub(crate) fn pause(&mut self, caller: &Caller, id: Id, paused: bool) -> Done {
-        let Admitted { build, run, .. } = self.steerable(caller, id)?;
-        if run.terms.paused_by.is_some() == paused {
-            return Ok(());
-        }
-        if !self.host.has_cgroups || build.location() == Some(Location::Daemon) {
-            return Err(Denial::Failed(format!("grant {id} has no cgroup to freeze")));
-        }
-        if run.restarting.is_some() {
-            let advice = "pause its next try, which has another id";
-            return Err(Denial::Busy(format!("grant {id} is being restarted; {advice}")));
-        }
-        self.change_run(id, |run| run.terms.paused_by = paused.then_some(caller.uid));
-        if paused {
-            self.explain_wait(id)
-        } else {
-            self.explain_end_of_wait(id, "resumed")
-        }
         Ok(())
     }
 
@@ -111,18 +98,13 @@ impl Governor {
         Ok(())
     }
 
-    fn steerable(&self, caller: &Caller, id: Id) -> Result<Admitted<'_>, Denial> {
+    pub(super) fn steerable(&self, caller: &Caller, id: Id) -> Result<Admitted<'_>, Denial> {
         let build = self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?;
         caller.may_steer(build.owner())?;
         let running = self.admitted(id).filter(|_| build.origin.process.is_some());
         let name = &build.origin.name;
         let idle = || Denial::Invalid(format!("{name} ({id}) has no running processes to steer"));
-        let running = running.ok_or_else(idle)?;
-        // What root has done to a build is not for its owner to undo.
-        let Terms { paused_by, set_by, overrides, .. } = &running.run.terms;
-        let set_by = set_by.filter(|_| *overrides != Overrides::default());
-        paused_by.iter().chain(&set_by).try_for_each(|user| caller.may_steer(Some(*user)))?;
-        Ok(running)
+        running.ok_or_else(idle)
     }
 
     pub(super) fn parse_amounts(

@@ -83,6 +83,7 @@ impl Governor {
             return self.refuse(id, obstacle);
         }
         ticket.parent = parent.filter(|_| ticket.waived.is_none());
+        ticket.is_paused = self.is_held_by_pause(&ticket, false);
         let can_restart = origin.restart_obstacle.is_none()
             && origin.daemon_limits.obstacle.is_none()
             && self.host.config.may_restart(&origin.name, &ticket.needs);
@@ -159,6 +160,7 @@ impl Governor {
             ticket.estimate.set(MEM, hinted.max(own));
         }
         bind_to_daemon(&mut ticket, &origin.daemon_limits);
+        ticket.is_paused = self.is_held_by_pause(&ticket, false);
         Ok(ticket)
     }
 

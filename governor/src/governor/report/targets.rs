@@ -239,6 +239,7 @@ impl Governor {
             pool_bytes: (has_pool && !plan.is_squeezed).then_some(plan.pool_bytes),
             sample_pause: for_jobs.into_iter().chain(self.disk_pause).min(),
             could_fill_disk: self.could_fill_disk,
+            seeks_other_users: self.has_yielding_pause(),
             expects_tiny_jobs: self.expects_tiny_jobs(),
             is_room_awaited: self.scheduler.is_anyone_waiting() || !plan.frozen.is_empty(),
         }

@@ -33,7 +33,8 @@ impl Governor {
         let (offer, inventory) = (&self.scheduler.offered().offer, &self.host.inventory);
         let uncounted = offer.features().filter(|it| it.amount.is_none()).map(|it| it.name);
         let (limits, vitals) = (&self.host.config.health, &self.vitals);
-        let objections = health::objections(limits, vitals, self.steering.drained);
+        let mut objections = health::objections(limits, vitals, self.steering.drained);
+        objections.extend(self.steering.paused.then(|| "paused".to_owned()));
         HostView {
             capacity: self.scheduler.capacity().of_features(),
             remaining: self.scheduler.remaining().of_features(),
@@ -52,6 +53,7 @@ impl Governor {
             accepting: objections.is_empty(),
             reason: objections.join(", "),
             drained: self.steering.drained,
+            paused: self.steering.paused,
             stopped_daemons: vitals.stopped_daemons(),
         }
     }
@@ -76,6 +78,7 @@ impl Governor {
                 lost_cpu_seconds: self.restarts.1.as_secs(),
             },
             daemon_uids: Vec::new(),
+            paused_users: self.steering.paused_users.iter().copied().collect(),
             unenforced: self.problems.values().flatten().cloned().chain(unconfined).collect(),
             units: units.collect(),
             grants: self.builds.keys().filter_map(|id| self.inspect(*id, now)).collect(),
@@ -165,6 +168,7 @@ impl Governor {
             name: origin.name.clone(),
             source: origin.source,
             uid: origin.uid,
+            user: ticket.turn.user,
             state,
             age_seconds: 0,
             needs: ticket.asked_for().words(),

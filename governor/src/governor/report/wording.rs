@@ -57,6 +57,7 @@ impl Governor {
                 self.name_of(*older, reader)
             )),
             Obstacle::Drained => "`buildgovernor undrain` (the host is drained)".to_owned(),
+            Obstacle::Paused => self.describe_pause(),
             Obstacle::SharedLimit(name) => {
                 all_of_it(&format!("its daemon's other builds fill the limit of {name}"))
             }

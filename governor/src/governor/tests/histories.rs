@@ -40,6 +40,7 @@ enum Step {
     Limit(u64, u64, Option<u64>),
     Drain(usize, bool),
     Pause(usize, bool),
+    PauseAll(u32, bool),
     Resize(usize, u64, Option<u64>),
     Reserve(String),
     Claim(usize),
@@ -169,6 +170,10 @@ impl Play {
                 running(pick)
                     .map(|id| self.world.command(ROOT, Command::Pause(id, paused)).unwrap());
             }
+            Step::PauseAll(uid, paused) => {
+                let caller = if uid == 0 { ROOT } else { stranger(uid) };
+                self.world.command(caller, Command::PauseAll(paused)).unwrap();
+            }
             Step::Resize(pick, size, lifetime) => {
                 let (amounts, lifetime) =
                     (vec![format!("cpu:{size} mem:{size}")], lifetime.map(seconds));
@@ -190,6 +195,9 @@ impl Play {
     fn claim(&mut self, pick: usize) {
         self.tokens.retain(|(.., end)| *end > self.world.time);
         let Some(index) = pick.checked_rem(self.tokens.len()) else { return };
+        if self.world.host_target.steering.paused {
+            return;
+        }
         let (token, needs, _) = self.tokens.remove(index);
         let claim =
             Request { reservation: Some(token), must_not_wait: true, ..request("job", &needs) };
@@ -220,7 +228,7 @@ impl Play {
     fn restore_host(&mut self) {
         (0..3).for_each(|which| self.take(Step::Drain(which, false)));
         self.world.set_offer("", None);
-        (0..self.world.readings.len()).for_each(|pick| self.take(Step::Pause(pick, false)));
+        self.take(Step::PauseAll(0, false));
         self.world.pass(seconds(600));
     }
 
@@ -254,6 +262,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         1 => (1..5u64, 64..8192u64, lifetime()).prop_map(|(cpu, mem, time)| Step::Limit(cpu, mem, time)),
         1 => (0..3usize, any::<bool>()).prop_map(|(which, drained)| Step::Drain(which, drained)),
         1 => (pick(), any::<bool>()).prop_map(|(pick, paused)| Step::Pause(pick, paused)),
+        1 => (0..3u32, any::<bool>()).prop_map(|(uid, paused)| Step::PauseAll(uid, paused)),
         1 => (pick(), 1..5u64, lifetime()).prop_map(|(pick, size, time)| Step::Resize(pick, size, time)),
         2 => "(mem:[1-3] )?(cpu:[12] )?(licence:1)?".prop_map(Step::Reserve),
         2 => pick().prop_map(Step::Claim),

@@ -6,6 +6,7 @@ mod jobs;
 mod names;
 mod observing;
 mod outcomes;
+mod pauses;
 mod pressure;
 mod restarts;
 mod scenarios;
@@ -22,6 +23,10 @@ const ROOT: Caller = Caller { uid: 0, is_operator: true, is_acquirer: true };
 
 fn member(uid: u32) -> Caller {
     Caller { uid, is_operator: false, is_acquirer: true }
+}
+
+fn stranger(uid: u32) -> Caller {
+    Caller { is_acquirer: false, ..member(uid) }
 }
 
 fn request(name: &str, needs: &str) -> Request {

@@ -268,9 +268,14 @@ impl World {
 
     /// It cannot be restarted.
     pub fn nix(&mut self, name: &str, needs: &str) -> Id {
+        self.nix_of(0, name, needs)
+    }
+
+    pub fn nix_of(&mut self, user: u32, name: &str, needs: &str) -> Id {
         let (needs, restart_obstacle) = (vec![needs.to_owned()], Some("it is a test".to_owned()));
         let origin = Origin { name: name.to_owned(), ..Origin::default() };
-        self.sandbox(origin, Declaration { needs, restart_obstacle, ..Declaration::default() })
+        let user = Some(user);
+        self.sandbox(origin, Declaration { needs, user, restart_obstacle, ..Default::default() })
     }
 
     pub fn reserve(&mut self, name: &str, needs: &str) -> Result<String, Denial> {

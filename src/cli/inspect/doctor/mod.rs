@@ -126,6 +126,9 @@ async fn examine_agent(problems: &mut Problems) -> Result<()> {
     for warning in &status.unenforced {
         if warning == ONLY_OBSERVING { note(warning) } else { problems.add(warning) }
     }
+    if status.host.paused {
+        note("the host is paused, so no build starts until `buildgovernor resume`");
+    }
     if status.host.drained {
         note("the host is drained, so no build starts until `buildgovernor undrain`");
     }
