@@ -51,7 +51,13 @@ impl Governor {
             None => self.reservation_named(&origin.name, &ticket, Some(caller.uid)),
         };
         let is_covered = reservation.is_some_and(|it| self.scheduler.covers(it, &ticket));
-        self.insist(&ticket, request.must_not_wait && !is_covered)?;
+        if !is_covered {
+            self.insist(&ticket, request.must_not_wait)?;
+        } else if let Some(obstacle) = self.obstacle_to(&ticket.needs, true) {
+            return Err(Denial::Never(obstacle));
+        } else if let Err(misfit) = self.scheduler.forecast(ticket.clone()) {
+            return Err(Denial::Never(misfit.to_string()));
+        }
         self.add(origin, Stage::Waiting(ticket));
         self.submit(id, reservation);
         Ok(id)
@@ -79,7 +85,9 @@ impl Governor {
             Ok(ticket) => ticket,
             Err(denial) => return self.refuse(id, denial.to_string()),
         };
-        if let Some(obstacle) = self.obstacle_to(&ticket.needs) {
+        let reservation = self.reservation_named(&origin.name, &ticket, None);
+        let is_covered = reservation.is_some_and(|it| self.scheduler.covers(it, &ticket));
+        if let Some(obstacle) = self.obstacle_to(&ticket.needs, is_covered) {
             return self.refuse(id, obstacle);
         }
         ticket.parent = parent.filter(|_| ticket.waived.is_none());
@@ -92,7 +100,6 @@ impl Governor {
             None if can_restart => ticket.allow_trial(is_brief),
             None => {}
         }
-        let reservation = self.reservation_named(&origin.name, &ticket, None);
         self.builds.entry(id).and_modify(|build| build.stage = Stage::Waiting(ticket));
         origin.retry.inspect(|retry| self.say(id, retry.to_string()));
         if is_recursive && self.is_guaranteed_by_parent(id) {
@@ -210,14 +217,16 @@ impl Governor {
         }
     }
 
-    /// What keeps a new request out, though the configuration offers it.
-    fn obstacle_to(&self, needs: &Needs) -> Option<String> {
+    /// What keeps a new request out, though the configuration offers it. `set` takes back nothing
+    /// that is reserved.
+    fn obstacle_to(&self, needs: &Needs, is_reserved: bool) -> Option<String> {
         let obstacle = self.host.inventory.obstacle_to(needs);
-        obstacle.or_else(|| self.beyond_set_offer(needs)).filter(|_| !self.host.config.observe_only)
+        let beyond_set = || self.beyond_set_offer(needs).filter(|_| !is_reserved);
+        obstacle.or_else(beyond_set).filter(|_| !self.host.config.observe_only)
     }
 
     fn judge(&self, ticket: &Ticket) -> Verdict {
-        if let Some(obstacle) = self.obstacle_to(&ticket.needs) {
+        if let Some(obstacle) = self.obstacle_to(&ticket.needs, false) {
             return Verdict::Never(obstacle);
         }
         match self.scheduler.forecast(ticket.clone()) {

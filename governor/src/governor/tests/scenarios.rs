@@ -194,3 +194,13 @@ fn a_reservation_keeps_its_estimate_when_the_offer_changes() {
     world.set_offer("cpu:2", None);
     assert_eq!(estimate_of(&world, 1), 23);
 }
+
+#[test]
+fn a_smaller_offer_takes_back_no_reservation() {
+    let mut world = World::new("cpu:4");
+    let [token, _] = ["command", "sandbox"].map(|name| world.reserve(name, "cpu:2").unwrap());
+    world.set_offer("cpu:1", None);
+    let claim = Request { reservation: Some(token), ..request("command", "cpu:2") };
+    let claimants = [world.acquire(ROOT, claim).unwrap(), world.nix("sandbox", "cpu:2")];
+    assert_eq!(world.runnable(), claimants);
+}
