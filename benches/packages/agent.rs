@@ -34,6 +34,14 @@ impl Agent {
         command
     }
 
+    pub fn seconds_left(&self) -> Option<u64> {
+        let mut command = Command::new(GOVERNOR);
+        command.args(["status", "--json"]).env("BUILDGOVERNOR_SOCKET", &self.socket);
+        let status: governor::Status =
+            serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
+        status.seconds_left
+    }
+
     pub fn cpu_seconds(&self) -> f64 {
         let threads = procfs::process::Process::new(self.process.id() as i32).unwrap().tasks();
         let times = threads.unwrap().flatten().flat_map(|thread| thread.schedstat());

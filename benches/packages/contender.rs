@@ -7,6 +7,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
+use test_kit::forecast::Forecasts;
 
 use crate::agent::Agent;
 use crate::catalogue::{Package, package};
@@ -42,6 +43,7 @@ pub struct Run {
     pub lost: Vec<&'static str>,
     pub outputs: Outputs,
     pub rewinds: usize,
+    pub forecasts: Forecasts,
 }
 
 pub fn cores() -> usize {
@@ -76,8 +78,9 @@ impl Contender {
         let packages: Vec<&Package> = names.iter().map(|name| package(name)).collect();
         packages.iter().for_each(|package| package.unpack());
         let cpu_before = cpu_seconds_of_children();
+        let mut made: Vec<(f64, Option<u64>)> = Vec::new();
         let ((seconds, lost), of_agent) = match self.is_governed() {
-            true => self.under_agent(&packages, mebibytes),
+            true => self.under_agent(&packages, mebibytes, &mut made),
             false => (self.under_limit(&packages, &Limit::new(mebibytes)), 0.0),
         };
         let log = |name: &&str| std::fs::read(sources::directory().join(format!("{name}.log")));
@@ -95,6 +98,7 @@ impl Contender {
             lost,
             outputs: packages.iter().flat_map(|package| package.outputs()).collect(),
             rewinds: rewinds.len(),
+            forecasts: Forecasts { made, end: seconds },
         }
     }
 
@@ -122,11 +126,16 @@ impl Contender {
             spare += usize::from(ended + cores > packages.len());
             tokens.write_all(&vec![b'+'; std::mem::take(&mut spare)]).unwrap();
         };
-        build_all(packages, builds, start, on_end)
+        build_all(packages, builds, start, on_end, |_| {})
     }
 
     /// With as many job slots as `setup` gives. Also returns the agent's own CPU time.
-    fn under_agent(self, packages: &[&'static Package], mebibytes: u64) -> (Outcome, f64) {
+    fn under_agent(
+        self,
+        packages: &[&'static Package],
+        mebibytes: u64,
+        forecasts: &mut Vec<(f64, Option<u64>)>,
+    ) -> (Outcome, f64) {
         let history = sources::directory().join("history");
         if self == Self::FirstSight {
             let _ = std::fs::remove_dir_all(&history);
@@ -135,7 +144,12 @@ impl Contender {
         let agent =
             Agent::start("agent", &format!("features = 'mem:{mebibytes}M'\nhistory = {file:?}"));
         let slots = governor::job_slots(cores() as u64) as usize;
-        let outcome = build_all(packages, slots, |package| agent.command(package), || {});
+        let look = |second: f64| {
+            if self == Self::WithHistory && second >= forecasts.len() as f64 {
+                forecasts.push((second, agent.seconds_left()));
+            }
+        };
+        let outcome = build_all(packages, slots, |package| agent.command(package), || {}, look);
         let cpu_seconds = agent.cpu_seconds();
         agent.stop();
         (outcome, cpu_seconds)
@@ -148,6 +162,7 @@ fn build_all(
     at_once: usize,
     start: impl Fn(&Package) -> Command,
     mut on_end: impl FnMut(),
+    mut look: impl FnMut(f64),
 ) -> Outcome {
     let (began, mut line) = (Instant::now(), packages.iter());
     let (mut running, mut lost) = (Vec::<(&str, Child)>::new(), Vec::<&str>::new());
@@ -159,6 +174,7 @@ fn build_all(
             break;
         }
         std::thread::sleep(Duration::from_millis(10));
+        look(began.elapsed().as_secs_f64());
         running.retain_mut(|(name, build)| {
             let Some(status) = build.try_wait().unwrap() else { return true };
             lost.extend((!status.success()).then_some(*name));

@@ -94,8 +94,8 @@ fn compare(
             _ if settled.is_some() => "as in more memory".to_owned(),
             Some(name) => format!("lost {name} after {seconds:.0} s"),
             None => format!(
-                "{seconds:.1} s, {stretch:.3} times its CPU time a core, {} rewinds",
-                run.rewinds
+                "{seconds:.1} s, {stretch:.3} times its CPU time a core, {} rewinds{}",
+                run.rewinds, run.forecasts
             ),
         };
         println!("=> {}, {size} ({mebibytes}M), {contender:13} {outcome}", batch.name);

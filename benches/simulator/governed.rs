@@ -44,6 +44,8 @@ pub struct Governed {
     /// The CPU time that rewinds and restarts have thrown away.
     pub wasted_seconds: f64,
     pub restarts: usize,
+    /// Each second, if they are wanted.
+    pub forecasts: Option<Vec<(f64, Option<u64>)>>,
     /// By id: the index of the build that it is a try of. And by index, its latest.
     indices: Vec<usize>,
     ids: BTreeMap<usize, Id>,
@@ -87,6 +89,7 @@ impl Governed {
             finished: Vec::new(),
             wasted_seconds,
             restarts,
+            forecasts: None,
             indices,
             ids,
             inputs,
@@ -172,6 +175,9 @@ impl Governed {
         while !self.inputs.is_empty() {
             let effects = self.governor.step(std::mem::take(&mut self.inputs), now);
             self.carry_out(effects, host);
+        }
+        if let Some(made) = self.forecasts.as_mut().filter(|it| host.now >= it.len() as f64) {
+            made.push((host.now, self.governor.status(now).seconds_left));
         }
     }
 

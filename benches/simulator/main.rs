@@ -14,6 +14,7 @@ mod workload;
 use std::ops::RangeInclusive;
 
 use governor::feature::{GIB, MIB};
+use test_kit::forecast::Forecasts;
 use test_kit::recording::{BATCHES, SIZES};
 
 use governed::{Governed, History};
@@ -67,22 +68,27 @@ fn main() {
 fn compare(title: &str, earlier: &[Build], builds: &[Build], machine: Machine) {
     let all =
         Setting { builds: governor::job_slots(machine.cores as u64) as usize, jobs: machine.cores };
-    let govern = |builds: &[Build], history: History| {
+    let govern = |builds: &[Build], history: History, is_known: bool| {
         let mut governed = Governed::new(machine, history);
+        // The governor sees only those builds whose inputs are ready.
+        governed.forecasts =
+            (is_known && builds.iter().all(|it| it.inputs.is_empty())).then(Vec::new);
         let totals = Host::new(builds, machine, all).run(Some(&mut governed));
         let ratio = totals.seconds / bound::lower_bound(builds, &[machine]);
-        let Governed { history, wasted_seconds, restarts, .. } = governed;
+        let Governed { history, wasted_seconds, restarts, forecasts, .. } = governed;
+        let forecasts = Forecasts { made: forecasts.unwrap_or_default(), end: totals.seconds };
         let wasted = 100.0 * wasted_seconds / totals.cpu_seconds;
         (
             format!(
-                "{ratio:.3} (lost {}, {restarts} restarts, {wasted:.1}% thrown away)",
+                "{ratio:.3} (lost {}, {restarts} restarts, {wasted:.1}% thrown away{forecasts})",
                 totals.lost
             ),
             history,
         )
     };
-    let (first_sight, history) = govern(earlier, History::default());
-    let (with_history, bound) = (govern(builds, history).0, bound::lower_bound(builds, &[machine]));
+    let (first_sight, history) = govern(earlier, History::default(), false);
+    let (with_history, bound) =
+        (govern(builds, history, true).0, bound::lower_bound(builds, &[machine]));
     let best = best_fixed(builds, machine).map(|(Setting { builds, jobs }, seconds)| {
         format!("{:.3} ({builds} of -j{jobs})", seconds / bound)
     });

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use crate::history::{JobHistory, Shortages};
+use crate::history::{JobHistory, Pace, Shortages};
 use crate::scheduler::{Appetite, FreezeCause, Ticket};
 use crate::{Entrance, GrantView, Id, Location, MemoryKill, Origin, Reading, Retry, Sharer, Terms};
 
@@ -53,6 +53,7 @@ pub(crate) struct Run {
     /// Between its last two readings.
     pub floor_growth: u64,
     pub jobs: JobHistory,
+    pub pace: Pace,
     pub shortages: Shortages,
     /// In which it has had jobs, and none of them running.
     pub time_stalled: Duration,

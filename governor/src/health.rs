@@ -38,6 +38,11 @@ pub(crate) fn is_overloaded(limits: &Health, load: f64) -> bool {
     limits.overload_threshold.is_some_and(|threshold| load >= threshold)
 }
 
+/// The objections that a person should look into. A host whose cores are busy is doing its job.
+pub(crate) fn troubles(limits: &Health, vitals: &Vitals) -> Vec<String> {
+    objections(&Health { overload_threshold: None, ..limits.clone() }, vitals, false)
+}
+
 /// None of them means that the host is accepting.
 pub(crate) fn objections(limits: &Health, vitals: &Vitals, drained: bool) -> Vec<String> {
     let load = vitals.load;

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::feature::{CPU, DISK, MEM, counts_bytes, is_disk};
+
 const MAX_LABEL_CHARS: usize = 200;
 
 /// Whether it could move a cursor, start a line or reorder one.
@@ -41,7 +43,8 @@ pub fn whole_seconds(duration: Duration) -> humantime::FormattedDuration {
 pub fn roughly(duration: Duration) -> String {
     match duration.as_secs() {
         0..50 => "under a minute".to_owned(),
-        seconds @ 50..5400 => format!("about {} min", (seconds + 30) / 60),
+        seconds @ 50..5970 => format!("about {} min", (seconds + 30) / 60),
+        seconds @ 5970..36_000 => format!("about {} h", (seconds as f64 / 1800.0).round() / 2.0),
         seconds => format!("about {} h", seconds.saturating_add(1800) / 3600),
     }
 }
@@ -60,8 +63,27 @@ pub fn briefly(milliseconds: u64) -> String {
 pub fn size(bytes: u64) -> String {
     match bytes >> 20 {
         mebibytes @ 0..1024 => format!("{mebibytes}M"),
-        mebibytes => format!("{:.1}G", mebibytes as f64 / 1024.0),
+        mebibytes => format!("{}G", (mebibytes as f64 / 102.4).round() / 10.0),
     }
+}
+
+/// An amount of a feature, for a sentence.
+pub fn with_unit(name: &str, amount: u64) -> String {
+    if counts_bytes(name) { size(amount) } else { amount.to_string() }
+}
+
+/// What people call a feature.
+pub fn plain_name(name: &str) -> &str {
+    match name {
+        MEM => "memory",
+        CPU => "cores",
+        _ if is_disk(name) => DISK,
+        _ => name,
+    }
+}
+
+pub fn counted(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {

@@ -32,6 +32,38 @@ impl State {
     }
 }
 
+/// What a build is doing, where `State` says only whether it has its grant.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Activity {
+    #[default]
+    Running,
+    Starting,
+    Ending,
+    /// A lease or a reservation, which has no processes.
+    Holding,
+    Restarting,
+    /// For want of memory or disk.
+    Frozen,
+    Paused,
+    Waiting,
+}
+
+impl Activity {
+    pub fn name(self) -> &'static str {
+        match self {
+            Activity::Running => "running",
+            Activity::Starting => "starting",
+            Activity::Ending => "ending",
+            Activity::Holding => "holding",
+            Activity::Restarting => "restarting",
+            Activity::Frozen => "frozen",
+            Activity::Paused => "paused",
+            Activity::Waiting => "waiting",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct HostView {
@@ -70,6 +102,8 @@ pub struct GrantView {
     #[serde(default)]
     pub user: u32,
     pub state: State,
+    #[serde(default)]
+    pub activity: Activity,
     pub age_seconds: u64,
     pub needs: Vec<String>,
     pub held: Amounts,
@@ -82,6 +116,9 @@ pub struct GrantView {
     pub paused: bool,
     pub overrides: Vec<String>,
     pub reason: String,
+    /// What it waits for, in a word or two.
+    #[serde(default)]
+    pub cause: String,
     pub environment: BTreeMap<String, String>,
     /// 1 for the first in line; 0 once it is admitted.
     #[serde(default)]
@@ -92,6 +129,24 @@ pub struct GrantView {
     /// Absent unless it has running processes.
     #[serde(default)]
     pub usage: Option<UsageView>,
+    /// Absent unless it is in line.
+    #[serde(default)]
+    pub wait: Option<WaitView>,
+}
+
+impl GrantView {
+    pub fn seconds_left(&self) -> Option<u64> {
+        let of_waiter = self.wait.as_ref().and_then(|wait| wait.seconds_left);
+        of_waiter.or_else(|| self.usage.as_ref()?.seconds_left)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WaitView {
+    pub wanted: Amounts,
+    pub seconds_to_start: Option<u64>,
+    /// Until it has ended.
+    pub seconds_left: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -108,7 +163,7 @@ pub struct UsageView {
     pub peak_bytes: u64,
     pub cores: f64,
     pub running_seconds: u64,
-    /// By its history.
+    /// By its history, and what runs beside it.
     pub seconds_left: Option<u64>,
     /// For want of memory or disk.
     pub frozen: bool,
@@ -145,6 +200,14 @@ pub struct Status {
     #[serde(default)]
     pub paused_users: Vec<u32>,
     pub unenforced: Vec<String>,
+    /// What is wrong with the host.
+    #[serde(default)]
+    pub troubles: Vec<String>,
+    /// Until all that runs and waits has ended, with a guess for those that have no history.
+    #[serde(default)]
+    pub seconds_left: Option<u64>,
+    #[serde(default)]
+    pub without_history: usize,
     pub units: Vec<UnitView>,
     pub grants: Vec<GrantView>,
 }

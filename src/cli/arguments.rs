@@ -4,15 +4,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, FromArgMatches, Parser, Subcommand, ValueHint};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueHint};
 
 use super::fleet::arguments::{BazelTest, BuilderList, Export, Fleet, Relay};
 
 /// Admit, confine and report builds by what they need
 ///
-/// A host offers features such as kvm:4,mem:32,gpu:2, and a build asks for some, such as mem:4. The
-/// agent starts it when it fits, holds it in a cgroup with matching limits, and shows it only its
-/// own devices. It governs stock Nix and Guix daemons, and any command under `run`.
+/// It governs stock Nix and Guix daemons, and any command under `run`.
 #[derive(Debug, Parser)]
 #[command(name = "buildgovernor", version)]
 pub struct Arguments {
@@ -33,11 +31,14 @@ pub enum Command {
     /// capacity in time, 125 for its own failure, 126 if the command cannot be run and 127 if it
     /// is not found. Where no agent is installed, it governs this one command itself.
     Run(Run),
-    /// Show what is offered, what is left, and who holds or waits for it
+    /// Show whether all is well, what waits, and for how long
     Status {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Show every build even if the screen is too small, and what dispatchers are told
+        #[arg(long, conflicts_with = "json")]
+        all: bool,
     },
     /// Explain why a build waits, or why it was killed
     Why {
@@ -48,16 +49,18 @@ pub enum Command {
     ///
     /// The arrow keys scroll, and q quits.
     Top,
-    /// Show what finished builds used, and suggest rules for the large ones
+    /// Show what finished builds used, and suggest rules
     History(History),
     /// Draw finished builds against capacity, as one HTML file
     Report(Report),
-    /// Change the offer, or one build's cpu or mem, while builds run
+    /// Change the offer, or one running build's cpu or mem
     ///
     /// Lowering the offer kills nothing and takes back no guarantee. Builds that use the jobserver
     /// follow as their jobs end.
     Set(Set),
-    /// Freeze running builds, which keep what they hold; with no name, start no new ones either
+    /// Freeze builds; with no name, start no new ones either
+    ///
+    /// A paused build keeps what it holds.
     Pause(Builds),
     /// Let paused builds go on
     Resume(Builds),
@@ -66,11 +69,13 @@ pub enum Command {
         /// A grant's id, its whole name, or a pattern with * and ?
         name: String,
     },
-    /// Admit no more builds, or hand out one device unit no more; what runs goes on
+    /// Start no more builds, or hand out one device no more
+    ///
+    /// What runs goes on.
     Drain(Drain),
     /// Undo a drain
     Undrain(Unit),
-    /// Write compiler wrappers that make distccd take a grant for each compile
+    /// Write wrappers that make distccd take a grant per compile
     DistccWrappers {
         /// Where to write them, and the file for DISTCC_CMDLIST
         #[arg(value_hint = ValueHint::DirPath)]
@@ -82,18 +87,22 @@ pub enum Command {
     /// Describe this host to Nix, Hydra, Guix, distcc or Bazel
     #[command(subcommand)]
     Export(Export),
-    /// Show the builders of a machines file in one table, choose among them, or keep following them
+    /// Show remote builders, choose among them, or follow them
     Fleet(Fleet),
-    /// Nix's `build-hook`: send each build where it fits now, or let it wait without a job slot
+    /// Nix's `build-hook`: send each build where it fits now
+    ///
+    /// A build that fits nowhere waits without a job slot.
     BuildHook(crate::fleet::hook::Options),
-    /// Bazel's `--run_under`: run a test under a grant for its needs
+    /// Bazel's `--run_under`: run a test under a grant
     ///
     /// The needs are those of --need, of the test's variable BUILDGOVERNOR_NEEDS, and of its tags
     /// and exec_properties in --targets. Bazel's spelling is understood in each, and is never a cap.
     BazelTest(BazelTest),
-    /// Join standard input and output to the agent's socket; `fleet` runs this over ssh
+    /// Join standard input and output to the agent's socket
+    ///
+    /// `fleet` runs this over ssh.
     Relay(Relay),
-    /// Install and start the service, and connect the Nix and Guix daemons
+    /// Install the service, and connect Nix and Guix to it
     ///
     /// For distributions with systemd, other than NixOS. Returns when builds are governed, and is
     /// safe to repeat.
@@ -106,11 +115,11 @@ pub enum Command {
         #[arg(value_hint = ValueHint::FilePath)]
         file: Option<PathBuf>,
     },
-    /// Check the configuration, the agent, the build daemons and any remote builders
+    /// Check the configuration, agent, daemons and builders
     ///
     /// Exits with 1 if something is wrong or is not enforced.
     Doctor(Doctor),
-    /// Write the man pages, completions, unit and D-Bus files, for a package
+    /// Write the man pages and other files for a package
     Generate {
         /// The package's prefix, whose bin holds this program
         #[arg(value_hint = ValueHint::DirPath)]
@@ -141,7 +150,11 @@ impl Command {
         let run = words.get(1..).filter(|own| own.first().is_some_and(|word| word == "run"));
         match run.and_then(parse_run) {
             Some(run) => Ok(Self::Run(run)),
-            None => Ok(Arguments::try_parse_from(words)?.command),
+            None => {
+                let matches =
+                    super::help::by_task(Arguments::command()).try_get_matches_from(words)?;
+                Ok(Arguments::from_arg_matches(&matches)?.command)
+            }
         }
     }
 }

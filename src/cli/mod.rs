@@ -10,6 +10,7 @@ macro_rules! print_line {
 mod arguments;
 mod daemon;
 mod fleet;
+mod help;
 mod inspect;
 mod locate;
 mod logging;
@@ -25,7 +26,7 @@ use governor::config::ConfigError;
 
 use crate::fleet::hook;
 use arguments::Command;
-use inspect::{doctor, history, report, status, top};
+use inspect::{doctor, history, report, status, top, why};
 use setup::{distcc_wrappers, generate};
 
 const NO_CAPACITY: u8 = 75;
@@ -68,8 +69,8 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Run(arguments) => return run::run(arguments),
         Command::BazelTest(arguments) => return fleet::bazel_test(arguments),
         Command::BuildHook(options) => return block_on(hook::serve(options, locate::socket())),
-        Command::Status { json } => block_on(status::status(json)),
-        Command::Why { name } => block_on(status::why(&name)),
+        Command::Status { json, all } => block_on(status::status(json, all)),
+        Command::Why { name } => block_on(why::why(&name)),
         Command::Top => block_on(top::top()),
         Command::History(arguments) => block_on(history::history(&arguments)),
         Command::Report(arguments) => block_on(report::report(&arguments)),

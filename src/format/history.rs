@@ -49,7 +49,7 @@ stored! { Sample for Sample {
     peak_bytes: u64, tmpfs_bytes: u64, largest_process_bytes: u64, large_processes: u64,
     #[serde(default)] floor_bytes: u64, #[serde(default)] job_bytes: u64,
     #[serde(default)] build_directory_bytes: u64, #[serde(default)] output_bytes: u64,
-    #[serde(default)] vms: u64,
+    #[serde(default)] vms: u64, #[serde(default)] alone_ms: u64,
     was_thinned = took_turns: bool,
     cores: u64, cpu_ms: u64, duration_ms: u64, frozen_ms: u64, outcome: String,
 }}

@@ -312,17 +312,17 @@ macro_rules! columns {
             let entry = format::Entry::of(entry.clone());
             let profile = serde_json::to_string(&entry.profile).unwrap_or_default();
             let observed = serde_json::to_string(&entry.observed).unwrap_or_default();
-            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs, entry.variant, entry.sample.build_directory_bytes, entry.sample.output_bytes, entry.sample.vms, entry.learned_from, observed];
+            let values = params![$(entry.$own,)+ $(entry.sample.$used,)+ profile, entry.sample.floor_bytes, entry.sample.job_bytes, jobs, entry.variant, entry.sample.build_directory_bytes, entry.sample.output_bytes, entry.sample.vms, entry.sample.alone_ms, entry.learned_from, observed];
             let statement = format!("INSERT INTO builds VALUES (NULL{})", ", ?".repeat(values.len()));
             connection.prepare_cached(&statement)?.execute(values).map(drop)
         }
 
         fn read(row: &Row<'_>) -> rusqlite::Result<Entry> {
             // A file of format 1 is read as it is, if there is no room to migrate it.
-            let later = ["floor_bytes", "job_bytes", "build_directory_bytes", "output_bytes", "vms"];
-            let [floor_bytes, job_bytes, build_directory_bytes, output_bytes, vms] = later.map(|name| row.get(name).unwrap_or(0));
+            let later = ["floor_bytes", "job_bytes", "build_directory_bytes", "output_bytes", "vms", "alone_ms"];
+            let [floor_bytes, job_bytes, build_directory_bytes, output_bytes, vms, alone_ms] = later.map(|name| row.get(name).unwrap_or(0));
             let learned_from = label(&row.get::<_, String>("learned_from").unwrap_or_default());
-            let sample = format::Sample { floor_bytes, job_bytes, build_directory_bytes, output_bytes, vms, $($used: row.get(stringify!($used))?),+ };
+            let sample = format::Sample { floor_bytes, job_bytes, build_directory_bytes, output_bytes, vms, alone_ms, $($used: row.get(stringify!($used))?),+ };
             let profile = serde_json::from_str(&row.get::<_, String>("profile")?).unwrap_or_default();
             let observed = serde_json::from_str(&row.get::<_, String>("observed").unwrap_or_default()).unwrap_or_default();
             let it = format::Entry { id: row.get("id")?, variant: row.get("variant").unwrap_or(0), learned_from, sample, profile, observed, jobs: Vec::new(), $($own: row.get(stringify!($own))?),+ };

@@ -28,6 +28,10 @@ pub fn uids_of(names: &[String]) -> Vec<u32> {
     users.map(|user| user.uid.as_raw()).collect()
 }
 
+pub fn user_name(uid: u32) -> Option<String> {
+    Some(nix::unistd::User::from_uid(uid.into()).ok()??.name)
+}
+
 /// By the user database. None for a user that it does not have.
 pub fn groups_of(uid: u32) -> Vec<u32> {
     let look_up = || {

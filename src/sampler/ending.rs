@@ -65,6 +65,26 @@ impl Sampler {
         }
     }
 
+    /// For a command that has ended, and whose grant has not.
+    pub(super) fn report_left_behind(&self, id: Id) {
+        let Some(build) = self.running.get(&id).filter(|it| !it.record.origin.source.is_sandbox())
+        else {
+            return;
+        };
+        let has_ended = build.process.as_ref().is_some_and(|first| !first.is_alive());
+        let left = if has_ended && !build.has_run_out_of_memory {
+            build.cgroup.members()
+        } else {
+            Vec::new()
+        };
+        if let Some(pid) = left.into_iter().min() {
+            let line = format!(
+                "the command has ended, but what it left behind (process {pid}) holds its grant; `buildgovernor cancel {id}` ends that"
+            );
+            self.threads.report(id, News::Notice(line));
+        }
+    }
+
     pub(super) fn end_try(&mut self, id: Id) {
         if let Some(build) = self.forget(id) {
             self.report_end(id, Outcome::Restarted, build);

@@ -145,6 +145,7 @@ impl Sampler {
             }
             Task::Check(id, done) => {
                 self.check(id);
+                self.report_left_behind(id);
                 self.threads.to_loop(Message::Marker(done));
             }
             Task::AfterSample(message) => self.send_after_sample(message),

@@ -13,6 +13,7 @@ mod compilers;
 pub mod drm;
 pub mod farm;
 mod fixture;
+pub mod forecast;
 pub mod guix;
 pub mod harness;
 mod jobs;

@@ -10,7 +10,7 @@ const RUN: &str = "buildgovernor run --need mem:64M";
 /// Runs `script` while a command holds these needs, and `afterwards` once it has ended.
 fn beside_a_holder(needs: &str, script: &str, afterwards: &str) -> super::Outcome {
     let script = format!(
-        "mkfifo release; buildgovernor run --need {needs} -- cat release & await granted
+        "mkfifo release; buildgovernor run --need {needs} -- cat release & await '1 running'
         {script}
         : >release; wait; await '0 running'
         {afterwards}"
@@ -58,7 +58,7 @@ fn no_wait_gives_up_only_while_there_is_no_room() {
     let run = format!("{RUN} --no-wait -- echo ran");
     let outcome = beside_a_holder("mem:512M", &format!("{run} || echo $?"), &run);
     assert_eq!(outcome.stdout, "75\nran\n");
-    assert!(outcome.stderr.contains("mem:64M"));
+    assert!(outcome.stderr.contains("waiting for memory (needs 64M;"));
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn pause_with_no_name_keeps_new_builds_from_starting() {
         outcome.stdout,
         "no new build starts until `buildgovernor resume`\n\"paused\":true\nnew builds may start\nit runs\n"
     );
-    assert!(outcome.stderr.contains("`buildgovernor resume` (root has paused the host)"));
+    assert!(outcome.stderr.contains("waiting for resume (root has paused the host until"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ pub const ALWAYS_WELL: &str =
 fn a_host_that_is_short_of_disk_says_so_and_still_admits() {
     let config = "[health]\nminimum_free_disk = '4000T'";
     let status = under_agent(config, "buildgovernor run --no-wait -- buildgovernor status").stdout;
-    assert!(status.contains("not accepting: ") && status.contains("short of disk ("));
+    assert!(status.contains("warning: short of disk (") && !status.contains("All is well"));
 }
 
 #[test]

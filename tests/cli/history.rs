@@ -72,7 +72,7 @@ fn observing_ends_in_a_verdict() {
     );
     for (part, times) in [
         ("no verdict yet", 1),
-        (" 3.0G ", 1),
+        (" 3G ", 1),
         ("Verdict on 1 observed build,", 2),
         ("No build was killed", 2),
         ("observe_only out", 2),

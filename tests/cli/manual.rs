@@ -83,10 +83,10 @@ fn its_json_has_the_fields_that_the_program_writes() {
 fn its_references_are_complete() {
     let commands = read("docs/commands.md");
     let help = shell(&[], "buildgovernor --help").stdout;
-    let listed = between(&help, "Commands:\n", "\n\n").flat_map(str::lines);
+    let listed = help.lines().filter(|line| line.starts_with("  "));
     let names: Vec<&str> = listed.filter_map(|line| line.split_whitespace().next()).collect();
     assert!(names.len() > 20);
-    for name in names.into_iter().filter(|name| *name != "help") {
+    for name in names {
         assert!(commands.contains(&format!("`{name}")), "{name}");
     }
     let dbus = read("docs/dbus.md");

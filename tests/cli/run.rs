@@ -2,7 +2,7 @@ use super::*;
 
 const ONE_LICENCE: &str = "features = 'licence:1 mem:512M'";
 /// Holds the licence until something is written to `release`.
-const HOLD: &str = "mkfifo release; buildgovernor run --name holder --need licence:1 -- cat release &\nawait granted\n";
+const HOLD: &str = "mkfifo release; buildgovernor run --name holder --need licence:1 -- cat release &\nawait '1 running'\n";
 
 #[test]
 fn the_second_command_waits_for_the_first_and_is_told_why() {
@@ -10,9 +10,14 @@ fn the_second_command_waits_for_the_first_and_is_told_why() {
         await '1 waiting'; buildgovernor why second >&2; echo first >release; wait";
     let outcome = under_agent(ONE_LICENCE, &format!("{HOLD}{script}"));
     assert_eq!(outcome.stdout, "first\nsecond\n");
-    let reason = "waiting for licence:1 (0 of 1 free; holder holds 1); 1st in line";
+    let reason = "waiting for licence (needs 1; 0 of 1 free; holder holds 1); 1st in line";
     assert!(outcome.stderr.contains(&format!("buildgovernor: {reason}\n")));
-    assert!(outcome.stderr.contains(&format!("second (2): waiting\n  {reason}\n")));
+    let (heading, lines) =
+        outcome.stderr.split_once("second (2): ").unwrap().1.split_once('\n').unwrap();
+    assert!(
+        heading.starts_with("waiting; asked for by ")
+            && lines.starts_with(&format!("  {reason}\n"))
+    );
 }
 
 #[test]

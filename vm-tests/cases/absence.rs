@@ -142,7 +142,7 @@ fn hung_agent_delays_a_sandbox_and_is_replaced() {
     let mut new = Nix.submit("new", "mem:512M");
     wait_until("it ends", || agent::process("daemon") != Some(hung));
     let _ = std::fs::write(freezer, "0");
-    new.client.wait_for_log("buildgovernor: waiting for mem");
+    new.client.wait_for_log("buildgovernor: waiting for memory");
     running.finish();
     waiting.finish();
     new.finish();

@@ -66,7 +66,7 @@ fn memory_and_cores() {
     // Otherwise the agent would give it 20 s to end and return its memory.
     sh("buildgovernor pause declared");
     hog.begin("probe allocate 120");
-    hog.outcome().failed().said("at the limit of mem:200M on system.slice/nix-daemon.service");
+    hog.outcome().failed().said("at the limit of 200M on system.slice/nix-daemon.service");
     sh("buildgovernor resume declared");
     declared.finish();
 

@@ -58,8 +58,9 @@ fn three_writers_pass_together(kind: Kind) {
     let at_once = writers("known", "dd if=/dev/zero of=data bs=1M count=70 && sleep 0.3");
     let [first_sight, with_history] = [1, 2].map(|version| disk.build(&at_once, version));
     assert_eq!((first_sight.lost, with_history.lost), (0, 0));
-    assert_contains(&first_sight.log, "waiting for an estimated disk:");
-    assert_contains(&with_history.log, "waiting for an estimated disk:79M (");
+    assert_contains(&first_sight.log, "waiting for disk");
+    assert_contains(&with_history.log, "waiting for disk");
+    assert_contains(&with_history.log, " (needs about 79M;");
     assert!(!with_history.log.contains(RESTARTED));
     assert_contains(&with_history.log, " on /mnt/builds");
     for build in agent::history(6) {

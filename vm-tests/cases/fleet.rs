@@ -212,7 +212,7 @@ fn the_load_decides_whether_a_host_accepts() {
     let status = |load: &str| {
         fs::write("/tmp/loadavg", format!("{load} 0.00 0.00 1/100 1\n")).unwrap();
         sh("unshare --mount sh -ec 'mount --bind /tmp/loadavg /proc/loadavg
-            buildgovernor daemon --config /dev/null -- buildgovernor run --no-wait -- buildgovernor status'")
+            buildgovernor daemon --config /dev/null -- buildgovernor run --no-wait -- buildgovernor status --all'")
     };
     assert_contains(&status("0.25"), "\naccepting; ");
     assert_contains(

@@ -20,7 +20,7 @@ fn waiting_builds_leave_a_job_slot_to_one_that_fits() {
     );
 
     plain.release();
-    client.wait_for_log("is postponed: it would be waiting for licence:1");
+    client.wait_for_log("is postponed: it would be waiting for licence (needs 1;");
     agent::wait_for("only one waits in a sandbox", |status| status.waiting == 1);
     holder.finish();
     while !licensed.is_empty() {

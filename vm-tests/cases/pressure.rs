@@ -32,7 +32,7 @@ fn a_runaway_kills_only_itself() {
     // Otherwise the agent would give them 20 s to end and return their memory.
     sh("buildgovernor pause declared; buildgovernor pause neighbour");
     runaway.begin("while :; do probe hold 20 >/dev/null; done");
-    runaway.outcome().failed().said("buildgovernor: out of memory").said("their pool of mem:768M");
+    runaway.outcome().failed().said("buildgovernor: out of memory").said("used up their 768M");
     sh("buildgovernor resume declared; buildgovernor resume neighbour");
     declared.sh(&format!("kill -0 {}", holders[0]));
     neighbour.sh(&format!("kill -0 {}", holders[1]));

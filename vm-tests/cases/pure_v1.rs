@@ -29,13 +29,13 @@ fn sandboxes_are_held_and_confined() {
     submit(&mut owner, "first");
     wait_until("the first starts", || first.has_started());
     submit(&mut owner, "second");
-    owner.client.wait_for_log("waiting for mem:128M");
+    owner.client.wait_for_log("waiting for memory (needs 128M");
     assert!(!second.has_started());
 
     first.begin("probe allocate 200");
     owner.client.wait_for_log("was killed at the declared mem:128M");
     second.sh("probe allocate 100");
     second.release();
-    wait_until("it is returned", || owner.sh("buildgovernor status").starts_with("0 running"));
+    wait_until("it is returned", || owner.sh("buildgovernor status").contains(" 0 running"));
     owner.finish();
 }

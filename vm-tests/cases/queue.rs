@@ -81,7 +81,7 @@ fn loud_build_does_not_block_a_waiting_sibling() {
     let mut shells = Vec::from(names.map(Shell::listen));
     let derivations = names.map(|name| Derivation::new(name, "mem:512M"));
     let mut client = nix::build(&derivations.each_ref(), "-j2");
-    client.wait_for_log("waiting for mem:512M");
+    client.wait_for_log("waiting for memory (needs 512M");
     wait_until("one starts", || !started(&mut shells).is_empty());
 
     let running = started(&mut shells)[0];
@@ -97,7 +97,7 @@ fn wait_is_explained(via: Via) {
     agent::offer(USUAL_OFFER);
     let holder = Run.running("holder", "mem:512M");
     let mut patient = via.waiting("patient", "mem:256M");
-    let reason = "waiting for mem:256M (0 of 512M free; holder holds 512M); 1st in line";
+    let reason = "waiting for memory (needs 256M; 0M of 512M free; holder holds 512M); 1st in line";
     patient.client.wait_for_log(reason);
     attempt("buildgovernor why patient").succeeded().said(reason);
     attempt("buildgovernor status").succeeded().said("holder").said("patient");
@@ -114,7 +114,7 @@ fn a_build_that_waits_for_a_core_is_not_passed() {
     busy.sh("probe spin 1 600 >/dev/null 2>&1 &");
     let earlier = Bus::connect(Socket).acquire(&["cpu:19", "mem:256M"], &[]).unwrap();
     let mut first = Run.waiting("first", "");
-    first.client.wait_for_log("waiting for a core");
+    first.client.wait_for_log("waiting for cores");
 
     let later = [("core", "cpu:1"), ("memory", "mem:16M"), ("both", "cpu:1 mem:16M")]
         .map(|(name, needs)| Run.waiting(name, needs));

@@ -211,7 +211,7 @@ fn units_and_groups_outlive_both() {
     let (mut holder, mut tester) =
         (Nix.running("holder", "gpu:1"), Run.running("tester", "test.gpu:1"));
     tester.begin(&format!("buildgovernor run --group test -- {use_gpu}"));
-    tester.client.wait_for_log("waiting for test.gpu:1");
+    tester.client.wait_for_log("waiting for gpu to enter `test`");
     for victims in [&["gate"][..], &["daemon", "gate"]] {
         agent::kill(victims);
         assert_eq!(holder.sh(&use_gpu), GPUS[0].driver);

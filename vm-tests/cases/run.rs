@@ -4,9 +4,9 @@ use rustix::process::Signal;
 
 use test_kit::Via::Run;
 use test_kit::agent::{self, USUAL_OFFER};
-use test_kit::{Terminal, cases, sh};
+use test_kit::{Terminal, attempt, cases, sh};
 
-cases![passes_on_signals, passes_on_the_terminal];
+cases![passes_on_signals, passes_on_the_terminal, says_what_was_left_behind];
 
 const RUN: &str = "buildgovernor run --need mem:64M";
 
@@ -29,4 +29,15 @@ fn passes_on_the_terminal() {
     let echo = "sh -c 'read word </dev/tty; echo $word-pong >/dev/tty'";
     sh(&format!("setsid --wait --ctty {RUN} -- {echo} <>{}", terminal.node));
     terminal.expect("ping-pong\n");
+}
+
+fn says_what_was_left_behind() {
+    agent::offer(USUAL_OFFER);
+    let outcome = attempt(&format!("{RUN} --name parent -- sh -c 'sleep 600 >&- 2>&- & echo $!'"));
+    let (pid, id) = (outcome.stdout.trim().to_owned(), agent::status().grant("parent").id);
+    outcome.succeeded().said(&format!(
+        "what it left behind (process {pid}) holds its grant; `buildgovernor cancel {id}` ends that"
+    ));
+    sh(&format!("buildgovernor cancel {id}"));
+    assert_eq!(sh(&format!("{RUN} -- true 2>&1")), "");
 }

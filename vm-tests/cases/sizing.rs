@@ -144,7 +144,7 @@ fn none_is_lost_on_first_sight() {
     let peak = cgroups::Peak::from_now();
     let first = mix::build(&mix::four_large_and_twelve_small(0.1), 1, "-j16");
     assert_eq!(first.lost, 0);
-    assert_contains(&first.log, "waiting for mem (frozen at");
+    assert_contains(&first.log, "waiting for memory (frozen at");
     let peak = peak.bytes() / MIB;
     assert!((600..=1024).contains(&peak), "{peak} MiB");
     assert_contains(&sh("buildgovernor history --rules"), "name = \"large-a-*\"");

@@ -53,7 +53,7 @@ fn private_agent_queues_and_cleans_up() {
     first.wait_until_running();
     assert_eq!(cgroups::memory_limit(first.pid()), Some(256 * MIB));
     let mut second = Build::under("second", &run);
-    second.client.wait_for_log("waiting for mem:256M");
+    second.client.wait_for_log("waiting for memory (needs 256M");
     assert!(!second.has_started());
     first.finish();
     second.finish();

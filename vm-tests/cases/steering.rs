@@ -27,7 +27,7 @@ fn paused_build_stands_still_through_a_restart(via: Via) {
     agent::offer(USUAL_OFFER);
     let mut build = via.running("napper", "mem:64M");
     sh("buildgovernor pause napper");
-    build.client.wait_for_log("buildgovernor: paused by user 0");
+    build.client.wait_for_log("buildgovernor: paused by root");
     build.begin("echo awake");
     sh("systemctl restart buildgovernor.service");
     build.assert_blocked();
@@ -157,7 +157,7 @@ fn a_user_steers_their_own_guix_build() {
     own.client.wait_for_log(guix::STARTED);
     by("member", "pause own").failed().said("only root");
     by("stranger", "pause own").succeeded();
-    own.client.wait_for_log("paused by user");
+    own.client.wait_for_log("paused by its user");
     by("stranger", "resume own").succeeded();
     own.client.wait_for_log("resumed after");
     by("stranger", "pause own").succeeded();

@@ -46,7 +46,7 @@ fn a_second_try_equals_the_first() {
     agent::kill(&["daemon"]);
     squeeze(&mut client, RESTARTED, 3);
     assert_eq!(names.map(found_by), first);
-    assert_contains(&sh("buildgovernor status"), "restarts: 1, at a cost of");
+    assert_contains(&sh("buildgovernor status"), "1 restart, at a cost of");
     squeeze(&mut client, "this is try 3", 1);
     assert_eq!(names.map(let_end), first);
     client.wait().succeeded();
@@ -131,7 +131,7 @@ fn clocks_are_kept_and_trivial_builds_do_not_wait() {
     let mut client = tries::start(Daemon::Nix, &packages, 1);
     let lingering = || command_lines().filter(|(_, line)| line.ends_with("Linger large"));
     agent::wait_for("one large build runs, and three wait", |status| {
-        let is_restarting = status.grants.iter().any(|it| it.reason.starts_with("restarting"));
+        let is_restarting = status.grants.iter().any(|it| it.reason.contains("restarting at"));
         status.waiting == 3 && !is_restarting && lingering().count() == 1
     });
     let trivial = tries::build(Daemon::Nix, &[("trivial".to_owned(), "true".to_owned())], 1);
@@ -153,7 +153,7 @@ fn too_large_alone_gets_fewer_cores_and_then_the_reason() {
         assert_contains(&wide.log, line);
     }
     let huge = tries::build(Daemon::Nix, &[mix::package("huge", 600, 9999, 0.0)], 1);
-    assert_contains(&huge.log, "this host offers mem:512M, which is too little for it");
+    assert_contains(&huge.log, "this host offers 512M, which is too little for it");
     agent::history(3);
     assert!(!huge.log.contains(RESTARTED) && !sh("buildgovernor history --rules").contains("huge"));
 }

@@ -19,7 +19,7 @@ pub use report::REMINDER;
 
 use crate::health::Vitals;
 use crate::history::{Recent, Usual};
-use crate::scheduler::{Action, Capacity, Disk, Event, Grant, Jobs, Scheduler};
+use crate::scheduler::{Action, Capacity, Disk, Event, Grant, Jobs, Scheduler, Timetable};
 use crate::{
     Build, Caller, Command, Effects, Host, HostTarget, Id, Input, Issued, KillCause, News, Now,
     Origin, ProcessIdentity, Readings, Record, Reply, Run, Sampling, Stage, Steering, Topic,
@@ -51,6 +51,8 @@ pub struct Governor {
     vitals: Vitals,
     problems: BTreeMap<Topic, Vec<String>>,
     pool_cap: Option<u64>,
+    /// Up to a tick old.
+    timetable: Timetable,
     pauses_reviewed: Duration,
     /// Since this governor began: how many builds were restarted, and the CPU time that they lost.
     restarts: (u64, Duration),
@@ -95,6 +97,7 @@ impl Governor {
             vitals: Vitals::default(),
             problems: BTreeMap::new(),
             pool_cap: None,
+            timetable: Timetable::default(),
             pauses_reviewed: now.awake,
             restarts: Default::default(),
             totals: Totals::default(),

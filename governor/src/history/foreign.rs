@@ -61,6 +61,7 @@ fn possible(it: Sample) -> Sample {
         cpu_ms: it.cpu_ms.min(MOST_MS),
         duration_ms: it.duration_ms.min(MOST_MS),
         frozen_ms: it.frozen_ms.min(MOST_MS),
+        alone_ms: it.alone_ms.min(MOST_MS),
         outcome: it.outcome,
     }
 }

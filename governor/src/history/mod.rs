@@ -4,6 +4,7 @@ mod entry;
 mod estimate;
 mod foreign;
 mod jobs;
+mod pace;
 mod package;
 mod recent;
 mod role;
@@ -18,6 +19,7 @@ pub use estimate::{
 };
 pub use jobs::{JOBS_KEPT, JobSample, Shape};
 pub(crate) use jobs::{JobHistory, Usual};
+pub(crate) use pace::{Pace, Progress};
 pub use package::{package_of, pattern_for};
 pub use recent::Recent;
 pub use role::Role;

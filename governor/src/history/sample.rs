@@ -26,6 +26,8 @@ pub struct Sample {
     /// From admission to the end, and the part of that in which it was frozen.
     pub duration_ms: u64,
     pub frozen_ms: u64,
+    /// How long it would have taken with the host to itself, or 0 if that was not measured.
+    pub alone_ms: u64,
     pub outcome: Outcome,
 }
 
@@ -85,6 +87,14 @@ impl Sample {
         Self {
             peak_bytes: if self.job_bytes > 0 { self.floor_bytes } else { self.peak_bytes },
             ..*self
+        }
+    }
+
+    pub fn time_alone_ms(&self) -> u64 {
+        if self.alone_ms > 0 {
+            self.alone_ms
+        } else {
+            self.duration_ms.saturating_sub(self.frozen_ms)
         }
     }
 

@@ -113,9 +113,7 @@ impl<'a> Backfill<'a> {
     fn gap_before(&self, id: Id, waiter: &Ticket, wanted: &Amounts) -> Duration {
         let came_first = self.found_running(id, waiter);
         let latest = came_first.filter_map(|grant| grant.time_left(self.scheduler.now)).max();
-        // A build of unknown length could end at any moment.
-        let expected = self.scheduler.time_until_free(wanted, Some(Duration::ZERO));
-        expected.min(latest).unwrap_or_default()
+        self.scheduler.time_until_free(wanted).min(latest).unwrap_or_default()
     }
 
     fn pass_entries_before(&mut self, position: Position) {
@@ -147,17 +145,12 @@ impl<'a> Backfill<'a> {
 }
 
 impl Scheduler {
-    /// When the running builds will have returned enough, as far as history tells. `unknown` is the
-    /// time left to those that it does not know; with none, they never end.
-    pub(super) fn time_until_free(
-        &self,
-        wanted: &Amounts,
-        unknown: Option<Duration>,
-    ) -> Option<Duration> {
+    /// When the running builds may have returned enough. One of unknown length could end at once.
+    fn time_until_free(&self, wanted: &Amounts) -> Option<Duration> {
         let free = self.remaining();
         let until_enough = |name: &str| {
-            let end = |it: &Grant| Some((it.time_left(self.now).or(unknown)?, it.charged(name)));
-            let mut ends: Vec<(Duration, u64)> = self.grants.values().filter_map(end).collect();
+            let end = |it: &Grant| (it.time_left(self.now).unwrap_or_default(), it.charged(name));
+            let mut ends: Vec<(Duration, u64)> = self.grants.values().map(end).collect();
             ends.sort_unstable();
             let mut returned = free.get(name);
             ends.into_iter().find_map(|(end, amount)| {

@@ -1,7 +1,6 @@
 //! Why something is not running yet, in numbers. The agent puts them into words.
 
 use std::cmp::Reverse;
-use std::time::Duration;
 
 use super::backfill::Backfill;
 use super::groups::extra_for;
@@ -17,8 +16,6 @@ pub struct Wait {
     pub obstacle: Obstacle,
     /// 1 for the first in line.
     pub place: usize,
-    /// For the first in line, if history tells when it will have room.
-    pub expected: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,7 +64,7 @@ impl Scheduler {
             let (wanted, estimated) = (extra_for(self.grant(id)?, group), Vec::new());
             let obstacle =
                 self.shortages(&wanted, &self.free_for_entry(id)).unwrap_or(Obstacle::Unsafe);
-            Some((group.as_str(), Wait { wanted, estimated, obstacle, place, expected: None }))
+            Some((group.as_str(), Wait { wanted, estimated, obstacle, place }))
         })
     }
 
@@ -86,9 +83,7 @@ impl Scheduler {
             .or_else(|| self.waiter_in_the_way(id, ticket).map(Obstacle::Behind))
             .or_else(|| (!self.stays_safe_admitting(ticket)).then_some(Obstacle::Unsafe))?;
         let place = self.queue.ahead_of(ticket.position(id)) + 1;
-        let expected = (place == 1).then(|| self.time_until_free(&wanted, None)).flatten();
-        let expected = expected.filter(|time| !time.is_zero());
-        Some(Wait { wanted, estimated: ticket.estimated(), obstacle, place, expected })
+        Some(Wait { wanted, estimated: ticket.estimated(), obstacle, place })
     }
 
     fn waiter_in_the_way(&self, id: Id, ticket: &Ticket) -> Option<Id> {

@@ -23,6 +23,7 @@ mod slots;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod timetable;
 mod topology;
 mod trials;
 
@@ -43,6 +44,7 @@ pub use pressure::{
 };
 pub use slots::{Appetite, share_slots};
 pub use ticket::{Prediction, Ticket, Turn};
+pub(crate) use timetable::{Timetable, Work};
 pub use topology::{Seat, Topology};
 
 use crate::feature::{Amounts, Feature, Misfit, is_disk};

@@ -82,6 +82,10 @@ impl Queue {
         self.tickets.get(&id).map(Arc::as_ref)
     }
 
+    pub fn in_order(&self) -> impl Iterator<Item = (Id, &Ticket)> {
+        self.line.iter().filter_map(|(_, id)| Some((*id, self.get(*id)?)))
+    }
+
     /// The first of each lane, in order.
     pub fn heads(&self) -> impl Iterator<Item = (Id, &Ticket)> {
         self.heads.iter().map(|((_, id), ticket)| (*id, ticket.as_ref()))

@@ -31,6 +31,7 @@ impl Scheduler {
         let mut prediction = Prediction {
             duration: median(history, |sample| sample.duration_ms.saturating_sub(sample.frozen_ms)),
             cpu_time: median(history, |sample| sample.cpu_ms),
+            time_alone: median(history, Sample::time_alone_ms),
             job_limit: None,
             largest_job: history.iter().map(|sample| sample.job_bytes).max().unwrap_or(0),
         };

@@ -43,6 +43,7 @@ pub struct Prediction {
     /// Absent until a build has run to its end.
     pub duration: Option<Duration>,
     pub cpu_time: Option<Duration>,
+    pub time_alone: Option<Duration>,
     pub job_limit: Option<u64>,
     /// It comes on top of the estimate, which is for the floor.
     pub largest_job: u64,

@@ -20,7 +20,7 @@ use tracing::Level;
 pub use export::export;
 
 use super::arguments::Run;
-use super::inspect::status::table;
+use super::inspect::table::table;
 use super::{complain, daemon, locate, logging, no_capacity, run};
 use crate::daemon::NIX;
 use crate::enforcer::site::nix_settings::BUILD_HOOK;

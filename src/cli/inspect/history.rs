@@ -9,8 +9,8 @@ use governor::text::{briefly, join, size};
 use wildmatch::WildMatch;
 
 use super::exchange;
-use super::status::table;
 use super::suggestions::suggest_rules;
+use super::table::table;
 use super::verdict::{is_observing, verdict};
 use crate::cli::{arguments, locate};
 use crate::dbus::Client;

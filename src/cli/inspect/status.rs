@@ -1,116 +1,153 @@
-//! `status` and `why`.
+//! `status`. On a terminal it keeps to one screen, so that the first line is never scrolled away.
 
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
-use governor::feature::{MIB, spell_rounded};
-use governor::text::{briefly, join, label, size};
-use governor::{GrantView, HostView, RestartsView, State, Status};
+use anyhow::Result;
+use governor::text::{join, size};
+use governor::{Activity, GrantView, HostView, Id};
 
+use super::overview::{Meter, Notes, Overview, restarts, wrap};
+use super::table::table;
 use crate::cli::locate;
 
-pub async fn status(json: bool) -> Result<()> {
+const NOTE_INDENT: &str = "    ";
+/// The builds get this many lines, however much there is to say of the host.
+const LEAST_ROWS: usize = 8;
+
+/// A pipe has no bounds.
+#[derive(Clone, Copy)]
+pub struct Space {
+    pub columns: usize,
+    pub rows: usize,
+}
+
+pub async fn status(json: bool, all: bool) -> Result<()> {
     let status = locate::connect().await?.status().await?;
-    print_line!("{}", if json { serde_json::to_string_pretty(&status)? } else { render(&status) });
-    Ok(())
-}
-
-pub async fn why(name: &str) -> Result<()> {
-    let stories = locate::connect().await?.call(|agent| agent.why(name)).await?;
-    ensure!(
-        !stories.is_empty(),
-        "no running, waiting or recent build matches `{}`; `buildgovernor status` lists them",
-        label(name)
-    );
-    for (id, name, state, lines) in stories {
-        let remark = if lines.is_empty() { "; it did not wait, and was not killed" } else { "" };
-        print_line!("{name} ({id}): {state}{remark}");
-        lines.iter().for_each(|line| print_line!("  {line}"));
+    if json {
+        print_line!("{}", serde_json::to_string_pretty(&status)?);
+        return Ok(());
     }
+    let terminal = rustix::termios::tcgetwinsize(std::io::stdout()).ok();
+    let bound = |count: u16| if count == 0 { usize::MAX } else { count.into() };
+    let [columns, rows] = terminal.map_or([0, 0], |it| [it.ws_col, it.ws_row]).map(bound);
+    print_line!("{}", render(&Overview::new(status), Space { columns, rows }, all).join("\n"));
     Ok(())
 }
 
-fn render(status: &Status) -> String {
-    let host = &status.host;
-    let counted = host.capacity.iter().map(|(name, offered)| {
-        let spell = |amount: u64| spell_rounded(name, amount);
-        [name.to_owned(), spell(offered), spell(host.remaining.get(name))]
+pub fn render(overview: &Overview, Space { columns, rows }: Space, all: bool) -> Vec<String> {
+    let mut lines = host(overview, columns, all);
+    let grants: Vec<&GrantView> = overview.status.grants.iter().collect();
+    if grants.is_empty() {
+        return lines;
+    }
+    lines.push(String::new());
+    // The prompt needs a row too.
+    let rows = rows.saturating_sub(lines.len() + 1).max(LEAST_ROWS);
+    let whole = builds(overview, &grants, |_| true, columns);
+    lines.extend(if all || whole.len() <= rows {
+        whole
+    } else {
+        selection(overview, Space { columns, rows })
     });
-    let uncounted =
-        host.features.iter().map(|name| [name.clone(), "unlimited".to_owned(), String::new()]);
+    lines
+}
+
+fn host(overview: &Overview, columns: usize, all: bool) -> Vec<String> {
+    let status = &overview.status;
+    let paragraphs =
+        |texts: Vec<String>| texts.into_iter().flat_map(|text| wrap(&text, "", columns));
+    let opening = [vec![overview.headline()], overview.warnings(), overview.steering()].concat();
+    let mut lines: Vec<String> = paragraphs(opening).chain([String::new()]).collect();
+    let meters = overview.meters(columns.min(100)).into_iter();
+    lines.extend(
+        meters.map(|Meter { name, taken, rest, figures }| [name, taken, rest, figures].concat()),
+    );
+    let features = &status.host.features;
+    let remarks = [
+        (!features.is_empty())
+            .then(|| format!("Offered without a count: {}.", join(features, ", "))),
+        restarts(status.restarts).map(|it| format!("Since the agent started: {it}.")),
+        all.then(|| for_dispatchers(&status.host)),
+    ];
+    lines.extend(paragraphs(remarks.into_iter().flatten().collect()));
     let units = status.units.iter().map(|unit| {
         let holder = unit.holder.map(|id| id.to_string()).unwrap_or_default();
         let nodes = join(unit.nodes.iter().map(|node| node.display()), " ");
         [format!("{}/{}", unit.feature, unit.index), unit.state.clone(), holder, nodes]
     });
-    let grant_columns = ["ID", "NAME", "FROM", "STATE", "AGE", "JOBS", "NEEDS", "NOTE"];
-    let sections: [String; 5] = [
-        format!("{}\n{}", summary(status), health(host)),
-        table(["FEATURE", "OFFERED", "LEFT"], counted.chain(uncounted)),
-        table(["UNIT", "STATE", "HOLDER", "NODES"], units),
-        table(grant_columns, status.grants.iter().map(grant_row)),
-        join(status.unenforced.iter().map(|sentence| format!("warning: {sentence}")), "\n"),
-    ];
-    join(sections.iter().filter(|section| !section.is_empty()), "\n\n")
+    if !status.units.is_empty() {
+        lines.push(String::new());
+        lines.extend(table(["UNIT", "STATE", "HOLDER", "NODES"], units).lines().map(str::to_owned));
+    }
+    lines
 }
 
-pub fn summary(status: &Status) -> String {
-    let host = &status.host;
-    let running = status.grants.iter().filter(|grant| grant.state == State::Granted).count();
-    let mut summary = format!("{running} running, {} waiting; load {:.2}", host.waiting, host.load);
-    summary.extend((!host.accepting).then(|| format!("; not accepting: {}", host.reason)));
-    summary.extend(status.overrides.iter().map(|set| format!("; set to {set}")));
-    summary.extend(restarts(status.restarts).map(|restarts| format!("; {restarts}")));
-    summary
-}
-
-/// Nothing, if there were none.
-pub fn restarts(RestartsView { count, lost_cpu_seconds }: RestartsView) -> Option<String> {
-    let lost = briefly(lost_cpu_seconds.saturating_mul(1000));
-    (count > 0).then(|| format!("restarts: {count}, at a cost of {lost} of CPU time"))
-}
-
-fn health(host: &HostView) -> String {
-    let pressure = host.pressure.iter().map(|(name, share)| format!("{name} {share:.2}"));
-    let (speed, disk, pressure) = (host.speed, host.free_disk / MIB, join(pressure, ", "));
-    let accepting = if host.accepting { "accepting; " } else { "" };
-    format!("{accepting}speed {speed}; {disk} MiB of disk free; pressure [{pressure}]")
-}
-
-fn grant_row(grant: &GrantView) -> [String; 8] {
-    let held = grant.held.iter().filter(|(name, _)| grant.estimated.iter().any(|it| it == name));
-    let estimates = held.map(|(name, amount)| format!("{name}:~{}", spell_rounded(name, amount)));
-    let mut notes: Vec<String> = grant.groups.iter().map(|group| format!("in {group}")).collect();
-    notes.extend(grant.units.iter().flat_map(|(feature, indices)| {
-        indices.iter().map(move |index| format!("holds {feature}/{index}"))
-    }));
-    notes.extend(grant.handles.iter().map(|(feature, open)| format!("{open} open on {feature}")));
-    let (vms, disk_bytes) = grant.usage.as_ref().map_or((0, 0), |it| (it.vms, it.disk_bytes));
-    notes.extend((vms > 0).then(|| format!("{vms} VM{}", if vms == 1 { "" } else { "s" })));
-    notes.extend((disk_bytes >= MIB).then(|| format!("{} on disk", size(disk_bytes))));
-    notes.extend(grant.overrides.iter().map(|set| format!("set to {set}")));
-    notes.extend(restarts(grant.restarts));
-    notes.extend(Some(grant.reason.clone()).filter(|reason| !reason.is_empty()));
-    [
-        grant.id.to_string(),
-        grant.name.clone(),
-        grant.source.name().to_owned(),
-        grant.state.name().to_owned(),
-        humantime::format_duration(Duration::from_secs(grant.age_seconds)).to_string(),
-        if grant.jobs > 0 { grant.jobs.to_string() } else { String::new() },
-        join(grant.needs.iter().cloned().chain(estimates), ","),
-        notes.join(", "),
-    ]
-}
-
-/// Empty if there are no rows.
-pub fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<[String; N]> = [titles.map(str::to_owned)].into_iter().chain(rows).collect();
-    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
-        join(cells, "  ").trim_end().to_owned()
+fn for_dispatchers(host: &HostView) -> String {
+    let verdict = if host.accepting {
+        "accepting".to_owned()
+    } else {
+        format!("not accepting: {}", host.reason)
     };
-    if rows.len() > 1 { join(rows.iter().map(line), "\n") } else { String::new() }
+    let pressure =
+        join(host.pressure.iter().map(|(name, share)| format!("; {name} pressure {share:.2}")), "");
+    let (load, speed, disk) = (host.load, host.speed, size(host.free_disk));
+    format!(
+        "Dispatchers are told: {verdict}; load {load:.2}; speed {speed}; {disk} of disk free{pressure}."
+    )
+}
+
+fn builds(
+    overview: &Overview,
+    grants: &[&GrantView],
+    has_note: impl Fn(Id) -> bool,
+    columns: usize,
+) -> Vec<String> {
+    let mut rows = overview.table(grants, Notes::Apart, columns).into_iter();
+    let mut lines = Vec::from_iter(rows.next());
+    for (grant, row) in grants.iter().zip(rows) {
+        lines.push(row);
+        let note = Some(overview.note(grant)).filter(|note| has_note(grant.id) && !note.is_empty());
+        lines.extend(note.iter().flat_map(|note| wrap(note, NOTE_INDENT, columns)));
+    }
+    lines
+}
+
+/// As many builds as fit, of each activity in turn, and the viewer's own before others.
+fn selection(overview: &Overview, Space { columns, rows }: Space) -> Vec<String> {
+    let grants = &overview.status.grants;
+    let explained = overview.first_waiter().map(|grant| grant.id);
+    let mut ranked: Vec<&GrantView> = grants.iter().collect();
+    let mut turns: BTreeMap<(Activity, bool), usize> = BTreeMap::new();
+    let turn_of = |grant: &GrantView| {
+        let turn = turns.entry((grant.activity, grant.user == overview.viewer)).or_default();
+        *turn += 1;
+        (grant.id, *turn)
+    };
+    let turns: BTreeMap<Id, usize> = grants.iter().map(turn_of).collect();
+    ranked.sort_by_key(|it| {
+        (Some(it.id) != explained, turns.get(&it.id), it.user != overview.viewer)
+    });
+    let with = |count: usize| {
+        let chosen: BTreeSet<Id> = ranked.iter().take(count).map(|grant| grant.id).collect();
+        let (shown, hidden): (Vec<&GrantView>, Vec<&GrantView>) =
+            grants.iter().partition(|it| chosen.contains(&it.id));
+        let lines = builds(overview, &shown, |id| Some(id) == explained, columns);
+        [lines, wrap(&sum_up(&hidden), "", columns)].concat()
+    };
+    (2..rows).rev().map(with).find(|lines| lines.len() <= rows).unwrap_or_else(|| with(1))
+}
+
+fn sum_up(hidden: &[&GrantView]) -> String {
+    let mut counts: BTreeMap<(Activity, &str), usize> = BTreeMap::new();
+    for grant in hidden {
+        let cause = if grant.activity == Activity::Waiting { grant.cause.as_str() } else { "" };
+        *counts.entry((grant.activity, cause)).or_default() += 1;
+    }
+    let phrase = |((activity, cause), count): ((Activity, &str), usize)| match cause {
+        "" => format!("{count} {}", activity.name()),
+        _ => format!("{count} waiting for {cause}"),
+    };
+    let more = (!hidden.is_empty())
+        .then(|| format!("Not shown: {}. ", join(counts.into_iter().map(phrase), ", ")));
+    format!("{}`status --all` shows everything.", more.unwrap_or_default())
 }

@@ -150,7 +150,7 @@ mod tests {
         assert_eq!(advice(&built, "llvm-*", "cpu:4"), r#"needs = ["mem:15"]"#);
         assert_eq!(advice(&built, "llvm-*", "mem:15"), "");
         assert_eq!(advice(&built, "*", "mem:12"), "");
-        let raise = r#"# llvm-19 reached 10.0G. In the rule for "ll*", raise mem:8 to mem:15."#;
+        let raise = r#"# llvm-19 reached 10G. In the rule for "ll*", raise mem:8 to mem:15."#;
         assert_eq!(advice(&built, "ll*", "mem:8"), raise);
 
         let declared = |entry| Entry { was_declared: true, granted_bytes: 4 * GIB, ..entry };

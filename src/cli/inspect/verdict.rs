@@ -179,13 +179,13 @@ mod tests {
         let expected = "\
 Verdict on 2 observed builds, from 1970-01-01 00:00:00 to 1970-01-01 00:10:00 UTC
 The host was short of memory once, for 30s in all.
-  1970-01-01 00:01:00, for 30s: builds had 5.0G of 4.0G (llvm 3.0G, gcc 2.0G)
+  1970-01-01 00:01:00, for 30s: builds had 5G of 4G (llvm 3G, gcc 2G)
 There were more compilers than cores once, for 30s in all.
   1970-01-01 00:01:00, for 30s: 9 on 2 cores (llvm 8)
 1 build was killed for want of memory.
-  1970-01-01 00:10:00: llvm-19 at 3.0G
+  1970-01-01 00:10:00: llvm-19 at 3G
 1 package used more than the declared mem, which will be a cap.
-  gcc-14 used 3.0G, and its mem is 512M";
+  gcc-14 used 3G, and its mem is 512M";
         assert_eq!(join(verdict(&entries, false), "\n"), expected);
         let advice = verdict(&entries, true).pop().unwrap().1;
         assert!(advice[0].starts_with("Raise") && advice[1].starts_with("Take observe_only out"));

@@ -30,6 +30,7 @@ CREATE TABLE builds (
   build_directory_bytes INTEGER NOT NULL DEFAULT 0,
   output_bytes INTEGER NOT NULL DEFAULT 0,
   vms INTEGER NOT NULL DEFAULT 0,
+  alone_ms INTEGER NOT NULL DEFAULT 0,
   learned_from TEXT NOT NULL DEFAULT '',
   observed TEXT NOT NULL DEFAULT 'null'
 );
@@ -38,7 +39,7 @@ INSERT INTO builds VALUES (
   41, 'hello-2.12', 'hello', 'nix', 1000, 1798200000000, 1500, 268435456, 1, 4294967296, 8,
   200000000, 4096, 90000000, 2, 1, 4, 61000, 32000, 700, 'out-of-memory', '[[0,0,0],[32000,190,61000]]',
   7000000, 90000000, '[{"program":"cc1","output":"a.c","peak_bytes":90000000,"half_way_bytes":60000000,"cpu_ms":1500}]', 77,
-  73400320, 4096, 3, 'ssh://big', '{"memory":[{"from_ms":1,"to_ms":2,"total":9,"own":3}],"cores":[]}'
+  73400320, 4096, 3, 20000, 'ssh://big', '{"memory":[{"from_ms":1,"to_ms":2,"total":9,"own":3}],"cores":[]}'
 );
 CREATE TABLE package_jobs (
   id INTEGER PRIMARY KEY,

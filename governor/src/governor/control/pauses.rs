@@ -120,15 +120,6 @@ impl Governor {
         (self.steering.paused || by_user && !is_wanted_by_another) && !ticket.parents().any(goes_on)
     }
 
-    /// What a request that is held waits for.
-    pub(crate) fn describe_pause(&self) -> String {
-        let why = match self.steering.paused {
-            true => "root has paused the host",
-            false => "its user has paused their builds",
-        };
-        format!("`buildgovernor resume` ({why})")
-    }
-
     fn hold_line(&mut self) {
         let changed = self.builds.values().filter_map(|build| {
             let Stage::Waiting(ticket) = &build.stage else { return None };

@@ -77,6 +77,7 @@ impl Governor {
             let Some(admitted) = self.admitted(*id) else { continue };
             reading.recourse = self.recourse(admitted);
             reading.can_narrow = self.fewer_cores(admitted).is_some();
+            reading.cpu_demand.into_iter().for_each(|demand| self.note_pace(*id, demand));
         }
     }
 

@@ -39,6 +39,7 @@ impl Governor {
         });
         reservation.into_iter().for_each(|claimed| self.end(claimed, None));
         self.serve();
+        self.add_to_timetable(id);
         self.explain_wait(id);
     }
 

@@ -53,6 +53,8 @@ impl Governor {
         let shared = ended.core_limit().map_or(offered, |limit| limit.min(offered));
         sample.cores = ended.own_cores().unwrap_or(shared);
         sample.frozen_ms = run.relief.time_frozen(self.now.awake).as_millis() as u64;
+        let age = Duration::from_millis(sample.duration_ms);
+        sample.alone_ms = ended.run.pace.time_alone(age).as_millis() as u64;
         if let Stage::Killed { memory_had, .. } = &build.stage {
             sample.outcome = memory_had.map_or(Outcome::Stopped, |_| Outcome::OutOfMemory);
         }

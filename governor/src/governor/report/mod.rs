@@ -2,7 +2,9 @@
 
 mod notices;
 mod targets;
+mod time_left;
 mod views;
+mod waits;
 mod wording;
 
 pub use notices::REMINDER;

@@ -48,7 +48,7 @@ impl Governor {
         let since = build.wait.map_or(start, |(since, _)| since);
         let so_far = |_| format!("; {} so far", whole_seconds(now.saturating_sub(since)));
         let postscript = build.wait.replace((since, now)).map(so_far).unwrap_or_default();
-        self.say_with(id, reason, &postscript);
+        self.say_with(id, reason.line, &postscript);
     }
 
     pub(crate) fn explain_end_of_wait(&mut self, id: Id, what: &str) {
@@ -62,6 +62,7 @@ impl Governor {
     /// Also those that were waiting or paused when this governor took them over.
     pub(crate) fn remind_waiters(&mut self) {
         self.serve();
+        self.update_timetable();
         let due = self.builds.values().filter(|build| match (&build.stage, build.wait) {
             (_, Some((_, reminded))) => self.now.awake >= reminded + REMINDER,
             (Stage::Starting(run) | Stage::Running(run), None) => run.terms.paused_by.is_some(),

@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use wildmatch::WildMatch;
 
 use crate::device::Unit;
 use crate::feature::{Amounts, is_mount_point};
+use crate::scheduler::Timetable;
 use crate::{
-    Admitted, Build, DIRECTORY_VARIABLE, FORMAT, Governor, GrantView, Host, HostView, Id, Location,
-    Now, RestartsView, Stage, State, Status, Story, UnitView, UsageView, health,
+    Activity, Admitted, Build, DIRECTORY_VARIABLE, FORMAT, Governor, GrantView, Host, HostView, Id,
+    Location, Now, RestartsView, Stage, State, Status, Story, UnitView, UsageView, WaitView,
+    health,
 };
 
 impl Governor {
@@ -69,6 +72,7 @@ impl Governor {
             let obstacle = obstacle.filter(|_| build.location() == Some(Location::Daemon))?;
             Some(format!("build {id} is counted, not confined: {obstacle}"))
         });
+        let timetable = self.timetable_at(now.awake);
         Status {
             version: FORMAT,
             host: self.host_view(),
@@ -80,8 +84,15 @@ impl Governor {
             daemon_uids: Vec::new(),
             paused_users: self.steering.paused_users.iter().copied().collect(),
             unenforced: self.problems.values().flatten().cloned().chain(unconfined).collect(),
+            troubles: health::troubles(&self.host.config.health, &self.vitals),
+            seconds_left: timetable.last_end.map(|end| seconds_until(end, now)),
+            without_history: self.builds_without_history(),
             units: units.collect(),
-            grants: self.builds.keys().filter_map(|id| self.inspect(*id, now)).collect(),
+            grants: self
+                .builds
+                .keys()
+                .filter_map(|id| self.inspect_with(*id, &timetable, now))
+                .collect(),
         }
     }
 
@@ -91,14 +102,26 @@ impl Governor {
 
     /// `grant_view` with what changes too often to announce.
     pub fn inspect(&self, id: Id, now: Now) -> Option<GrantView> {
+        self.inspect_with(id, &self.timetable, now)
+    }
+
+    fn inspect_with(&self, id: Id, timetable: &Timetable, now: Now) -> Option<GrantView> {
         let (build, view) = (self.builds.get(&id)?, self.grant_view(id)?);
+        let [seconds_to_start, seconds_left] = [&timetable.starts, &timetable.ends]
+            .map(|times| times.get(&id).map(|time| seconds_until(*time, now)));
+        let in_line = build.stage.ticket().filter(|_| view.activity == Activity::Waiting);
+        let wait = in_line.map(|it| WaitView {
+            wanted: it.base().of_features(),
+            seconds_to_start,
+            seconds_left,
+        });
         let running = self.admitted(id).filter(|it| it.build.origin.process.is_some());
         let usage = running.map(|Admitted { run, grant, .. }| UsageView {
             memory_bytes: run.reading.resident,
             peak_bytes: run.reading.peak_bytes,
             cores: (run.reading.cores * 100.0).round() / 100.0,
             running_seconds: now.awake.saturating_sub(grant.holding.since).as_secs(),
-            seconds_left: grant.time_left(now.awake).map(|left| left.as_secs()),
+            seconds_left,
             frozen: run.relief.frozen.is_some() || run.awaited_disk.is_some(),
             running_jobs: self.jobs.of(id).filter(|job| job.runs()).count(),
             held_jobs: self.jobs.of(id).filter(|job| !job.runs()).count(),
@@ -111,6 +134,7 @@ impl Governor {
             overrides: overrides.unwrap_or_default(),
             place: self.scheduler.place_of(id).map_or(0, saturating),
             usage,
+            wait,
             ..view
         })
     }
@@ -133,7 +157,7 @@ impl Governor {
         };
         let story = |(Build { origin, said, .. }, state): (&Build, State)| {
             let mut lines: Vec<String> = said.iter().cloned().collect();
-            if let Some(reason) = self.reason_for_waiting(origin.id) {
+            if let Some(reason) = self.reason_for_waiting(origin.id).map(|it| it.line) {
                 lines.retain(|line| !line.starts_with("waiting for ") && *line != reason);
                 lines.push(reason);
             }
@@ -145,7 +169,7 @@ impl Governor {
 
     /// Nothing for a sandbox that has not said what it needs.
     pub fn grant_view(&self, id: Id) -> Option<GrantView> {
-        let Build { origin, stage, .. } = self.builds.get(&id)?;
+        let build @ Build { origin, stage, .. } = self.builds.get(&id)?;
         let (ticket, admitted) = (stage.ticket()?, self.admitted(id));
         let grant = admitted.map(|it| it.grant);
         let mut units: BTreeMap<String, Vec<u32>> = BTreeMap::new();
@@ -163,6 +187,10 @@ impl Governor {
             environment
         });
         let held = grant.map(|it| it.held.iter().map(|(name, _)| (name, it.charged(name))));
+        let (cause, reason) = match stage {
+            Stage::Killed { reason, .. } => (String::new(), reason.clone()),
+            _ => self.reason_for_waiting(id).map(|it| (it.cause, it.line)).unwrap_or_default(),
+        };
         Some(GrantView {
             id,
             name: origin.name.clone(),
@@ -170,6 +198,7 @@ impl Governor {
             uid: origin.uid,
             user: ticket.turn.user,
             state,
+            activity: activity_of(build),
             age_seconds: 0,
             needs: ticket.asked_for().words(),
             held: Amounts::from_iter(held.into_iter().flatten()).of_features(),
@@ -180,10 +209,8 @@ impl Governor {
             jobs: confined.map_or(0, |it| it.run.job_slots.max(1)),
             paused: stage.run().is_some_and(|run| run.terms.paused_by.is_some()),
             overrides: Vec::new(),
-            reason: match stage {
-                Stage::Killed { reason, .. } => reason.clone(),
-                _ => self.reason_for_waiting(id).unwrap_or_default(),
-            },
+            reason,
+            cause,
             environment: environment.unwrap_or_default(),
             place: 0,
             restarts: origin.retry.map_or_else(RestartsView::default, |retry| RestartsView {
@@ -191,6 +218,7 @@ impl Governor {
                 lost_cpu_seconds: retry.lost_cpu_time.as_secs(),
             }),
             usage: None,
+            wait: None,
         })
     }
 
@@ -221,6 +249,25 @@ fn state_of(stage: &Stage) -> State {
         Stage::Killed { was, .. } => state_of(was),
         _ => State::Waiting,
     }
+}
+
+fn activity_of(build: &Build) -> Activity {
+    match &build.stage {
+        Stage::Arriving | Stage::Waiting(_) => Activity::Waiting,
+        Stage::Joining { .. } | Stage::Starting(_) => Activity::Starting,
+        Stage::Killed { .. } => Activity::Ending,
+        Stage::Running(_) if build.origin.process.is_none() => Activity::Holding,
+        Stage::Running(run) if run.terms.paused_by.is_some() => Activity::Paused,
+        Stage::Running(run) if run.restarting.is_some() => Activity::Restarting,
+        Stage::Running(run) if run.relief.frozen.is_some() || run.awaited_disk.is_some() => {
+            Activity::Frozen
+        }
+        Stage::Running(_) => Activity::Running,
+    }
+}
+
+fn seconds_until(time: Duration, now: Now) -> u64 {
+    time.saturating_sub(now.awake).as_secs_f64().round() as u64
 }
 
 fn saturating(count: usize) -> u32 {

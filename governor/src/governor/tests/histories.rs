@@ -323,7 +323,7 @@ proptest! {
         (1..=others.min(60)).for_each(|size| _ = world.run("licensed", &format!("licence:1 mem:{size}M")));
         world.pass(seconds(100));
         let waiter = world.run("waiter", "");
-        prop_assert!(world.last_said(waiter).starts_with("waiting for a core"), "{}", world.last_said(waiter));
+        prop_assert!(world.last_said(waiter).starts_with("waiting for cores"), "{}", world.last_said(waiter));
         for number in 0..cores {
             world.pass(seconds(10));
             let later = world.run("small", &stream(number));

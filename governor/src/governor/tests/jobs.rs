@@ -349,7 +349,7 @@ fn a_long_hold_is_explained_again_and_again() {
     play.start(busy, &[(50, 9000); 2]);
     play.start(other, &[(50, 9); 2]);
     (0..1300).for_each(|_| play.pass());
-    assert_eq!(play.world.lines[&other], ["waiting for a core (jobs held: 2)"; 2]);
+    assert_eq!(play.world.lines[&other], ["waiting for cores (2 jobs held)"; 2]);
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod pauses;
 mod pressure;
 mod restarts;
 mod scenarios;
+mod time_left;
 mod vms;
 mod world;
 

@@ -85,7 +85,7 @@ fn a_users_pause_of_all_holds_only_theirs_keeps_no_room_and_outlives_the_agent()
     let (later, other) = (world.nix_of(7, "c", "mem:1"), world.nix_of(8, "d", "mem:1"));
     assert_eq!(world.runnable(), [other]);
     for id in [earlier, later] {
-        assert!(world.last_said(id).contains("`buildgovernor resume` (its user has paused"));
+        assert!(world.last_said(id).contains("waiting for resume (its user has paused"));
     }
     let status = world.governor.status(world.now());
     assert_eq!((status.host.paused, status.paused_users), (false, vec![7]));

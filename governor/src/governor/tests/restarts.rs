@@ -111,9 +111,11 @@ fn the_least_work_is_lost_and_the_next_try_waits_with_its_size() {
     let (mut world, old, young) = crowded("");
     let next = *world.targets.keys().last().unwrap();
     assert!(world.is_running(old) && !world.targets.contains_key(&young));
-    assert!(world.lines[&young][0].starts_with("restarting at mem:600M, since the builds"));
+    assert!(
+        world.lines[&young][0].starts_with("short of memory: restarting at 600M, since the builds")
+    );
     assert!(world.lines[&next][0].contains("this is try 2"));
-    assert!(world.last_said(next).starts_with("waiting for an estimated mem:1 "));
+    assert!(world.last_said(next).starts_with("waiting for memory (needs about 1G;"));
     let counts = [world.view(next).restarts, world.governor.status(world.now()).restarts];
     assert_eq!(counts.map(|it| it.count), [1, 1]);
     world.end(old, Outcome::Succeeded);

@@ -23,7 +23,7 @@ use std::time::Duration;
 pub(super) use ladder::{FASTEST_GROWTH_PER_SECOND, Ladder};
 pub use restarts::tripwire;
 pub use restraints::Restraint;
-pub(super) use restraints::Restraints;
+pub(super) use restraints::{CoreUse, Restraints};
 
 use super::{Id, JobReading, Space};
 

@@ -38,6 +38,18 @@ pub struct Restraints {
     builds_per_core: f64,
 }
 
+/// How full a set of builds keeps the cores.
+#[derive(Clone, Copy)]
+pub struct CoreUse {
+    cores: f64,
+    foreign: f64,
+    pool_bytes: u64,
+    /// With each build counted up to what it has a right to, and up to its widest share.
+    taken: f64,
+    in_use: f64,
+    charged_bytes: u64,
+}
+
 impl Ladder {
     pub fn restraints(&self, grants: &[(Id, &Grant)], cores: u64) -> Restraints {
         let (mut promised, mut unseen_unknowns, mut has_progress): (u64, u64, bool) = (0, 0, false);
@@ -51,7 +63,7 @@ impl Ladder {
             }
         }
         let frozen = || grants.iter().filter_map(|(id, _)| self.plan.frozen.get(id));
-        let (no_core, builds_per_core) = self.want_of_cores(grants, cores as f64);
+        let cores = self.core_use_of(grants, cores);
         let for_newcomers = |room: u64| {
             if frozen().next().is_some() { 0 } else { room.saturating_sub(unseen_unknowns) }
         };
@@ -61,15 +73,22 @@ impl Ladder {
             is_stalling: self.is_stalling,
             host_room: self.plan.is_squeezed.then(|| self.plan.room.saturating_sub(promised)),
             newcomer_room: self.newcomer_room.map(for_newcomers),
-            no_core,
-            builds_per_core,
+            no_core: cores
+                .is_full()
+                .then_some(Restraint::Cores { foreign: cores.foreign.round() as u64 }),
+            builds_per_core: cores.builds_per_core(),
         }
     }
 
-    /// With the busy builds that there are for each core.
-    fn want_of_cores(&self, grants: &[(Id, &Grant)], cores: f64) -> (Option<Restraint>, f64) {
+    /// Of a host on which no build runs yet.
+    pub fn core_use(&self, cores: u64) -> CoreUse {
+        let (cores, pool_bytes) = (cores as f64, self.plan.pool_bytes);
         let foreign = self.foreign_cores.min(cores - 1.0).max(0.0);
-        let (mut taken, mut in_use, mut charged): (f64, f64, u64) = (0.0, foreign, 0);
+        CoreUse { cores, foreign, pool_bytes, taken: 0.0, in_use: foreign, charged_bytes: 0 }
+    }
+
+    fn core_use_of(&self, grants: &[(Id, &Grant)], cores: u64) -> CoreUse {
+        let mut all = self.core_use(cores);
         for (id, grant) in grants {
             let track = self.tracks.get(id);
             // A build that declares no cores runs at least one job, and gives way with the others.
@@ -77,15 +96,34 @@ impl Ladder {
             let own = grant.cap(CPU).unwrap_or(u64::from(has_processes)) as f64;
             let used =
                 track.and_then(|track| track.cores).unwrap_or(own.max(grant.ticket.parallelism()));
-            taken += used.min(own);
-            in_use += used.min(own.max(cores * WIDEST_SHARE));
-            charged += grant.charged(MEM);
+            all.add(own, used, grant.charged(MEM));
         }
-        let memory_matters = charged as f64 > self.plan.pool_bytes as f64 * MEMORY_THAT_MATTERS;
-        let builds_per_core = taken / (cores - foreign).max(f64::EPSILON);
-        let is_crowded = builds_per_core >= BUILDS_PER_CORE * FULL;
-        let is_full = is_crowded || (memory_matters && in_use >= cores * FULL);
-        (is_full.then_some(Restraint::Cores { foreign: foreign.round() as u64 }), builds_per_core)
+        all
+    }
+}
+
+impl CoreUse {
+    /// Counts a build that has a right to `own` cores, and keeps `used` busy.
+    pub fn add(&mut self, own: f64, used: f64, charged_bytes: u64) {
+        self.taken += used.min(own);
+        self.in_use += used.min(own.max(self.cores * WIDEST_SHARE));
+        self.charged_bytes += charged_bytes;
+    }
+
+    /// Those that other programs leave.
+    pub fn cores_for_builds(&self) -> f64 {
+        (self.cores - self.foreign).max(f64::EPSILON)
+    }
+
+    pub fn is_full(&self) -> bool {
+        let memory_matters =
+            self.charged_bytes as f64 > self.pool_bytes as f64 * MEMORY_THAT_MATTERS;
+        self.builds_per_core() >= BUILDS_PER_CORE * FULL
+            || (memory_matters && self.in_use >= self.cores * FULL)
+    }
+
+    fn builds_per_core(&self) -> f64 {
+        self.taken / self.cores_for_builds()
     }
 }
 

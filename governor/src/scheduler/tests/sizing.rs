@@ -106,7 +106,6 @@ fn only_a_build_that_ends_in_time_takes_the_room_of_the_first_in_line() {
     assert_eq!(lasting(1, "mem:8", 10), []);
     assert_eq!(lasting(2, "mem:1", 5000), []);
     assert_eq!(lasting(3, "mem:1", 60), [Admit(3)]);
-    assert_eq!(scheduler.wait_for_admission(1).unwrap().expected, Some(Duration::from_secs(700)));
 }
 
 #[test]

@@ -6,21 +6,21 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use governor::Status;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, timeout};
 
+use super::overview::Overview;
 use crate::cli::locate;
-use screen::Screen;
+pub use screen::Screen;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const PAGE: isize = 10;
 
 pub async fn top() -> Result<()> {
     ensure!(std::io::stdout().is_terminal(), "top needs a terminal; use `buildgovernor status`");
-    let screen = Screen::new(status().await?);
+    let screen = Screen::new(overview().await?);
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
     let outcome = watch(&mut terminal, screen).await;
     let _ = ratatui::try_restore();
@@ -28,8 +28,8 @@ pub async fn top() -> Result<()> {
 }
 
 /// Connects each time, so a restart of the agent needs no care.
-async fn status() -> Result<Status> {
-    locate::connect().await?.status().await
+async fn overview() -> Result<Overview> {
+    Ok(Overview::new(locate::connect().await?.status().await?))
 }
 
 async fn watch(terminal: &mut DefaultTerminal, mut screen: Screen) -> Result<()> {
@@ -46,7 +46,7 @@ async fn watch(terminal: &mut DefaultTerminal, mut screen: Screen) -> Result<()>
             event = input.recv() => event,
             () = &mut stop => None,
             _ = refresh.tick() => {
-                screen.update(timeout(2 * REFRESH, status()).await.ok().and_then(Result::ok));
+                screen.update(timeout(2 * REFRESH, overview()).await.ok().and_then(Result::ok));
                 continue;
             }
         };
