@@ -99,10 +99,14 @@ impl JobHistory {
         *self.siblings.0.get(program).or(on_host.0.get(program)).unwrap_or(&Shape::FIRST_GUESS)
     }
 
-    /// What to keep. A build that was cut short has not made its predecessor's jobs stale.
+    /// The jobs to store. A build that was cut short keeps those of the build before it. Its own may
+    /// have been killed half way, so they can only raise the earlier sizes.
     pub fn summary(&self, is_complete: bool) -> Vec<JobSample> {
         let mut all = if is_complete { BTreeMap::new() } else { self.earlier.clone() };
-        all.extend(self.finished.clone());
+        for (call, shape) in &self.finished {
+            let kept = all.entry(call.clone()).or_default();
+            *kept = kept.blend(*shape, u64::max);
+        }
         most_telling(all, JOBS_KEPT)
     }
 }
@@ -140,6 +144,15 @@ mod tests {
         assert_eq!((kept.len(), &kept[0].call, &kept[1].call), (JOBS_KEPT, &call(5000), &call(1)));
     }
 
+    #[test]
+    fn only_a_build_that_succeeds_lowers_the_size_of_a_job() {
+        let mut history = JobHistory::default();
+        history.recall(vec![JobSample { call: call("a.c"), shape: shape(900, 5000) }]);
+        history.add(&call("a.c"), shape(100, 500));
+        let stored = [false, true].map(|is_complete| history.summary(is_complete)[0].shape);
+        assert_eq!(stored, [shape(900, 5000), shape(100, 500)]);
+    }
+    
     #[test]
     fn a_job_is_sized_by_its_call_then_its_siblings_and_then_its_program() {
         let (mut history, mut on_host) = (JobHistory::default(), Usual::default());
