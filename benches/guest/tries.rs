@@ -82,7 +82,7 @@ fn a_real_package_over_ssh_has_the_same_hash() {
     println!("=> {}", sh(&format!("nix-store --query --hash {}", undisturbed.stdout.trim())));
 }
 
-/// It takes a minute.
+/// The next try waits a minute for its port, which is too long for the usual tests.
 fn ports_are_free_for_the_next_try() {
     agent::offer(USUAL_OFFER);
     let mut client = untidy::build(&[untidy::untidy("connected", ":")], "");

@@ -8,6 +8,7 @@ use crate::agent::Agent;
 use crate::catalogue::{Package, package};
 use crate::sources;
 
+const ROUNDS: usize = 7;
 const FILES: usize = 2000;
 /// Each file has a compiler and an assembler.
 const JOBS: f64 = 2.0 * FILES as f64;
@@ -17,14 +18,14 @@ pub fn compare() {
     let tiny = Package { name: "tiny", script: "make $J" };
     configure.fetch();
     write_tiny_files();
-    let (seconds, cpu_seconds) = time("2,000 tiny files", &tiny, 7);
+    let (seconds, cpu_seconds) = time("2,000 tiny files", &tiny);
     let (rate, percent) = (JOBS / seconds, 100.0 * cpu_seconds / seconds);
     println!("=> at {rate:.0} jobs a second, the agent uses {percent:.1}% of one core");
-    time("a configure script", &configure, 7);
+    time("a configure script", &configure);
 }
 
 /// Returns the median time under the agent that sees jobs, and the CPU time of that agent.
-fn time(title: &str, package: &Package, rounds: usize) -> (f64, f64) {
+fn time(title: &str, package: &Package) -> (f64, f64) {
     let (seeing, blind) = (Agent::start("seeing", ""), Agent::start("blind", "tools = []"));
     let build = |agent: &Agent| -> Duration {
         package.unpack();
@@ -32,8 +33,8 @@ fn time(title: &str, package: &Package, rounds: usize) -> (f64, f64) {
         assert!(agent.command(package).status().unwrap().success());
         started.elapsed()
     };
-    let medians = compare_in(rounds, title, || build(&seeing), || build(&blind));
-    let cpu_seconds = seeing.cpu_seconds() / (rounds + 1) as f64;
+    let medians = compare_in(ROUNDS, title, || build(&seeing), || build(&blind));
+    let cpu_seconds = seeing.cpu_seconds() / (ROUNDS + 1) as f64;
     [seeing, blind].into_iter().for_each(Agent::stop);
     (medians.ours.as_secs_f64(), cpu_seconds)
 }

@@ -28,7 +28,7 @@ pub fn compare() {
     }
 }
 
-/// One package in ten has none.
+/// One package in ten has no history.
 fn histories(count: usize) -> Vec<Option<Sample>> {
     let mut random = fastrand::Rng::with_seed(1);
     let one = |_| {
@@ -46,7 +46,7 @@ fn histories(count: usize) -> Vec<Option<Sample>> {
     (0..count).map(one).collect()
 }
 
-/// With the words for logs, the targets and the signals.
+/// A whole step, which also makes the log lines, the targets and the signals.
 fn mean_step(waiting: usize) -> Duration {
     let (mut history, mut builds) = (History::default(), Vec::<Build>::new());
     for (index, sample) in histories(waiting + ROUNDS).into_iter().enumerate() {

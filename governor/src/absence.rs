@@ -8,7 +8,7 @@ use crate::device::asks_for_card;
 use crate::feature::Needs;
 use crate::{Id, Record, Source};
 
-/// Of both daemons.
+/// The number of job slots that both daemons have by default.
 const DEFAULT_JOBS: u64 = 1;
 
 /// A frozen sandbox that waits for nothing but a job slot.
@@ -16,7 +16,7 @@ pub struct Candidate<'a> {
     pub record: &'a Record,
     /// It was frozen in mid-run.
     pub has_begun: bool,
-    /// A build waits for it, and has the slot.
+    /// A running build waits for it, and lends it its slot.
     pub is_recursive: bool,
     pub worker: Option<Worker>,
 }

@@ -26,7 +26,7 @@ pub const GRANTS: &str = "/run/buildgovernor/gate/grants";
 pub const DROP_INS: &str = "/run/systemd/system/buildgovernor.service.d";
 
 const HOST_STATE: &str = "/run/buildgovernor/state/host.json";
-const INSTALLED_MARK: &str = "/run/vm-tests.installed";
+pub(crate) const INSTALLED_MARK: &str = "/run/vm-tests.installed";
 
 #[track_caller]
 pub fn offer(features: &str) {
@@ -114,7 +114,7 @@ pub fn pid() -> i32 {
     pid.parse().unwrap()
 }
 
-/// The agent's process for `daemon`, and the gate's for `gate`.
+/// The process that runs this subcommand, such as `daemon`, `gate` or `stand-in`.
 pub fn process(command: &str) -> Option<Pid> {
     processes(command).first().copied()
 }
@@ -128,7 +128,7 @@ pub fn processes(command: &str) -> Vec<Pid> {
     command_lines().filter(|(_, line)| is_it(line)).map(|(pid, _)| pid).collect()
 }
 
-/// Kills those of `process`, and returns once others are serving.
+/// Kills the processes of these subcommands, and returns once new ones are serving.
 #[track_caller]
 pub fn kill(commands: &[&str]) {
     println!("(killing {commands:?})");
@@ -144,14 +144,14 @@ pub fn kill(commands: &[&str]) {
     wait_for("they serve", |_| Path::new(GRANTS).exists() && has_remounted());
 }
 
-/// Those in a build's jobserver and those that its clients hold, as the agent last recorded them.
+/// The tokens in a build's jobserver and with its clients, as the agent last recorded them.
 pub fn tokens_issued(id: u64) -> u64 {
     let record = fs::read(Path::new(HOST_STATE).with_file_name(format!("{id}.json"))).unwrap();
     let record: serde_json::Value = serde_json::from_slice(&record).unwrap();
     record["fifos"].as_array().unwrap().iter().map(|fifo| fifo["issued"].as_u64().unwrap()).sum()
 }
 
-/// Until a sandbox is held at the doorbell.
+/// Waits until a sandbox is held at the doorbell.
 #[track_caller]
 pub fn wait_for_ring() {
     let is_held = |pid: Pid| {
@@ -161,7 +161,7 @@ pub fn wait_for_ring() {
     wait_until("it rings", || command_lines().any(|(pid, _)| is_held(pid)));
 }
 
-/// As the command prints it.
+/// Runs `buildgovernor status --json`.
 #[track_caller]
 pub fn status() -> Status {
     let output = Command::new("buildgovernor").args(["status", "--json"]).output().unwrap();

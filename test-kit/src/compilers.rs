@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-/// Over the moments of `work` at which there were at least eight, runnable or not.
+/// Samples while `work` runs. Only moments with at least eight compilers, in any state, count.
 pub fn median_runnable_compilers(work: impl FnOnce() + Send) -> usize {
     let mut counts: Vec<usize> = Vec::new();
     std::thread::scope(|scope| {

@@ -146,7 +146,7 @@ impl Builder {
         build
     }
 
-    /// Waits for it to start.
+    /// Waits for the build to start, and says whether it runs on this builder.
     #[track_caller]
     pub fn runs(&self, build: &mut Shell) -> bool {
         let cgroup = fs::read_to_string(format!("/proc/{}/cgroup", build.pid().as_raw_nonzero()));
@@ -154,7 +154,7 @@ impl Builder {
         cgroup.unwrap().contains(&agents)
     }
 
-    /// With no features: they come from its agent.
+    /// Its line in a machines file. That lists no features, since they come from its agent.
     pub fn line(&self) -> String {
         let host_key = sh("base64 -w0 /etc/ssh/ssh_host_ed25519_key.pub");
         format!(
@@ -189,12 +189,12 @@ impl Dispatcher {
         Dispatcher { fleet, host }
     }
 
-    /// One of those that `fleet serve` keeps.
+    /// The path of a file that `fleet serve` writes.
     pub fn file(&self, name: &str) -> String {
         format!("{}/fleet/{name}", self.host.directory)
     }
 
-    /// Of each builder, as Hydra is told.
+    /// The job slots of each builder, from the file for Hydra.
     pub fn max_jobs(&self) -> Vec<u32> {
         let text = fs::read_to_string(self.file("hydra-machines")).unwrap_or_default();
         text.lines().map(|line| line.split(' ').nth(3).unwrap().parse().unwrap()).collect()

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use super::agent::DROP_INS;
+use super::agent::{DROP_INS, INSTALLED_MARK};
 use super::{Process, RUN_FILLER, SHARED_DIRECTORY, Status, agent, cgroups, nix, sh, wait_until};
 
 pub fn prepare() {
@@ -40,7 +40,7 @@ pub fn reset() {
         set -e
         rm -rf /run/buildgovernor /etc/buildgovernor /usr/local/bin/buildgovernor /etc/cdi \\
             /var/lib/buildgovernor {DROP_INS} \\
-            /run/vm-tests.installed /run/vm-tests.nix-settings {SHARED_DIRECTORY}"
+            {INSTALLED_MARK} /run/vm-tests.nix-settings {SHARED_DIRECTORY}"
         ),
     )
     .wait()

@@ -74,7 +74,7 @@ pub fn start(packages: &[Package], version: u32, options: &str) -> Process {
     nix::build_expression("mix", &format!("[ {list} ]"), &options)
 }
 
-/// For a client of this many builds.
+/// Waits for a client of this many builds, and counts those that did not reach their end.
 pub fn finish(mut client: Process, builds: usize) -> Run {
     let started = Instant::now();
     // The case's own time limit bounds this.

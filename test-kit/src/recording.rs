@@ -20,7 +20,7 @@ pub const BATCHES: [Batch; 4] = [
     Batch { name: "unseen", packages: &["yaml-cpp", "rust-hexyl", "cjson"] },
 ];
 
-/// Of memory, each in tenths of a batch's largest job.
+/// The sizes of memory to try, each in tenths of a batch's largest job.
 pub const SIZES: [(&str, u64); 3] = [("ample", 200), ("tight", 15), ("scarce", 11)];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ impl Batch {
 }
 
 impl Job {
-    pub fn peak_mib(&self) -> u64 {
+    fn peak_mib(&self) -> u64 {
         self.mib.last().copied().unwrap_or(0)
     }
 }

@@ -38,6 +38,7 @@ pub struct Grant {
 #[derive(Debug, Deserialize)]
 pub struct Usage {
     pub memory_bytes: u64,
+    /// The release that the upgrade test starts from has none of these three.
     #[serde(default)]
     pub running_jobs: usize,
     #[serde(default)]

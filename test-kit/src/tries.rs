@@ -45,7 +45,7 @@ pub fn build(daemon: Daemon, packages: &[Package], version: u32) -> mix::Run {
     mix::finish(start(daemon, packages, version), packages.len())
 }
 
-/// For the usual offer, in which each fits alone. Half of the names come again, with a wrong history.
+/// Each fits alone in the usual offer. Half of the names are reused, and so have a wrong history.
 fn random_batch(random: &mut Rng) -> Vec<Package> {
     let mut package = |letter: char| {
         let (size, seconds) = (random.choice([8, 60, 150, 250, 350, 440]).unwrap(), random.f64());

@@ -46,7 +46,7 @@ pub fn let_end(name: &str) -> String {
     found
 }
 
-/// Until the log has `text` this many times.
+/// Runs `HOG` until the client's log has `text` this many times.
 pub fn squeeze(client: &mut Process, text: &str, count: usize) {
     let hog = Process::spawn("hog", HOG);
     wait_until(text, || client.log().matches(text).count() >= count || client.has_exited());

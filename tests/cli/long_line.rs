@@ -57,7 +57,8 @@ fn a_client_that_hangs_up_in_the_middle_of_a_request_leaves_no_grant() {
     assert!(agent.wait().unwrap().success());
 }
 
-/// With its socket. It ends with its input, so also when a test fails.
+/// Returns its directory, its process and its socket. It ends when its input is closed, so also
+/// when a test fails.
 fn start_agent(features: &str) -> (tempfile::TempDir, Child, String) {
     let directory = tempfile::tempdir().unwrap();
     let config = directory.path().join("c.toml");

@@ -85,13 +85,11 @@ fn links_do_not_lead_a_mount_out_of_the_sandbox() {
     let mut build = Nix.running("linker", "test.gpu:1");
     let dev = format!("/proc/{}/root/dev", build.pid().as_raw_nonzero());
     // As the build could, where its daemon leaves /dev writable.
-    for (plant, answer) in
-        [(format!("ln -s {outside}"), "Not a directory"), ("mkfifo".to_owned(), "Not a directory")]
-    {
+    for plant in [format!("ln -s {outside}"), "mkfifo".to_owned()] {
         sh(&format!("rm -f {dev}/dri; {plant} {dev}/dri"));
         build.enter_group("test");
         build.client.wait_for_log(&format!("{} is not available to this build", GPUS[0].node));
-        build.client.wait_for_log(answer);
+        build.client.wait_for_log("Not a directory");
         build.leave_group();
         agent::wait_for("the unit is returned", |status| status.remaining["gpu"] == 1);
     }

@@ -98,7 +98,7 @@ fn read_vendors(written: &Spanned<Discover>) -> Result<Vec<Vendor>> {
     }
 }
 
-/// Within the table, or between it and the count that `features` states.
+/// Finds a contradiction within the table, or between it and the count that `features` states.
 fn contradiction(name: &str, device: &Device, stated: Option<u64>) -> Option<String> {
     let (units, discovers) = (device.units.len() as u64, !device.discover.is_empty());
     Some(if device.proxy.is_some() && (units > 0 || discovers) {

@@ -17,6 +17,7 @@ use super::{Config, Rule, WhenStopped};
 use crate::feature::{Feature, MEM, Offer, is_valid_name, parse_amount, split_list};
 use crate::tool::program_name;
 
+/// A priority is a head start in line. It is bounded so that no build can starve.
 const MAX_PRIORITY: u32 = 100;
 /// The most pids that the kernel can have.
 const MAX_COUNT: u64 = 1 << 22;
@@ -87,7 +88,7 @@ impl<'de> Deserialize<'de> for List {
     }
 }
 
-/// Each with the span of the string that it is in.
+/// The words of a list, each with the span of the string that it is in.
 fn words(list: &Option<Spanned<List>>) -> Vec<Spanned<String>> {
     let split = |text: &str, span: std::ops::Range<usize>| -> Vec<Spanned<String>> {
         split_list(text).map(|word| Spanned::new(span.clone(), word.to_owned())).collect()

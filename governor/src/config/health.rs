@@ -9,7 +9,7 @@ use toml::{Spanned, Value};
 use super::source::{Result, mistake, read_size};
 use crate::feature::MIB;
 
-/// Guix's own, for offloading.
+/// These two are the values that Guix uses for offloading.
 const OVERLOAD_THRESHOLD: f64 = 0.8;
 const MINIMUM_FREE_DISK: u64 = 100 * MIB;
 /// Busy builds stall on processors and disks all day, but a host that waits for memory is unwell.

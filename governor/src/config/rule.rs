@@ -22,7 +22,8 @@ impl Rule {
             && self.feature.as_ref().is_none_or(is_declared)
     }
 
-    /// For a build that matches. A name alone does not size the small builds that go by it.
+    /// What it gives to a build that matches. A package's name does not size the package's sources,
+    /// wrappers and grafts.
     pub fn needs_for(&self, name: &str, role: Role) -> Needs {
         let pattern = self.name.as_ref().filter(|_| self.feature.is_none());
         let is_meant = pattern.is_none_or(|pattern| role.is_meant_by(pattern, name));

@@ -24,7 +24,7 @@ impl Inventory {
         needs.features().chain(cards).collect()
     }
 
-    /// Those that this host can serve.
+    /// The words for which this host has a card.
     pub fn words_for_cards(&self) -> impl Iterator<Item = &'static str> {
         WORDS.into_iter().filter_map(|(word, vendor)| self.card_for(word, vendor).map(|_| word))
     }

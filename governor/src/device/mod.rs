@@ -29,7 +29,7 @@ pub struct Gpu {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub path: PathBuf,
-    /// Or a sentence on what is wrong with the node.
+    /// The error says what is wrong with the node.
     pub number: Result<DeviceNumber, String>,
 }
 
@@ -149,7 +149,7 @@ impl Inventory {
         self.devices.get(name).is_some_and(|device| device.common_fault().is_some())
     }
 
-    /// Those whose coming or going changes the inventory.
+    /// The paths whose coming or going changes the inventory.
     pub fn watched_paths(&self) -> Vec<PathBuf> {
         let nodes = self.devices.values().flat_map(Device::nodes).map(|node| &node.path);
         nodes.chain(self.devices.values().flat_map(|it| &it.missing_paths)).cloned().collect()

@@ -21,20 +21,21 @@ use crate::{HostView, Source};
 const UNKNOWN_CPU_TIME: Duration = Duration::from_secs(60);
 /// Builders that would end a build within this of each other are equals.
 const SAME_END: Duration = Duration::from_secs(10);
-/// A builder is too slow for a build that would take this many times as long there, and this more.
+/// A builder is too slow if a build would take over the best time, times this and plus this.
 const TOO_SLOW: (f64, Duration) = (1.5, Duration::from_secs(30));
 /// How long a build that was sent to wait in a line may take to show there.
 const QUEUEING_INTERVAL: Duration = Duration::from_secs(30);
-/// From this tolerance on, history rules out no builder for the sake of one that takes nothing.
+/// From this tolerance on (16 minutes), no build waits for a large builder that takes no work.
 const OUT_OF_PATIENCE: u32 = 5;
-/// Any slot will do for most builds, and one that is left to Nix goes to whatever needed the build
-/// that just ended. That keeps long chains moving, so such builds fill no line until this tolerance.
+/// A build that suits every builder joins no line for a job slot until its tolerance passes this.
+/// Nix can then give each freed slot to whatever needed the build that just ended, which keeps long
+/// chains of dependencies moving.
 const SLOT_PATIENCE: u32 = 7;
 
 /// What is known of a build.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Size {
-    /// With one job at a time.
+    /// The memory that it needs with one job at a time.
     pub least_bytes: u64,
     pub cpu_time: Option<Duration>,
     pub declares_amounts: bool,
@@ -76,7 +77,7 @@ pub struct Shortlist {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Drawback {
-    /// For this many bytes.
+    /// History says that the build needs this many bytes.
     TooSmall(u64),
     /// The build would take this long.
     TooSlow(Duration),
@@ -98,7 +99,7 @@ impl fmt::Display for Drawback {
 }
 
 impl Size {
-    /// By a Nix derivation's name.
+    /// What history says of the Nix derivation of this name.
     pub fn of(name: &str, history: &Recent) -> Self {
         let samples = history.samples(&Key::new(Source::Nix.name(), 0, &package_of(name)));
         let floor = estimate_memory(&Vec::from_iter(samples.iter().map(Sample::floor)), 1);
@@ -130,7 +131,7 @@ impl Backlog {
 }
 
 impl HostView {
-    /// Of `cpu` and `mem`, whichever has less left.
+    /// The free part of `cpu` or of `mem`, whichever is smaller.
     pub fn share_left(&self) -> f64 {
         let share = |name: &str| {
             let capacity = self.capacity.stated(name)?;
@@ -146,8 +147,8 @@ impl HostView {
         speed / (1.0 + (busy * 10.0).floor() / 10.0)
     }
 
-    /// It is accepting, or may be kept from that only by its load.
-    pub fn is_in_service(&self) -> bool {
+    /// Whether it is accepting, or may be kept from that only by its load.
+    fn is_in_service(&self) -> bool {
         self.accepting
             || (self.overloaded && !self.drained && self.free_disk >= self.minimum_free_disk)
     }

@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+/// A build that has been postponed for this long may be sent to wait in an empty line.
 const FIRST_STEP: Duration = Duration::from_secs(60);
 /// Nix asks every 5 s, so a build that is not asked about for this long was given up.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(300);

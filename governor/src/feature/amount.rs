@@ -129,7 +129,7 @@ impl Amounts {
         self
     }
 
-    /// Those that others may be shown.
+    /// Without the mount points, which are the ledger's own and are not shown to clients.
     pub fn of_features(self) -> Self {
         self.only(|name| !is_mount_point(name))
     }

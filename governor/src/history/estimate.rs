@@ -8,6 +8,7 @@ use crate::feature::MIB;
 
 /// How many of a package's latest builds count.
 pub const SAMPLES_USED: usize = 5;
+/// The memory that is set aside for a package with no history.
 pub const DEFAULT_ESTIMATE: u64 = 256 * MIB;
 const LEAST_ESTIMATE: u64 = 8 * MIB;
 /// Anyone can give a build any name, so one large sample counts as at most this many times the next.
@@ -30,7 +31,7 @@ impl Sample {
         self.is_complete() || self.ran_out_of_memory() || self.peak_bytes > DEFAULT_ESTIMATE
     }
 
-    /// What it would have taken with this many jobs at a time.
+    /// What it would have taken with this many processes at a time.
     fn memory_with(&self, jobs: u64) -> u64 {
         let width = self.large_processes.min(self.cores);
         let largest_job = self.tmpfs_bytes.saturating_add(self.largest_process_bytes);
@@ -65,7 +66,7 @@ pub fn add_sample(history: &mut Vec<Sample>, sample: Sample) {
     }
 }
 
-/// For a build with this many jobs. `history` is newest first.
+/// The memory for a build that runs this many processes at a time. `history` is newest first.
 pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
     let needs = |complete: bool| -> Vec<u64> {
         let samples = history.iter().filter(|sample| sample.is_complete() == complete);
@@ -91,7 +92,7 @@ pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
     Some(doubled.fold(estimate, u64::max).max(LEAST_ESTIMATE))
 }
 
-/// For its build directory and its outputs. Nothing, until a build has shown all that it writes.
+/// The space for its build directory and its outputs. Nothing, until a measured success.
 pub fn estimate_disk(history: &[Sample]) -> Option<[u64; 2]> {
     let parts = [|it: &Sample| it.build_directory_bytes, |it: &Sample| it.output_bytes];
     has_measured_success(history).then(|| parts.map(|part| with_margin(most(history, part))))
@@ -107,13 +108,13 @@ fn has_measured_success(history: &[Sample]) -> bool {
     history.iter().any(|it| it.is_complete() && it.output_bytes > 0)
 }
 
-/// The newest counts in full.
+/// The largest amount in `history`, but for an outlier. The newest always counts in full.
 fn most(history: &[Sample], amount: fn(&Sample) -> u64) -> u64 {
     let seen = history.iter().map(amount).filter(|amount| *amount > 0);
     without_outlier(seen.collect()).max(history.first().map_or(0, amount))
 }
 
-/// The largest, as far as the next bears it out.
+/// The largest, but no more than `MOST_OUTLYING` times the next.
 fn without_outlier(mut needs: Vec<u64>) -> u64 {
     needs.sort_unstable();
     let largest = needs.pop().unwrap_or(0);

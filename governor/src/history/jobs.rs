@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use crate::feature::MIB;
 use crate::tool::Call;
 
-/// Of one build: half for their size, and half for their length.
+/// How many of a build's jobs are stored: half for their size, and half for their length.
 pub const JOBS_KEPT: usize = 256;
-/// Of one build, since a build names its own programs.
+/// How many programs are told apart. A build names its own programs, so there must be a bound.
 const MOST_PROGRAMS: usize = 32;
 /// Shorter ones, such as a configure script's, say nothing of their siblings.
 const LEAST_TELLING_MS: u64 = 100;
@@ -89,7 +89,7 @@ impl JobHistory {
         }
     }
 
-    /// Of this very call. One with no name, such as `clang @file`, could be any.
+    /// What this very call used before. One with no name, such as `clang @file`, is never known.
     pub fn known(&self, call: &Call) -> Option<Shape> {
         let shape = self.earlier.get(call).or(self.finished.get(call));
         shape.copied().filter(|_| !call.output.is_empty())
@@ -152,7 +152,7 @@ mod tests {
         let stored = [false, true].map(|is_complete| history.summary(is_complete)[0].shape);
         assert_eq!(stored, [shape(900, 5000), shape(100, 500)]);
     }
-    
+
     #[test]
     fn a_job_is_sized_by_its_call_then_its_siblings_and_then_its_program() {
         let (mut history, mut on_host) = (JobHistory::default(), Usual::default());

@@ -39,7 +39,7 @@ fn respell(name: &str, for_language_version: &str, for_version: &str) -> String 
     spelled
 }
 
-/// It is never the first part. With no version, it is past the last.
+/// The index of the version's first part, which is never 0. With no version, it is `parts.len()`.
 fn start_of_version(parts: &[&str]) -> usize {
     let first = |is_it: fn(&str) -> bool| (1..parts.len()).find(|at| is_it(stem(parts[*at])));
     let Some(mut start) = first(is_surely_version).or_else(|| first(may_be_version)) else {
@@ -55,7 +55,7 @@ fn start_of_version(parts: &[&str]) -> usize {
     start
 }
 
-/// `13`, `v2` and `100dpi` are not, and are a part of the name if such a version follows.
+/// A hash, or a number with a dot. `13`, `v2` and `100dpi` are part of the name if one follows.
 fn is_surely_version(part: &str) -> bool {
     let number = part.strip_prefix('v').unwrap_or(part);
     is_hash(part) || number.starts_with(|c: char| c.is_ascii_digit()) && number.contains('.')
@@ -66,7 +66,7 @@ fn may_be_version(part: &str) -> bool {
     letters.is_some_and(|letters| letters.is_empty() || COUNTERS.contains(&letters))
 }
 
-/// A commit's, or a store path's.
+/// Whether it is the hash of a commit or of a store path.
 fn is_hash(part: &str) -> bool {
     let commit = part.strip_prefix('g').unwrap_or(part);
     let is_commit = commit.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));

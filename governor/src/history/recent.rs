@@ -6,7 +6,7 @@ use super::{Entry, Key, MAX_ENTRIES, SAMPLES_USED, Sample, add_sample};
 
 #[derive(Clone, Debug, Default)]
 pub struct Recent {
-    /// With the end of the newest, which is first.
+    /// When the newest build ended, and the samples, newest first.
     packages: BTreeMap<Key, (u64, Vec<Sample>)>,
     count: usize,
 }

@@ -37,7 +37,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// Where the sandbox shows nothing, the derivation's name may.
+    /// A build that its sandbox showed as `Main` is still a source if it is named like one.
     pub fn or_by_name(self, name: &str) -> Self {
         let is_source = SOURCE_ENDINGS.iter().any(|ending| name.ends_with(ending));
         if self == Role::Main && is_source { Role::Source } else { self }

@@ -16,7 +16,9 @@ const LEAST_MARGIN: u64 = 64 * MIB;
 const TIME_TO_REACT: Duration = Duration::from_millis(500);
 /// A daemon removes a build directory at once, unless it is to keep it.
 const LONGEST_REMOVAL: Duration = Duration::from_secs(10);
+/// No more builds than this are assumed to write at full speed at once.
 const MOST_FAST_WRITERS: u64 = 4;
+/// With less room than this many margins, builds' files are measured as often as possible.
 const NEARLY_FULL_MARGINS: u64 = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -29,7 +31,7 @@ pub struct Space {
 pub(crate) struct Disk {
     pub space: Space,
     read_at: Duration,
-    /// What it has lost over about the last `TIME_TO_REACT`.
+    /// How far its free space has fallen over about the last `TIME_TO_REACT`.
     fall: f64,
     /// The files of ended builds that are still there, and when to stop waiting for them.
     leaving: (u64, Duration),
@@ -64,7 +66,7 @@ pub(crate) struct DiskPlan {
 }
 
 impl Disk {
-    /// Less than this is not counted, so that not every write is a change.
+    /// Sizes are rounded down to a multiple of this, so that not every write is a change.
     pub fn step(&self) -> u64 {
         MIB << (self.space.free / 128 / MIB).clamp(1, 64).ilog2()
     }
@@ -110,7 +112,7 @@ impl Disk {
         let returning = self.leaving() + restarting.sum::<u64>();
         large.retain(|it| !it.is_restarting);
 
-        // It waits for declared builds, since they will return what they have.
+        // There is no keeper while a declared build runs, since that will return what it has.
         let keeper =
             large.iter().filter(|it| !it.is_stopped && declared.iter().all(|it| it.is_stopped));
         let keeper = keeper.max_by_key(|it| match it.can_restart {

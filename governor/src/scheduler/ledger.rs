@@ -62,12 +62,12 @@ impl Grant {
         self.observed_memory.saturating_sub(self.held.get(MEM))
     }
 
-    /// If it lasts as long as history says. Zero once it is overdue.
+    /// The time until it ends, if it lasts as long as history says. Zero once it is overdue.
     pub fn time_left(&self, now: Duration) -> Option<Duration> {
         Some(self.holding.since.saturating_add(self.ticket.duration()?).saturating_sub(now))
     }
 
-    /// Whether it has not passed the `waiter` of that `id`.
+    /// Whether this grant, whose id is `own`, was before `waiter` in line or ran when that arrived.
     pub(super) fn was_found_by(&self, own: Id, id: Id, waiter: &Ticket) -> bool {
         self.ticket.position(own) < waiter.position(id) || self.holding.since <= waiter.turn.arrived
     }
@@ -120,7 +120,7 @@ impl Scheduler {
         capacity
     }
 
-    /// Those that builds run on: as many as there is `cpu`.
+    /// The cores that builds run on: as many as there is `cpu`.
     pub fn offered_cores(&self) -> &[u32] {
         let count = self.offered_cpu().and_then(|count| usize::try_from(count).ok());
         count.and_then(|count| self.offered.cores.get(..count)).unwrap_or(&self.offered.cores)
@@ -134,7 +134,7 @@ impl Scheduler {
         self.free_within(self.capacity(), |_| true)
     }
 
-    /// `counts` says whose memory past an estimate is taken.
+    /// What the grants leave of `free`. `counts` says whose memory past an estimate is taken.
     pub(super) fn free_within(&self, mut free: Amounts, counts: impl Fn(Id) -> bool) -> Amounts {
         free.subtract(&self.held);
         free.subtract(&self.unbooked(counts));
@@ -221,7 +221,7 @@ impl Scheduler {
         }
     }
 
-    /// True if that is news. Follow it with `serve`.
+    /// Books what a build uses of disks and VMs. True if that has changed; follow it with `serve`.
     pub fn charge(&mut self, id: Id, used: Amounts) -> bool {
         let is_news = self.grant(id).is_some_and(|grant| grant.used != used);
         if let Some(grant) = is_news.then(|| self.release(id)).flatten() {

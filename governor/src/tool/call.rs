@@ -35,7 +35,7 @@ impl Call {
     }
 
     /// Whether this is a form of call that makes the same files if it is begun again. That also
-    /// depends on what it has done so far, which the enforcer looks into.
+    /// depends on what it has done so far, which the holder looks into.
     pub fn can_repeat(program: &str, arguments: &[String], environment: &[String]) -> bool {
         let has = |prefix: &&str| arguments.iter().any(|word| word.starts_with(prefix));
         let is_set = |name: &&str| environment.iter().any(|word| word.starts_with(name));
@@ -77,7 +77,8 @@ impl std::fmt::Display for Call {
     }
 }
 
-/// gcc gives its own to every link. It does nothing but for LTO, and then it first writes a file.
+/// gcc passes its own plugin to every link. That acts only under LTO, and then it first writes a
+/// file, which rules a rewind out.
 fn has_other_plugin(arguments: &[String]) -> bool {
     let is_plugin = |word: &str| word.trim_start_matches('-').split('=').next() == Some("plugin");
     let is_gccs = |at: usize| arguments.get(at).is_some_and(|it| it.ends_with("/liblto_plugin.so"));

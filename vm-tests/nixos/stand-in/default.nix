@@ -1,12 +1,11 @@
 # Stands in for NixOS: evaluates the module with a configuration, and renders what it defines.
-{
-  configuration,
-  program ? "/opt/vm-tests/product/buildgovernor",
-  lib ? import ./lib.nix,
-}:
-
+{ configuration }:
 let
-  pkgs = import ./pkgs.nix { inherit lib program; };
+  lib = import ./lib.nix;
+  pkgs = import ./pkgs.nix {
+    inherit lib;
+    program = "/opt/vm-tests/product/buildgovernor";
+  };
 
   inherit
     (lib.evalModules {

@@ -5,12 +5,12 @@ use crate::scheduler::{Appetite, share_slots};
 use crate::{Admitted, Governor, Id, Stage};
 
 impl Admitted<'_> {
-    /// What it declares, or what that has been set to.
+    /// The cores that it declares, or what those have been set to.
     pub fn own_cores(&self) -> Option<u64> {
         self.grant.cap(CPU).map(|declared| self.core_limit().unwrap_or(declared))
     }
 
-    /// What it has been set to, or else what its memory allows.
+    /// The cores that it has been set to, or else as many as its memory allows.
     pub fn core_limit(&self) -> Option<u64> {
         self.run.terms.overrides.in_force().stated(CPU).or(self.run.ticket.job_limit())
     }

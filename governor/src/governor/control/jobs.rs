@@ -16,7 +16,8 @@ const MOST_FOR_FILES: u64 = GIB;
 const LEAST_OTHER_WORK: f64 = 0.1;
 /// After this many tiny jobs in a row, the next is likely to be another.
 const TINY_STREAK: u64 = 16;
-/// For each core. It is three times what a job can grow by before a late look finds it.
+/// The room that each core must have before new jobs are looked at late. It is three times what a
+/// job can grow by in that time.
 const ROOM_TO_LOOK_LATE: u64 = GIB / 2;
 
 impl Admitted<'_> {
@@ -50,12 +51,13 @@ impl Governor {
     }
 
     pub(crate) fn recall_jobs(&mut self, id: Id, earlier: Vec<JobSample>) {
-        let run = self.builds.get_mut(&id).and_then(|build| build.stage.live_run());
-        run.into_iter().for_each(|run| run.jobs.recall(earlier.clone()));
+        if let Some(run) = self.builds.get_mut(&id).and_then(|build| build.stage.live_run()) {
+            run.jobs.recall(earlier);
+        }
         self.revise_expectations(id);
     }
 
-    /// For a build that has been admitted.
+    /// Asks for the jobs of an admitted build's last run, if its history says that it had any.
     pub(crate) fn ask_for_earlier_jobs(&mut self, id: Id) {
         let key = self.admitted(id).and_then(|it| it.build.origin.key(it.run.ticket.turn.user));
         let has_jobs = |key: &Key| self.history.samples(key).iter().any(|it| it.job_bytes > 0);
@@ -69,7 +71,7 @@ impl Governor {
         self.output.are_jobs_due = true;
     }
 
-    /// Ends a step.
+    /// Decides which jobs run. It is called at the end of each step.
     pub(crate) fn schedule_jobs(&mut self) {
         let is_due = take(&mut self.output.are_jobs_due) || !self.output.touched.is_empty();
         if !is_due || self.jobs.all.is_empty() && self.stalled.is_empty() {
@@ -91,7 +93,7 @@ impl Governor {
         }
     }
 
-    /// To follow a tiny job costs a large part of what the job does.
+    /// Whether new jobs may be looked at late. Following a tiny job costs much of its own time.
     pub(crate) fn expects_tiny_jobs(&self) -> bool {
         let has_room = |supply: Supply| {
             let rooms = supply.tenants.values().map(|it| it.own_room.unwrap_or(supply.room));

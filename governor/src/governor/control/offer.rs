@@ -122,7 +122,7 @@ impl Governor {
         }
     }
 
-    /// As far as there is room. It keeps its limit on jobs unless the whole estimate fits.
+    /// Raises it as far as there is room. The build keeps its limit on cores unless all of it fits.
     fn raise_running_estimate(&mut self, id: Id) {
         let Some(Admitted { build, run, grant, .. }) = self.admitted(id) else { return };
         let mut ticket = self.sized_again(&build.origin, &run.ticket);

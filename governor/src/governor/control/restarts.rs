@@ -51,7 +51,7 @@ impl Governor {
         }
     }
 
-    /// For its next try, if there is a sign that it would then use less memory.
+    /// The cores for its next try, if there is a sign that fewer would take less memory.
     pub(crate) fn fewer_cores(&self, admitted: Admitted<'_>) -> Option<u64> {
         let Admitted { build, run, grant, .. } = admitted;
         let offered = self.scheduler.offered_cores().len() as u64;
@@ -113,7 +113,7 @@ impl Governor {
         true
     }
 
-    /// The build is as it was.
+    /// For a restart that could not begin. The build goes on, unless it has lost a process already.
     pub(crate) fn give_up_restart(&mut self, id: Id, obstacle: String) {
         let Some(build) = self.builds.get_mut(&id) else { return };
         let line = format!("it cannot be restarted, because {obstacle}");
@@ -128,7 +128,7 @@ impl Governor {
 }
 
 impl Admitted<'_> {
-    /// With no more than this try was given.
+    /// Counts one more restart. The caller raises the estimates.
     pub fn next_try(&self) -> Retry {
         let earlier = self.build.origin.retry.unwrap_or_default();
         Retry {

@@ -19,7 +19,7 @@ impl Governor {
         }
     }
 
-    /// A test that stops its VMs may start as many again.
+    /// The most that it has had, since a test that stops its VMs may start as many again.
     pub(super) fn used_of_vms(&self, admitted: Admitted<'_>) -> Amounts {
         let most = admitted.run.reading.most_vms;
         let is_charged = most > 0 && self.counts_vms_of(&admitted.run.ticket.needs);
@@ -34,7 +34,7 @@ impl Governor {
             && nodes.any(|node| node.number.as_ref() == Ok(number))
     }
 
-    /// What a build declares for a group is left as it is.
+    /// A build that declares `kvm` for a group is held to that, and its VMs are not counted.
     fn counts_vms_of(&self, needs: &Needs) -> bool {
         let device = self.host.inventory.devices.get(KVM);
         self.host.config.count_vms

@@ -9,12 +9,13 @@ use crate::{Id, ProcessIdentity};
 
 /// A job that has had less CPU time than this may yet turn out to be tiny.
 const YOUTH: Duration = Duration::from_millis(100);
+/// A job that is no larger or longer than this is probably a configure script's, and is not held.
 const TINY: Shape = Shape { peak_bytes: 32 * MIB, half_way_bytes: 0, cpu_ms: 60 };
-/// Of one source file. WebKitGTK's largest take 3 GiB.
+/// The most that one source file is expected to take. WebKitGTK's largest take 3 GiB.
 const LARGEST_COMPILE: u64 = 3 * GIB;
 /// What any job may grow by before it is read again.
 const LEAST_STEP: u64 = 12 * MIB;
-/// What a job gets to show whether a move has worked, or to be rid of what kept it from being held.
+/// How long a job gets to page out, and how long one that could not be held is left alone.
 const RESPITE: Duration = Duration::from_secs(1);
 
 /// A job, as it is first seen.
@@ -55,7 +56,7 @@ pub(crate) enum State {
     Running,
     Held {
         since: Duration,
-        /// When that was asked for, and its size then.
+        /// When it was told to page out, and its size then.
         paging_out: Option<(Duration, u64)>,
     },
     Rewinding {
@@ -81,7 +82,7 @@ pub(crate) struct Job {
     /// It was rewound though no other job was in its way, so it must wait for this much room.
     pub least_room: u64,
     pub was_cornered: bool,
-    /// Between the last two readings.
+    /// The cores that it kept busy between the last two readings.
     pub cores: f64,
     growth: u64,
     read_at: Duration,
@@ -120,7 +121,7 @@ impl Job {
         }
     }
 
-    /// True if that is a change.
+    /// Moves it to the state for `goal`. Returns whether the holder must be told.
     pub fn follow(&mut self, goal: JobGoal, is_cornered: bool, now: Duration) -> bool {
         let since = self.held_since().unwrap_or(now);
         let next = match (self.state, goal) {
@@ -169,7 +170,7 @@ impl Job {
         now >= self.can_be_held_from
     }
 
-    /// Whether it has had the time to.
+    /// Whether it was told to page out, and has had the time to do so.
     pub fn has_paged_out(&self, now: Duration) -> bool {
         matches!(self.state, State::Held { paging_out: Some((at, _)), .. } if now >= at + RESPITE)
     }
@@ -216,8 +217,8 @@ impl Job {
         margin.max(self.peak_bytes + if is_unforeseen { self.peak_bytes / 4 } else { 0 })
     }
 
-    /// What must stay within its reach, in a room of this size. A rewind puts a wrong guess right,
-    /// but one warning is enough to rule that out.
+    /// The memory that it must be able to get, in a room of this size. An unknown job gets a margin
+    /// even if it can be rewound, because one printed warning rules a rewind out.
     pub fn most_needed(&self, room: u64) -> u64 {
         let peak = self.expected_peak();
         let is_foreseen = self.is_known && self.peak_bytes <= 2 * self.expected.peak_bytes;
@@ -228,12 +229,12 @@ impl Job {
         }
     }
 
-    /// In CPU time.
+    /// The CPU time that it is expected to need still.
     pub fn time_left(&self) -> Duration {
         Duration::from_millis(self.expected.cpu_ms).saturating_sub(self.progress())
     }
 
-    /// When it has had this much more CPU time.
+    /// Its expected size when it has had this much more CPU time.
     pub fn bytes_after(&self, time: Duration) -> u64 {
         if time >= self.time_left() {
             return self.expected_peak();

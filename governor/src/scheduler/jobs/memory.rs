@@ -12,7 +12,7 @@ pub(super) struct Room<'a> {
     pub bytes: u64,
     /// What the jobs have, with the next step of each that has been let run.
     pub taken: u64,
-    /// The most that one can count on: all but what is with jobs that are not on their way.
+    /// The most that one job can count on: the room, less what jobs outside `claims` have.
     most: u64,
     /// Least need first, which is the best order to finish in.
     claims: Vec<Claim<'a>>,

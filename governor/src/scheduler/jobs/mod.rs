@@ -20,8 +20,8 @@ pub use job::{Birth, JobGoal, JobReading};
 use super::Id;
 use crate::ProcessIdentity;
 
-/// Jobs are never read more seldom than this.
-pub const LATEST_JOB_LOOK: Duration = Duration::from_millis(100);
+/// The longest pause between two readings of the jobs.
+const LATEST_JOB_LOOK: Duration = Duration::from_millis(100);
 
 /// How long a job or a build is passed over before it goes first.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -30,7 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Tenant {
     pub user: u32,
-    /// Those that it declares. Otherwise it shares the host's.
+    /// The cores that it declares. Otherwise it shares the host's.
     pub own_cores: Option<u64>,
     pub most_cores: Option<u64>,
     /// What its floor leaves of the memory that it declares. Otherwise it shares the pool's.
@@ -59,7 +59,7 @@ pub(crate) struct Jobs {
     /// A job of the pool that needs more than every other job could give it.
     pub cornered: Option<u32>,
     pub look_again: Duration,
-    /// Of the latest that have ended.
+    /// How many of the latest jobs have ended before they had used any real CPU time.
     pub tiny_in_a_row: u64,
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::{Id, Job, PATIENCE, Supply};
 
-/// A job that takes over this part of its room is large.
+/// A job is large if it takes more than its room divided by this.
 const LARGE_PART: u64 = 4;
 
 /// `cores` are those that each build is using.

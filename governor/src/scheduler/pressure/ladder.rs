@@ -16,7 +16,9 @@ const LEAST_ROOM_TO_LEAD: u64 = 32 * GIB;
 pub(super) const SMALL_PART: u64 = 64;
 /// A grant outside the pool may be a server's, and never end.
 const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_secs(2 * 3600);
+/// While the pool is stalled on memory for this part of the time, it takes no more builds.
 const STALLING: f64 = 0.1;
+/// From this part on, a build that is alone in a full pool is killed, unless it can swap.
 const THRASHING: f64 = 0.6;
 /// About as fast as one core can fault pages in.
 pub const FASTEST_GROWTH_PER_SECOND: u64 = 2 * GIB;
@@ -36,7 +38,7 @@ pub struct Ladder {
 /// The builds that declare no memory, during one look.
 struct Pool {
     members: Vec<Member>,
-    /// Under the pool's limit alone, and with what the host can give.
+    /// What is left under the pool's limit, and the part of that which the host can give.
     own_room: u64,
     room: u64,
     bytes: u64,
@@ -109,8 +111,8 @@ impl Pool {
         if self.members.iter().any(is_past) { (1.0 - left).max(0.0) } else { 0.0 }
     }
 
-    /// Short of the pool's limit, so that it is met first. It never closes in on what the build has
-    /// already, and moves out only as others make room.
+    /// It is just short of the pool's limit, so it is met first. It never comes down to what the
+    /// build has already, and rises only as others make room.
     fn kill_limit_for(&self, member: &Member, earlier: Option<(Id, u64)>) -> Option<(Id, u64)> {
         let resident = member.usage.resident;
         let earlier =
@@ -211,7 +213,7 @@ impl Ladder {
         };
     }
 
-    /// Nothing, until it has been seen.
+    /// The size that a build has been let grow to. Nothing, until it has been seen.
     pub fn size_of(&self, id: Id) -> Option<u64> {
         self.tracks.get(&id).map(|track| track.allowed)
     }

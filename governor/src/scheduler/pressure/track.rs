@@ -8,8 +8,11 @@ use crate::scheduler::{Grant, Id};
 
 /// How long a build that uses no CPU is still expected to end, and so return its memory.
 const IDLE_PATIENCE: Duration = Duration::from_secs(20);
+/// A build stays unpredictable until it has not grown for at least this long.
 const SOONEST_SETTLED: Duration = Duration::from_secs(60);
+/// A build that wants fewer cores than this counts as using no CPU.
 const IDLE_CORES: f64 = 0.02;
+/// A build's demand for cores is averaged over at least this long.
 const CPU_WINDOW: Duration = Duration::from_millis(900);
 /// About what a restart takes, from the sample that calls for it to the memory's return.
 const TIME_TO_RESTART: Duration = Duration::from_millis(250);
@@ -51,7 +54,7 @@ pub(super) struct Member {
     pub wants_more: bool,
     /// What it would add to its floor during a restart.
     pub growth: u64,
-    /// What it would lose by one: its CPU time, and the time that it has run.
+    /// What a restart would lose: its CPU time, and the time that it has run.
     pub work: Duration,
 }
 
@@ -121,7 +124,7 @@ impl Track {
         now >= spurt + SOONEST_SETTLED.max(spurt.saturating_sub(self.first_seen) / 2)
     }
 
-    /// For a build that is not frozen.
+    /// Notes the size of a build that is not frozen.
     pub fn allow(&mut self, member: &Member) {
         self.allowed = if member.wants_more { member.size } else { self.allowed.min(member.size) };
     }

@@ -6,11 +6,11 @@ use std::collections::BTreeSet;
 use super::{Job, JobGoal, PATIENCE, Round, State};
 use crate::feature::MIB;
 
-/// Moving a smaller one would free nothing.
+/// Paging out or rewinding a smaller job would free nothing.
 const LEAST_TO_GIVE: u64 = 2 * MIB;
 
 impl<'a> Round<'a> {
-    /// `jobs` are all of its room.
+    /// `jobs` are all the jobs in the leader's room.
     pub(super) fn lead(&mut self, leader: &'a Job, jobs: &[&'a Job], parents: &BTreeSet<u32>) {
         let Some(room) = self.room(leader) else { return };
         let is_on_its_way = |it: &&Job| {
@@ -44,7 +44,7 @@ impl<'a> Round<'a> {
         self.corner(leader, jobs, can_wait && !can_swap, can_be_held && !can_swap);
     }
 
-    /// False if none has anything to give.
+    /// Pages out or rewinds other jobs until `bytes` are freed. False if none has anything to give.
     fn take_from_others(
         &mut self,
         leader: &Job,
@@ -62,7 +62,7 @@ impl<'a> Round<'a> {
             job.pid() != leader.pid() && is_movable && has_way && job.reading.bytes >= LEAST_TO_GIVE
         };
         let mut givers: Vec<&Job> = jobs.iter().copied().filter(can_give).collect();
-        // What is on its way counts first, and then what loses the least work for each byte.
+        // Jobs that are already rewinding come first, and then those that lose least for each byte.
         givers.sort_by_key(|job| {
             let loss = job.progress().as_nanos() * 1024 / u128::from(job.reading.bytes);
             (!matches!(job.state, State::Rewinding { .. }), job.birth.has_deadline, loss)

@@ -35,7 +35,7 @@ struct Round<'a> {
     /// The cores in use: by build, and in all by those that declare none.
     cores: BTreeMap<Id, u64>,
     shared_cores: u64,
-    /// Of those, for each build that has jobs.
+    /// The shared cores, divided by the builds that have jobs.
     fair_share: u64,
     /// The rooms in which a job has been let run, and those in which none may start.
     busy: BTreeMap<Owner, u64>,
@@ -110,7 +110,8 @@ impl<'a> Round<'a> {
         let room_of = |job: &Job| self.room(job).map_or(0, |room| room.bytes);
         let line = in_order_of_starting(waiting, self.supply, &self.cores, room_of, self.now);
         let mut kept_for: BTreeMap<Owner, &Job> = BTreeMap::new();
-        // A core that would idle goes to a job that can at least get some way.
+        // First come the jobs that have room to their end. A core that would still idle then goes
+        // to one that has room for a third of its time.
         for part in [1, 3] {
             let mut tries: usize = 0;
             for job in line.iter().copied() {
@@ -188,7 +189,7 @@ impl<'a> Round<'a> {
         self.set(job, JobGoal::Run);
     }
 
-    /// Unless more has been asked of it already.
+    /// Leaves any other goal that it has in this round.
     fn hold(&mut self, job: &Job) {
         self.outcome.goals.entry(job.pid()).or_insert(JobGoal::Hold);
     }
