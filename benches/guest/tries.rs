@@ -96,10 +96,10 @@ fn ports_are_free_for_the_next_try() {
 
 fn two_hundred_builds() {
     agent::offer(USUAL_OFFER);
-    tries::soak(Nix, 200, false);
+    tries::soak(200, false);
 }
 
 fn agents_killed_during_restarts() {
     agent::offer(USUAL_OFFER);
-    tries::soak(Nix, 40, true);
+    tries::soak(40, true);
 }

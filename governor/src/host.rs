@@ -68,7 +68,7 @@ impl Host {
         self.config.max_tasks.unwrap_or(self.resources.tasks / 2)
     }
 
-    /// And some to the host.
+    /// So that all builds together leave some processes and threads to the host.
     pub fn tasks_for_all_builds(&self) -> Option<u64> {
         let most = (self.resources.tasks / 4 * 3).max(self.tasks_for_one_build());
         (!self.config.observe_only).then_some(most)

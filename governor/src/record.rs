@@ -33,7 +33,7 @@ pub struct Origin {
     /// The caller's, or the daemon's.
     pub uid: u32,
     pub arrived: Duration,
-    /// Its first. Absent for a grant that only counts.
+    /// Its first process. Absent for a grant that only counts.
     pub process: Option<ProcessIdentity>,
     pub daemon_limits: DaemonLimits,
     /// For a `uid-range` build, which manages cgroups of its own: the ids of its root user.

@@ -23,7 +23,7 @@ pub struct Request {
     /// The token of a reservation to claim.
     pub reservation: Option<String>,
     pub must_not_wait: bool,
-    /// Whether its name is no guide to its size.
+    /// Set if its name is no guide to its size, so that history is neither used nor added to.
     pub must_not_learn: bool,
     /// Of a reservation. Asking again with the same key renews it, and takes no more.
     pub key: Option<String>,
@@ -37,7 +37,7 @@ pub enum Command {
     Acquire(Id, Request, Option<ClientProcess>),
     /// With its id, and a random secret to start its token.
     Reserve(Id, Request, String),
-    /// A reservation gets a new id by its token, and this lifetime. None gives it up.
+    /// Gives the reservation with this token a new id and lifetime. A lifetime of zero ends it.
     Renew(Id, String, Duration),
     /// Amounts, and how long they last. No amounts at all go back to the configuration.
     SetOffer(Vec<String>, Option<Duration>),

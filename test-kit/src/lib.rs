@@ -1,7 +1,7 @@
 //! What the guest tests and the benchmarks are written with. See docs/testing.md.
 //!
-//! `harness` boots the guests, and `compare` runs anywhere. The rest runs in a guest, and panics
-//! when it fails.
+//! `harness` boots the guests. Most of the rest runs in a guest, and panics when it fails. Tests
+//! and benchmarks on the host use `bus`, `compare`, `forecast`, `recording` and `wait_until`.
 
 pub mod agent;
 mod build;

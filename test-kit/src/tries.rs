@@ -64,13 +64,14 @@ fn random_batch(random: &mut Rng) -> Vec<Package> {
     ('a'..).take(BATCH).map(&mut package).collect()
 }
 
-/// With `crashes`, the agent is killed during restarts. A build may then fail, but never go wrong.
-pub fn soak(daemon: Daemon, builds: usize, crashes: bool) {
+/// Has Nix build random batches. With `crashes`, the agent is killed during restarts. A build may
+/// then fail, but never go wrong.
+pub fn soak(builds: usize, crashes: bool) {
     let seed = env::var("VM_SEED").unwrap().parse().unwrap();
     let (mut recipes, mut random) = (Rng::with_seed(seed), Rng::with_seed(!seed));
     let (mut restarts, mut lost, mut kills) = (0, 0, 0);
     for version in 0..builds / BATCH {
-        let mut client = start(daemon, &random_batch(&mut recipes), version as u32);
+        let mut client = start(Daemon::Nix, &random_batch(&mut recipes), version as u32);
         let mut seen = 0;
         while crashes && !client.has_exited() {
             let begun = client.log().matches("restarting at").count();

@@ -1,4 +1,4 @@
-//! The ladder, rung by rung, when estimates are wrong.
+//! What is done to builds that cannot be restarted, when their estimates are wrong.
 
 use test_kit::Guest::Old;
 use test_kit::Via::{Nix, Run};

@@ -161,5 +161,5 @@ fn too_large_alone_gets_fewer_cores_and_then_the_reason() {
 /// The long version is in benches/guest.
 fn none_is_lost_of_a_random_batch() {
     agent::offer(USUAL_OFFER);
-    tries::soak(Daemon::Nix, 8, false);
+    tries::soak(8, false);
 }

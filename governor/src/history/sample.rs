@@ -18,7 +18,7 @@ pub struct Sample {
     /// The most that it held in its build directory and in its outputs.
     pub build_directory_bytes: u64,
     pub output_bytes: u64,
-    /// The most that it had at once.
+    /// The most VMs that it had at once.
     pub vms: u64,
     /// The cores that it was given.
     pub cores: u64,
@@ -36,7 +36,7 @@ pub enum Outcome {
     Succeeded,
     Failed,
     OutOfMemory,
-    /// For want of memory. Its next try is another build.
+    /// For want of memory or disk. Its next try is another build.
     Restarted,
     /// Cancelled, or killed for another reason.
     Stopped,
@@ -77,12 +77,12 @@ impl Outcome {
 }
 
 impl Sample {
-    /// Any other may have been cut short before its peak.
+    /// Only a success is. Any other build may have been cut short before its peak.
     pub fn is_complete(&self) -> bool {
         self.outcome == Outcome::Succeeded
     }
 
-    /// As if it had had no jobs.
+    /// The same sample, with only the memory that it used outside its jobs.
     pub fn floor(&self) -> Self {
         Self {
             peak_bytes: if self.job_bytes > 0 { self.floor_bytes } else { self.peak_bytes },

@@ -29,8 +29,8 @@ pub(super) struct Backfill<'a> {
     capacity: Amounts,
     /// By resource: the least room that a waiter leaves to those behind it, and that waiter.
     room: BTreeMap<String, (u64, Id)>,
-    /// The maxima of the running builds that rank behind the last waiter passed, and those builds,
-    /// last first.
+    /// `running` has the builds that rank behind the last waiter added, last first. `behind`
+    /// is the sum of their maxima.
     behind: Amounts,
     running: Vec<(Position, &'a Grant)>,
     /// Running builds that wait to enter a group. Last first.

@@ -8,13 +8,13 @@ use crate::history::{Outcome, Sample, estimate_disk};
 use crate::scheduler::{Event, Space, Ticket, Writer};
 use crate::{Admitted, Governor, Id, KillCause, Origin, Restarting, Retry, Stage, Workplace};
 
-/// About what a build can write before it has been seen to, and stopped.
+/// For a build with no history. It is about what one can write before it is noticed and stopped.
 const DEFAULT_ESTIMATE: u64 = 128 * MIB;
 /// How long a build counts as writing after its files have grown.
 const WRITING: Duration = Duration::from_secs(2);
 
 impl Admitted<'_> {
-    /// It has what its groups add throughout, since their files stay.
+    /// It includes what its groups add, since their files stay after it has left them.
     pub fn disk_cap(&self) -> Option<u64> {
         let needs = &self.run.ticket.needs;
         self.build.origin.workplace.as_ref()?;

@@ -30,7 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Tenant {
     pub user: u32,
-    /// The cores that it declares. Otherwise it shares the host's.
+    /// Those that it declares. Otherwise it shares the host's.
     pub own_cores: Option<u64>,
     pub most_cores: Option<u64>,
     /// What its floor leaves of the memory that it declares. Otherwise it shares the pool's.

@@ -27,7 +27,7 @@ pub(super) use restraints::{CoreUse, Restraints};
 
 use super::{Id, JobReading, Space};
 
-/// Builds are never looked at more often than this.
+/// The shortest and the longest pause between two looks at the pool.
 pub const SOONEST_LOOK: Duration = Duration::from_millis(20);
 pub const LATEST_LOOK: Duration = Duration::from_millis(500);
 
@@ -47,11 +47,11 @@ pub struct Reading {
     /// Those that it keeps busy, and the part of that outside its jobs.
     pub cores: f64,
     pub floor_cores: f64,
-    /// Outside its jobs, at about its peak.
+    /// How many large processes it had outside its jobs, at about its peak.
     pub large_processes: u64,
-    /// In its build directory and in its outputs.
+    /// What it has in its build directory, and in its outputs.
     pub disk_bytes: [u64; 2],
-    /// Now, and the most that it has had at once.
+    /// Its VMs now, and the most that it has had at once.
     pub vms: u64,
     pub most_vms: u64,
     /// The governor fills in these three.
@@ -66,8 +66,8 @@ pub struct Reading {
 pub enum Recourse {
     #[default]
     Freeze,
-    /// A frozen download loses its connection. A frozen build with a cornered job loses its lead,
-    /// and other jobs take the last of the room.
+    /// It must not be frozen either. A download would lose its connection, and a cornered job would
+    /// lose the last of the room to other jobs.
     None,
     Restart,
     /// It has been restarted until it was given the whole offer.

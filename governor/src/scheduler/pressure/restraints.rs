@@ -1,4 +1,4 @@
-//! The first rung: admitting nothing more, though the ledger has room.
+//! The mildest answer to a shortage: admitting nothing more, though the ledger has room.
 
 use super::ladder::SMALL_PART;
 use super::{FreezeCause, Ladder};
@@ -11,6 +11,7 @@ const BUILDS_PER_CORE: f64 = 2.0;
 const MOST_BUILDS_PER_CORE: f64 = 3.0;
 /// Once this part of the pool is promised, more builds on full cores only hold memory for longer.
 const MEMORY_THAT_MATTERS: f64 = 0.25;
+/// The cores count as full from this part of each limit on.
 const FULL: f64 = 0.95;
 /// A build that is wider than this part of the cores gives way to others, so counts as no wider.
 const WIDEST_SHARE: f64 = 0.25;
