@@ -15,7 +15,7 @@ use crate::sandbox::{Moment, trace_to_exec};
 /// The part of a `uid-range` build's cgroup that is its own. The limits are on the level above.
 const DELEGATED: &str = "delegated";
 
-/// `done` is what it was last told.
+/// Freezes or thaws the cgroup, unless `done` shows that this was the last thing done to it.
 pub fn follow(cgroup: &Cgroup, done: &mut Option<bool>, is_frozen: bool) -> io::Result<()> {
     if *done != Some(is_frozen) {
         cgroup.set_frozen(is_frozen)?;
@@ -24,7 +24,8 @@ pub fn follow(cgroup: &Cgroup, done: &mut Option<bool>, is_frozen: bool) -> io::
     Ok(())
 }
 
-/// Returns once the `exec` can no longer be missed. The sandbox is frozen when `done` is called.
+/// Returns once the `exec` can no longer be missed. The sandbox is frozen when `done` is called,
+/// with whether that was before its builder began.
 pub fn freeze_at_exec(
     record: &Record,
     process: Arc<Process>,
@@ -36,7 +37,8 @@ pub fn freeze_at_exec(
         return Err(io::Error::other("there is no cgroup to freeze it in"));
     }
     let (home, time_to_move) = match record.origin.cgroup_owner {
-        // It is about to take whichever cgroup it is in for the root of its namespace.
+        // A `uid-range` sandbox is about to make its present cgroup the root of its cgroup
+        // namespace, so it must move first.
         Some((uid, gid)) => {
             tree.make_copies(Location::Own, &limits.cgroups)?;
             let home = cgroup.child(DELEGATED);
@@ -46,9 +48,9 @@ pub fn freeze_at_exec(
             home.delegate_to(uid, gid)?;
             (home, Moment::BeforeSetUp)
         }
-        // A builtin builder then never moves, and keeps its daemon's limits.
+        // A builtin builder makes no `exec`, so it never moves, and keeps its daemon's limits.
         None if limits.is_restricted => (cgroup.clone(), Moment::AtExec),
-        // A move waits for the kernel, and this hides the wait.
+        // A move takes the kernel a while, so it is made while the sandbox sets itself up.
         None => (cgroup.clone(), Moment::DuringSetUp),
     };
     cgroup.create()?;
@@ -59,7 +61,7 @@ pub fn freeze_at_exec(
         }
         match moment {
             Moment::BeforeSetUp => Ok(()),
-            // Between two agents, a sandbox that is being set up is frozen.
+            // It may have been frozen while there was no agent.
             Moment::DuringSetUp => cgroup.set_frozen(false),
             Moment::AtExec => cgroup.set_frozen(true),
             Moment::TooLate => take_back(&process, &cgroup, &home),
@@ -113,14 +115,15 @@ pub fn lift_relief(tree: &Tree) {
     let _ = tree.pool().set_tripwire(None);
     for (_, build) in builds_in(tree.pool()) {
         let _ = build.limit_memory(None);
-        // Where an agent that wrote state of format 1 froze single processes.
+        // The agent of state format 1 froze single processes in this child, and its builds may
+        // still be running.
         let _ = build.child("benched").set_frozen(false);
     }
 }
 
 /// Lets what is frozen in `lobby` run in `home`.
 pub fn release(lobby: &Cgroup, home: &Cgroup) -> io::Result<()> {
-    // A stop signal would go with them.
+    // On pure v1 they are held by a stop signal, which the move would not undo.
     if !lobby.has_unified() {
         lobby.set_frozen(false)?;
     }
@@ -142,7 +145,8 @@ pub fn let_go(cgroup: &Cgroup) -> io::Result<()> {
     cgroup.set_frozen(false)
 }
 
-/// What a tracer has would run on unchecked once the agent is gone, so it waits for the next.
+/// For a sandbox that is being traced. It would run on unchecked once the agent is gone, so it is
+/// frozen until the next agent comes.
 pub fn freeze_for_next_agent(cgroup: &Cgroup) {
     let _ = cgroup.set_frozen(true);
 }

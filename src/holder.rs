@@ -18,10 +18,11 @@ use crate::job::{self, Hold, Start};
 use crate::message::{Inbox, Message, Threads};
 use crate::sampler::Task;
 
-/// While a job is on its way to stopping, and while all have stopped.
+/// The pause between looks is `QUICK` just after a job is told to stop, and grows to `SLOW`.
 const QUICK: Duration = Duration::from_millis(1);
 const SLOW: Duration = Duration::from_millis(100);
-/// The loop speaks every second while there are builds. After this long it is taken to hang.
+/// The loop sends a message every second while there are jobs. After this long without one, the
+/// agent is taken to hang, and every job is let go.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 /// Of the held jobs, this many are looked at for signals each time.
 const SIGNAL_CHECKS: usize = 16;
@@ -33,10 +34,10 @@ pub struct Holder {
     held: BTreeMap<u32, Held>,
     /// The job of each traced thread.
     owners: BTreeMap<u32, u32>,
-    /// Of the live jobs that have been rewound.
+    /// How each live job that has been rewound stood after its last rewind.
     starts: BTreeMap<ProcessIdentity, Start>,
     last_heard: Duration,
-    /// When signals were last looked for, and the job that this came to.
+    /// When signals were last looked for, and the pid of the last job that was looked at.
     last_check: (Duration, u32),
     threads: Threads,
 }
@@ -98,7 +99,8 @@ impl Holder {
         for pid in Vec::from_iter(unfinished.map(|(pid, _)| *pid)) {
             self.finish(pid);
         }
-        // One that takes long to stop is waiting for a disk.
+        // A job that takes long to stop is waiting for a disk, so it is looked at less and less
+        // often.
         let latest =
             self.held.values().filter(|it| it.next != JobGoal::Hold).map(|it| it.since).max();
         let pause = latest.map_or(SLOW, |since| now.saturating_sub(since).clamp(QUICK, SLOW));
@@ -145,7 +147,8 @@ impl Holder {
                 let outcome = job::rewind(&held.process, &mut held.hold, start);
                 let lost =
                     outcome.inspect_err(|why| debug!("job {pid} is not rewound: {why}")).ok();
-                // Behind any sample that still has its old size.
+                // It goes through the sampler, so that it arrives after any sample that still has
+                // the job's old size.
                 let news = Message::Inputs(vec![Input::Job(pid, JobNews::Rewound(lost))]);
                 self.threads.to_sampler(Task::AfterSample(news));
             }

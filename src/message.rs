@@ -36,7 +36,8 @@ pub struct Threads {
 
 /// One of the other threads, as the loop sees it.
 pub struct Worker {
-    /// In milliseconds, and 0 while it waits. So the loop can tell that it is stuck, and not wake it.
+    /// When it began its present work, in milliseconds, or 0 while it waits. From this the loop can
+    /// tell that it is stuck, without waking it.
     busy_since: Arc<AtomicU64>,
     outcome: oneshot::Receiver<Result<()>>,
 }
@@ -72,7 +73,8 @@ impl Threads {
         self.tell(Input::Build(id, news));
     }
 
-    /// For what could admit a build. Such inputs keep their order among themselves.
+    /// For an input that could admit a build: the sampler sends a fresh sample ahead of it. Such
+    /// inputs keep their order among themselves.
     pub fn tell_after_sample(&self, input: Input) {
         self.to_sampler(Task::AfterSample(Message::Inputs(vec![input])));
     }
@@ -103,7 +105,7 @@ impl Worker {
         !since.is_zero() && host::now() > since + patience
     }
 
-    /// Gives its outcome only once.
+    /// Waits for the thread to end. Only the first call gets its error.
     pub async fn ended(&mut self) -> Result<()> {
         if self.outcome.is_terminated() {
             return Ok(());
@@ -113,7 +115,7 @@ impl Worker {
 }
 
 impl<T> Inbox<T> {
-    /// Nothing, if it is time to `wake_at` first.
+    /// The next message, or `None` if `wake_at` comes first.
     pub async fn next(&mut self, wake_at: Option<Duration>) -> Result<Option<T>> {
         self.busy_since.store(0, Ordering::Relaxed);
         let message = tokio::select! {

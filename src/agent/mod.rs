@@ -1,7 +1,8 @@
 //! The loop: it waits for messages, lets the governor take a step, and hands over what comes of it.
 //!
-//! It shares its thread with the ways in, and waits for nothing but them. The sampler and the
-//! enforcer have threads of their own, since the kernel and the gate can keep those waiting.
+//! It shares its thread with the D-Bus and metrics servers, and never blocks. The sampler, the
+//! enforcer and the holder have threads of their own, since the kernel and the gate can keep those
+//! waiting.
 
 mod handle;
 mod reload;
@@ -25,12 +26,12 @@ use crate::message::{Message, Worker};
 use crate::sampler::Task;
 use crate::state::Paths;
 
-/// The load check, which also feeds the watchdog. Nothing else wakes an idle agent.
+/// How often an idle agent reads the load and feeds the watchdog. Nothing else wakes it.
 const IDLE_TICK: Duration = Duration::from_secs(5);
 const BUSY_TICK: Duration = Duration::from_secs(1);
 /// An agent that stands still for this long dies, so that any init can start another.
 const HANG_SECONDS: u32 = 25;
-/// So that the ways in get their turn.
+/// A flood of messages must not keep the D-Bus and metrics servers from running.
 const MESSAGES_PER_STEP: usize = 256;
 
 pub struct Agent {
@@ -112,7 +113,8 @@ impl Agent {
             nix::unistd::alarm::set(HANG_SECONDS);
         }
         let mut inputs: Vec<Input> = vec![Input::Tick];
-        // A few small files. Waking another thread for them would double an idle agent's wake-ups.
+        // These are a few small files, so they are read here. Waking another thread for them would
+        // double an idle agent's wake-ups.
         if self.last_tick >= self.last_vitals + IDLE_TICK {
             let cores = self.handle.look(|governor| governor.host().resources.cores.len());
             self.last_vitals = self.last_tick;

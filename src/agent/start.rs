@@ -60,7 +60,7 @@ impl Agent {
         agent.take_first_step().await?;
         info!("offering {}", host.offer());
         tokio::spawn(Reloader::new(settings, host, agent.handle()).follow(watch));
-        // Whoever asks from now on finds the builds that were running granted.
+        // Clients are served only after this, so they find the running builds granted again.
         agent.run_until(handle.settle()).await??;
         Ok(agent)
     }

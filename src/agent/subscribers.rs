@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 
 use super::Handle;
 
+/// A subscriber that falls this many signals behind is dropped.
 const BACKLOG: usize = 16_384;
 
 pub type SubscriberId = u64;
@@ -23,7 +24,8 @@ pub(super) struct Subscribers {
     last_id: SubscriberId,
     senders: BTreeMap<SubscriberId, mpsc::Sender<Arc<Signal>>>,
     to_everything: BTreeSet<SubscriberId>,
-    /// With thousands waiting, each hearing of all the others would cost their number squared.
+    /// Those that hear of one grant only. If thousands of waiting clients each heard of all the
+    /// others, the cost would be their number squared.
     followers: BTreeMap<Id, BTreeSet<SubscriberId>>,
     host: HostView,
 }

@@ -29,7 +29,7 @@ use crate::sampler::requests;
 use crate::state::{Fittings, Paths, Store, last_config};
 use waiter::Waiter;
 
-/// While there is a line.
+/// How often the line is looked at, while any sandbox is in it.
 const POLL: Duration = Duration::from_millis(200);
 
 enum News {
@@ -121,7 +121,7 @@ impl Caretaker {
                 let waiter = Waiter::if_frozen(stored, process, &self.tree, &self.config);
                 self.line.extend(waiter.map(|waiter| (id, waiter)));
             }
-            // No daemon would have held a command back.
+            // A command is thawed at once, since no daemon limits how many of those run.
             None if record.holding.is_some() && record.terms.paused_by.is_none() => {
                 let _ = freezer::let_go(&self.tree.cgroup_of(&record));
             }
@@ -198,7 +198,7 @@ impl Caretaker {
                 leaving.push(*id);
             }
         }
-        // The next agent takes over those that had asked the last for something.
+        // A record with a ticket is kept, so that the next agent takes that build over.
         for Waiter { record, .. } in leaving.iter().filter_map(|id| self.line.remove(id)) {
             let cgroup = self.tree.cgroup_of(&record);
             if record.ticket.is_none() && !cgroup.is_populated() {

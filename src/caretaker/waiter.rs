@@ -73,7 +73,7 @@ impl Waiter {
         })
     }
 
-    /// Once it has stopped at its `exec`. Needs that cannot be read are the daemon's business.
+    /// For a sandbox that has stopped at its `exec`. Needs that cannot be read count as none.
     pub fn read_needs(&mut self, tree: &Tree, config: &Config) {
         let declaration = requests::declaration(&self.sandbox, tree).ok();
         let origin = &mut self.record.origin;
@@ -114,7 +114,7 @@ impl Waiter {
         }
     }
 
-    /// Its lines keep `max-silent-time` away.
+    /// Says in the build's log why it waits, often enough that `max-silent-time` does not kill it.
     pub fn keep_waiting(&mut self, is_uninstalled: bool) {
         let line = match &self.wait {
             Wait::Exec => return,

@@ -19,8 +19,8 @@ pub(super) type Hook = u32;
 pub(super) const DEVICE_HOOK: Hook = 6;
 pub(super) const PACKET_HOOKS: [Hook; 2] = [0, 1];
 
-/// Those for packets, sockets, devices, sysctl and security modules. For the other numbers, the
-/// kernel would take a cgroup's descriptor for something else.
+/// The hooks for packets, sockets, devices, sysctl and security modules. The other numbers are not
+/// cgroup hooks, and the kernel would take a cgroup's descriptor for something else.
 pub(super) fn hooks() -> impl Iterator<Item = Hook> {
     [0..=3, 6..=6, 8..=15, 18..=22, 29..=32, 34..=34, 43..=43, 49..=53].into_iter().flatten()
 }
@@ -54,7 +54,7 @@ pub(super) fn open(id: u32) -> io::Result<OwnedFd> {
     Attributes::of(&[id]).open(PROG_GET_FD_BY_ID)
 }
 
-/// Beside those that are there. Whatever they judge must then pass them all.
+/// Adds the program beside those that are attached. An access must then pass all of them.
 pub(super) fn attach(cgroup: &File, hook: Hook, program: &OwnedFd) -> io::Result<()> {
     let words = [number(cgroup), number(program), hook, ALLOW_MULTI];
     Attributes::of(&words).call(PROG_ATTACH).map(drop)

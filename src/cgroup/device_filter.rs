@@ -1,4 +1,5 @@
-//! Denying devices by number, so that no path to them helps: not a bind, a link or a new node.
+//! Denying devices by number, so that a build cannot reach one through a bind mount, a link or a
+//! new node.
 
 use std::fs::File;
 use std::io;
@@ -10,7 +11,8 @@ use super::{Branch, Cgroup};
 use crate::host::AtPath;
 
 impl Cgroup {
-    /// Replaces the earlier filter. `allowed` only matters for what that one denied.
+    /// Replaces the earlier filter. `allowed` is only for v1, where a denial stays until it is
+    /// lifted.
     pub fn filter_devices(
         &self,
         denied: &[DeviceNumber],

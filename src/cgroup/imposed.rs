@@ -51,11 +51,12 @@ pub struct Imposed {
     pub name: PathBuf,
     /// The files that have a limit, with their text.
     limits: Vec<(String, String)>,
-    /// Those that have a program.
+    /// The hooks that have a BPF program attached.
     hooks: Vec<bpf::Hook>,
 }
 
-/// What a second copy of the same limits leaves to this one.
+/// A daemon's limits can have two copies, one in the pool and one outside. This is what the other
+/// copy takes, and this one must therefore leave.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Remainder {
     pub memory_taken: u64,
@@ -85,8 +86,9 @@ impl Imposed {
         self.number(TASKS_FILE, 0)
     }
 
-    /// Whether it has more than systemd gives every service: a limit on tasks, and on NixOS programs
-    /// that count packets. Those cannot be told from filters, so they matter with a network.
+    /// Whether it has limits beyond those that every service gets: a limit on tasks, and on NixOS
+    /// programs that count packets. Such programs cannot be told from packet filters, so they count
+    /// as limits if the build has a network.
     pub fn restricts(&self, has_network: bool) -> bool {
         self.limits.iter().any(|(file, _)| file != TASKS_FILE)
             || self.hooks.iter().any(|hook| has_network || !bpf::PACKET_HOOKS.contains(hook))
@@ -136,7 +138,7 @@ impl Cgroup {
         }
     }
 
-    /// Makes its limits those that the cgroup `name` has now, as far as they are left to it.
+    /// Copies the present limits of the cgroup `name`, less what the other copy takes.
     pub fn copy_limits_of(&self, name: &Path, remainder: Remainder) -> io::Result<()> {
         let source = self.at(name);
         let copy_all = || {
@@ -174,7 +176,8 @@ fn limits_in(branch: &Branch) -> Vec<(String, String)> {
         .collect()
 }
 
-/// One that only repeats its parent's adds nothing, and that is how v1 fills in a new cgroup.
+/// The file's text, if it states a limit. A value that equals the parent's does not count: it adds
+/// nothing, and v1 fills in every new cgroup that way.
 pub(super) fn limit_in(branch: &Branch, file: &str) -> Option<String> {
     let text = branch.read(file).ok()?;
     let is_limit = match file {
@@ -215,7 +218,7 @@ fn copy_file(from: &Branch, to: &Branch, file: &str, remainder: Remainder) -> io
 
 fn divide(line: &str, kind: Option<Kind>, remainder: Remainder) -> String {
     let part = |whole: u64| match kind {
-        // Never nothing, which would kill what runs there.
+        // Never 0, which would kill what runs there.
         Some(Kind::Memory) => whole.saturating_sub(remainder.memory_taken).max(whole / 16),
         Some(Kind::Tasks) => whole.saturating_sub(remainder.tasks_taken),
         Some(Kind::Rate) if remainder.has_half_the_rates => whole.div_ceil(2),

@@ -93,7 +93,8 @@ impl Cgroup {
         branch.map_or(Ok(()), |branch| branch.set_limit(branch.swap_limit_file(), Some(bytes)))
     }
 
-    /// v1 has none. Without swap it can stall a process for good, so someone must act on it.
+    /// Sets `memory.high`, which v1 does not have. Without swap it can stall a process for good, so
+    /// it must be set only while the agent can make room.
     pub fn set_tripwire(&self, bytes: Option<u64>) -> io::Result<()> {
         let Some(branch) = self.branch("memory").filter(|it| it.unified) else { return Ok(()) };
         branch.set_limit("memory.high", bytes)
@@ -124,7 +125,7 @@ impl Cgroup {
     /// Lowers one build's limit, unless that could kill it. True if it did.
     pub fn try_lowering_memory(&self, bytes: u64) -> bool {
         let Some(branch) = self.branch("memory") else { return true };
-        // With room for the program text and files that it cannot work without.
+        // An eighth is added for the program text and the files that it cannot work without.
         let needed = self.memory().map(|memory| memory.resident + memory.resident / 8);
         needed <= Some(bytes) && branch.limit_memory_and_swap(bytes).is_ok()
     }
@@ -134,7 +135,8 @@ impl Cgroup {
         let branch = self.branch("memory")?;
         let events =
             branch.read(branch.either("memory.events.local", "memory.oom_control")).ok()?;
-        // v1 does not count whose limit it was, but a build that never came near its own is innocent.
+        // v1 does not say whose limit caused the kill. It was not the build's own if the build
+        // never came near that.
         let came_near = || self.came_near_its_memory_limit();
         let was_own = keyed(&events, "oom").map_or_else(came_near, |own| own > 0);
         let cause = if was_own { OutOfMemory::AtOwnLimit } else { OutOfMemory::Above };
@@ -150,7 +152,7 @@ impl Cgroup {
         self.number("memory", "memory.max", "memory.limit_in_bytes")
     }
 
-    /// Its name in the kernel's reports of such kills.
+    /// The name by which the kernel's log calls this cgroup when it reports such a kill.
     pub fn memory_name(&self) -> Option<&Path> {
         self.branch("memory").map(|branch| branch.name.as_path())
     }

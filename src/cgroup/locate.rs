@@ -86,8 +86,8 @@ impl Cgroup {
         Path::new(&membership.pathname).strip_prefix(&tracker.name).ok().map(Path::to_owned)
     }
 
-    /// Whether systemd has left it to its processes. In any other unit's cgroup, systemd would
-    /// answer one build's kill by stopping the whole unit.
+    /// Whether systemd has delegated it. In any other unit's cgroup, systemd would answer one
+    /// build's out-of-memory kill by stopping the whole unit.
     pub fn is_delegated(&self) -> bool {
         let Some(branch) = self.unified() else { return false };
         let is_marked = |mark: &str| getxattr(&branch.directory, mark, &mut [0u8; 8][..]).is_ok();

@@ -29,7 +29,8 @@ use crate::host::{AtPath, unless};
 const MAX_DEPTH: &str = "15";
 const MAX_DESCENDANTS: &str = "2048";
 
-/// It has no branches where this user may use no hierarchy, and then every operation does nothing.
+/// One branch for each hierarchy. If this user may use no hierarchy there are none, and every
+/// operation does nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cgroup {
     /// The unified branch comes last, because a frozen process runs again once it leaves that one.
@@ -70,7 +71,7 @@ impl Branch {
         if self.unified { on_v2 } else { on_v1 }
     }
 
-    /// Those of a v1 hierarchy never change.
+    /// Reads which controllers a v2 cgroup has. Those of a v1 hierarchy never change.
     fn learn_controllers(&mut self) {
         if self.unified {
             let names = self.read("cgroup.controllers").unwrap_or_default();

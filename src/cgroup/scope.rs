@@ -51,7 +51,8 @@ impl Scope<'_> {
                 stop_if_empty(&manager, self.name).await;
                 sleep(RECHECK).await;
             }
-            // On v1 the process changes hierarchies one at a time, so its cgroups alone do not tell.
+            // We ask systemd, because on v1 it moves the process one hierarchy at a time, and the
+            // process's cgroups do not show when it has finished.
             while Instant::now() < deadline && process.is_alive() {
                 match state_of(&manager, self.name).await.as_deref() {
                     Ok("active") => return Ok(Cgroup::of_process(process.pid())?),
@@ -64,7 +65,8 @@ impl Scope<'_> {
     }
 }
 
-/// An emptied scope is on its way out, but one whose process died as it started would stay for ever.
+/// systemd normally removes an empty scope by itself. One whose process died while it was starting
+/// would stay for ever.
 async fn stop_if_empty(manager: &Connection, name: &str) {
     let Ok(reply) = call(manager, "GetUnitProcesses", &(name,)).await else { return };
     if reply.body().deserialize::<Vec<(String, u32, String)>>().is_ok_and(|it| it.is_empty()) {

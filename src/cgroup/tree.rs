@@ -108,7 +108,7 @@ impl Tree {
         copied.iter().fold(top, |parent, name| parent.child(name_of_copy(name)))
     }
 
-    /// They have no limits yet.
+    /// Makes the cgroups for the copies of `copied`. Their limits are written later.
     pub fn make_copies(&self, location: Location, copied: &[PathBuf]) -> io::Result<()> {
         let mut above: Vec<Cgroup> = vec![self.given.clone(), self.root.clone(), self.builds()];
         for (depth, name) in copied.iter().enumerate() {
@@ -116,7 +116,7 @@ impl Tree {
             let mut copy = self.copy(location, &copied[..=depth]);
             copy.create()?;
             copy.enable_controllers();
-            // This controller has a cost, and we have no other use for it.
+            // The `io` controller has a cost, so it is enabled only to copy a limit.
             if self.root.at(name).unified().and_then(|it| limit_in(it, IO_FILE)).is_some() {
                 let mut branches = above.iter().filter_map(Cgroup::unified);
                 branches.try_for_each(|branch| branch.write("cgroup.subtree_control", "+io"))?;

@@ -13,7 +13,8 @@ pub struct Memory {
 }
 
 impl Branch {
-    /// One figure of the time in which every task was stalled.
+    /// One value from the `full` line of a pressure file, which is about the time in which every
+    /// task was stalled.
     fn stall(&self, file: &str, figure: &str) -> Option<f64> {
         let text = self.read(file).ok()?;
         let mut figures = text.lines().find_map(|line| line.strip_prefix("full "))?.split(' ');

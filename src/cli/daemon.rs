@@ -86,7 +86,8 @@ async fn stand(settings: Settings, watch: ConfigWatch, pid_file: Option<&Path>) 
     outcome?
 }
 
-/// Ends as `command` does, and kills whatever of its builds is still running then.
+/// Runs `command` under a private agent, and exits with its status. Builds that are still running
+/// then are killed.
 pub fn serve_privately(
     config: Config,
     config_path: Option<PathBuf>,

@@ -20,7 +20,8 @@ pub fn start(usual: Level) {
     let _ = tracing::subscriber::set_global_default(subscriber);
 }
 
-/// The variable alone is not enough, since a service's children inherit it with any redirection.
+/// Present if standard error is the journal. `JOURNAL_STREAM` alone does not show that, since a
+/// service's children inherit it even when their output is redirected.
 fn journal() -> Option<tracing_journald::Layer> {
     let stderr = rustix::fs::fstat(std::io::stderr()).ok()?;
     let stream = format!("{}:{}", stderr.st_dev, stderr.st_ino);

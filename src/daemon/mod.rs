@@ -16,7 +16,7 @@ use crate::sandbox::has_mount;
 
 pub struct Daemon {
     pub name: &'static str,
-    /// As the kernel cuts them short. On NixOS, a wrapper renames the program.
+    /// Cut to the kernel's 15 bytes. On NixOS, a wrapper renames the program.
     process_names: &'static [&'static str],
     socket: &'static str,
 }
@@ -33,8 +33,8 @@ pub const GUIX: Daemon = Daemon {
 };
 
 impl Daemon {
-    /// Nothing, if it has never run here. A datagram socket cannot connect, so this starts no worker,
-    /// and the error still tells whether there is a listener.
+    /// Whether it listens, or `None` if it has never run here. We connect with a datagram socket,
+    /// which always fails and so starts no worker. The error tells whether there is a listener.
     pub fn listens(&self) -> Option<bool> {
         match UnixDatagram::unbound().ok()?.connect(self.socket).err()?.raw_os_error()? {
             libc::EPROTOTYPE => Some(true),
@@ -65,7 +65,7 @@ pub fn has_argument(process: &Process, argument: &str) -> bool {
     words.split(|byte| *byte == 0).any(|word| word == argument.as_bytes())
 }
 
-/// Nothing, if it is not running.
+/// Whether guix-daemon has the gate's node as its /dev/full, or `None` if it is not running.
 pub fn guix_is_connected() -> Option<bool> {
     Some(has_mount(&GUIX.running()?, FILE_SYSTEM_TYPE, Path::new("/dev/full")))
 }

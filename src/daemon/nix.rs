@@ -28,11 +28,11 @@ enum Flavour {
     Lix(u32, u32),
 }
 
-/// As nix-daemon would be if it started now.
+/// The settings that nix-daemon would have if it started now.
 pub struct Nix {
     flavour: Flavour,
     program: PathBuf,
-    /// The daemon's, of `VARIABLES`.
+    /// The values that the daemon has for `VARIABLES`.
     environment: BTreeMap<&'static str, std::ffi::OsString>,
     settings: BTreeMap<String, String>,
 }
@@ -116,7 +116,8 @@ impl Nix {
         self.get("max-jobs")?.parse().ok()
     }
 
-    /// Those that a person has set in any file. Ours is hidden meanwhile, if we are root.
+    /// The `max-jobs` that a person has set in any file. If we are root, the file with our own
+    /// value is hidden while Nix is asked.
     pub fn stated_job_slots(&self) -> Option<u64> {
         let config = format!("max-jobs = {UNHEARD_OF}\n!include {}\n", self.main_file().display());
         let ask = || {
@@ -133,7 +134,7 @@ impl Nix {
         }
     }
 
-    /// It may not exist yet.
+    /// Where Nix makes its build directories. It may not exist yet.
     pub fn build_directory(&self) -> PathBuf {
         let of_recent_nix = Some(Path::new("/nix/var/nix/builds")).filter(|it| it.is_dir());
         let temporary = self.environment.get("TMPDIR").map_or(Path::new("/tmp"), Path::new);

@@ -32,7 +32,8 @@ pub fn output_of(command: &mut Command) -> Result<String> {
     text_of(command, output)
 }
 
-/// As `output_of`, for a question. It is killed if it takes long, as when it waits for a daemon.
+/// As `output_of`, but the program is killed after `PATIENCE`, since it may be waiting for a
+/// daemon.
 pub fn answer_of(command: &mut Command) -> Result<String> {
     answer_within(command, PATIENCE)
 }

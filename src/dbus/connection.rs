@@ -61,7 +61,7 @@ impl Peer {
         let uid = credentials.unix_user_id().ok_or_else(unknown)?;
         let groups: Vec<u32> = match credentials.into_unix_group_ids() {
             Some(groups) => groups,
-            // dbus 1.12 does not tell them. Its own policies go by the user database too.
+            // dbus 1.12 does not report groups. Its own policies go by the user database too.
             None => spawn_blocking(move || groups_of(uid)).await.map_err(|_| unknown())?,
         };
         let caller = Credentials { uid, groups };
@@ -93,7 +93,8 @@ impl Peer {
         Call { message, peer: self, caller }.answer().await
     }
 
-    /// The bus's subscription is everybody's, so no caller may narrow it.
+    /// The subscription of this connection, for `Follow`. On the bus one subscription serves every
+    /// caller, so none of them may narrow it.
     pub fn own_subscription(&self) -> Result<SubscriberId, Failure> {
         let advice = "following is for the socket; on the bus, add a match rule";
         let on_bus = || Failure::standard("NotSupported", advice);
@@ -125,7 +126,8 @@ pub(super) async fn serve(
     peer.agent.unsubscribe(subscriber);
 }
 
-/// On the bus it never waits for a call, since that may itself be waiting for a message.
+/// Reads calls, and answers each in a task. On the bus it never waits for those tasks, since one
+/// may itself be waiting for a reply that has yet to be read.
 async fn read(mut messages: MessageStream, peer: &Arc<Peer>, replies: mpsc::Sender<Message>) {
     let is_socket = peer.caller.is_some();
     let mut in_progress: JoinSet<()> = JoinSet::new();
@@ -169,7 +171,7 @@ async fn write(
         let message = tokio::select! {
             biased;
             change = changes.recv() => {
-                // A command may be waiting on the socket to start or to end, and the bus only listens.
+                // The socket's clients go first: a command may be waiting there to start or to end.
                 if peer.caller.is_none() && changes.len() < SHORT_BACKLOG {
                     tokio::task::yield_now().await;
                 }

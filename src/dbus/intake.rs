@@ -33,7 +33,8 @@ struct Intake {
 struct Messages {
     stream: Arc<ClientStream>,
     descriptors: Descriptors,
-    /// Those of the present message that zbus has not been given, and how many more it may have.
+    /// The descriptors of the present message that zbus has not been given yet, and how many more
+    /// the message may have.
     received: Vec<OwnedFd>,
     room: usize,
 }

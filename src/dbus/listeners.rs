@@ -18,7 +18,7 @@ use crate::agent::Handle;
 use crate::host::{self, ClientStream, Credentials, Descriptors, PathWatch};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
-/// Of one user, besides one for each request that it may make.
+/// How many connections one user may have, besides one for each request that it may make.
 const MAX_CONNECTIONS: usize = 64;
 const QUEUED_MESSAGES: usize = 4;
 const BUS_SOCKET: &str = "/run/dbus/system_bus_socket";
@@ -50,7 +50,8 @@ async fn serve_peer(stream: ClientStream, agent: Handle, quotas: Quotas) -> Opti
     let mut caller =
         Credentials { uid: credentials.uid(), groups: supplementary_groups(stream.socket()).ok()? };
     caller.groups.push(credentials.gid());
-    // Before the agent is asked, since its answer can cost a look-up in a directory service.
+    // The rate is checked before the caller is identified, which can cost a look-up in a directory
+    // service.
     let wait = quotas.wait(&caller);
     if !wait.is_zero() && quotas.has_no_seat(&caller) {
         return None;
@@ -79,7 +80,7 @@ async fn serve_peer(stream: ClientStream, agent: Handle, quotas: Quotas) -> Opti
     Some(())
 }
 
-/// Those that the peer had when it connected.
+/// The groups that the peer had when it connected.
 #[allow(unsafe_code)]
 fn supplementary_groups(stream: &UnixStream) -> io::Result<Vec<u32>> {
     let mut groups: Vec<libc::gid_t> = Vec::new();

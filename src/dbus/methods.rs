@@ -26,7 +26,7 @@ const UNRECORDED: &str = "it cannot be recorded; see `buildgovernor doctor`";
 const MAX_CALL_BYTES: usize = 64 << 10;
 /// This many builds of history count as one more call.
 const ROWS_PER_CALL: u32 = 20;
-/// What it counts as to make us start one.
+/// A call that makes us start a program counts as this many.
 const CALLS_FOR_A_PROGRAM: u32 = 250;
 
 type Reply = Result<Message, Failure>;
@@ -242,7 +242,9 @@ impl Call<'_> {
         self.reply_in_json(&Batch { page: Page::of(entries), next, newest })
     }
 
-    /// Anyone may build a package of any name, and so teach us its size. A client's are its own.
+    /// Whoever may acquire may import sandboxed builds, since it could teach us the same sizes by
+    /// building. The history of commands belongs to their users, so only an operator may import
+    /// that.
     async fn import_history(&self) -> Reply {
         let caller = self.agent().identify(&self.caller).await;
         self.look(|governor| governor.may_acquire(&caller))??;
@@ -287,7 +289,7 @@ impl Call<'_> {
 
     /// For a question whose cost grows with the builds, and is charged to the caller.
     fn metered<T>(&self, answer: impl FnOnce() -> T) -> Result<T, Failure> {
-        // Many can be on their way before the first is charged for.
+        // The rate is checked again, since many calls can begin before the first is charged for.
         if self.peer.quotas.wait(&self.caller) > quota::CALL {
             return Err(Failure::too_fast());
         }

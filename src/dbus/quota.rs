@@ -10,7 +10,8 @@ use crate::rate::Rates;
 /// 500 calls a second, and 1000 at once.
 pub(super) const CALL: Duration = Duration::from_millis(2);
 const BURST: Duration = Duration::from_secs(2);
-/// Questions that are costly to answer may take this small a part of the agent's time.
+/// A costly question is charged this many times its duration. So one user gets at most a tenth of
+/// the agent's time.
 pub(super) const PARTS_OF_TIME: u32 = 10;
 
 #[derive(Clone, Debug)]
@@ -52,7 +53,7 @@ impl Quotas {
         (taken(seat) < most).then(|| seat.clone())
     }
 
-    /// By the limit that its last connection had.
+    /// Whether the user is at the limit that applied to its last connection.
     pub(super) fn has_no_seat(&self, caller: &Credentials) -> bool {
         lock(&self.0).connections.get(&caller.uid).is_some_and(|(seat, most)| taken(seat) >= *most)
     }

@@ -33,8 +33,9 @@ impl Read for Impatient {
     }
 }
 
-/// Joins standard input and output to the socket, until either closes. One that was left by a
-/// half-open connection would count against its user's limit, so it also ends after a `silence`.
+/// Joins standard input and output to the socket, until either closes. It also ends after `silence`
+/// with no input, since a relay that a half-open connection has left behind would count against its
+/// user's limit.
 pub fn relay(socket: &Path, silence: Duration) -> io::Result<()> {
     let mut agent = UnixStream::connect(socket)?;
     let uid = rustix::process::geteuid().as_raw().to_string();

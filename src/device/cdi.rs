@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::discover::{common_nodes, is_uuid};
 use super::{Discovery, ExtraPath, Gpu};
 
-/// NVIDIA's go up to 4.
+/// The versions that are tried for a library's links, as in libcuda.so.1. NVIDIA's go up to 4.
 const MOST_SONAMES: u32 = 10;
 
 #[derive(Deserialize)]
@@ -85,7 +85,7 @@ impl Edits {
     }
 }
 
-/// In a container, so the host's own links do not count.
+/// Where a link with this `text` would lead in a container. The host's own links are not followed.
 fn where_it_leads(link: &str, text: &str) -> PathBuf {
     let mut path = PathBuf::new();
     for component in Path::new(link).with_file_name(text).components() {
@@ -97,7 +97,8 @@ fn where_it_leads(link: &str, text: &str) -> PathBuf {
     path
 }
 
-/// A hook has ldconfig make these in a container, and the host has them already.
+/// The links to a library, such as libcuda.so.1. In a container a hook would have ldconfig make
+/// them, so we take those that the host has.
 fn links_beside(library: &ExtraPath) -> Vec<ExtraPath> {
     let Ok(real) = library.source.canonicalize() else { return Vec::new() };
     let name = library.source.file_name().unwrap_or_default().to_string_lossy();

@@ -15,7 +15,8 @@ const STORES: [(&str, &str, [&str; 2]); 2] = [
     ("/nix/store", "nix-store", ["--query", "--requisites"]),
     ("/gnu/store", "guix", ["gc", "--requisites"]),
 ];
-/// Of one path. It may be a large tree, with no link into a store.
+/// How many entries are looked at beneath one path, which may be a large tree with no link into a
+/// store.
 const MOST_ENTRIES: usize = 20_000;
 
 pub(super) fn closure_of<'a>(paths: impl Iterator<Item = &'a Path>) -> Result<BTreeSet<PathBuf>> {
@@ -38,7 +39,8 @@ fn items_reached_from(top: &Path) -> BTreeSet<PathBuf> {
         let Some(path) = unvisited.pop() else { break };
         let reached = [path.read_link(), path.canonicalize()].into_iter().flatten();
         let found = Vec::from_iter(reached.filter_map(|it| store_item(&it)));
-        // The store knows what is beneath its own. Sysfs has only links to itself.
+        // We do not descend into a store item, whose closure the store lists, or into sysfs, which
+        // links only to itself.
         if found.is_empty() && (path == top || !path.is_symlink()) && !path.starts_with("/sys") {
             unvisited.extend(host::entries(&path));
         }

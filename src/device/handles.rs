@@ -11,7 +11,7 @@ use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 /// A virtual machine lives on after the handle that made it is closed.
 const KVM: DeviceNumber = DeviceNumber { block: false, major: 10, minor: 232 };
 
-/// At threads, descriptors and mappings, of which a build can make millions.
+/// How many threads, descriptors and mappings are looked at. A build can make millions.
 const MOST_LOOKS: usize = 200_000;
 
 /// Counts descriptors. A device that is only mapped, or only has a virtual machine, counts once.
@@ -62,7 +62,7 @@ fn handles_of_process(pid: u32, looks_left: &mut usize) -> Option<BTreeMap<Devic
 }
 
 fn device_behind(link: &Path) -> Option<DeviceNumber> {
-    // Not asking the file system, which may be one that the build serves and never answers.
+    // `DONT_SYNC`, because the file system may be one that the build serves and never answers.
     let file = statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
     let block = match FileType::from_raw_mode(file.stx_mode.into()) {
         FileType::CharacterDevice => false,

@@ -57,10 +57,11 @@ pub fn probe(
         let missing_paths = sources.filter(|source| !source.exists()).collect();
         let closure = closure::closure_of(paths.iter().map(|path| path.source.as_path()));
         let closure_error = closure.as_ref().err().map(|error| label(&format!("{error:#}")));
-        // Running holders must not lose what they have.
+        // If the store does not answer, running builds keep the closure that they have.
         let before = earlier.devices.get(name).map(|device| device.closure.clone());
         let closure = closure.ok().or(before).unwrap_or_default();
-        // When a link comes to lead elsewhere, a holder's mount must change with its closure.
+        // Links are resolved now, so that a build's mount changes along with the closure when a
+        // link comes to lead elsewhere.
         for ExtraPath { source, .. } in &mut paths {
             *source = source.canonicalize().unwrap_or(source.clone());
         }

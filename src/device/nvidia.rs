@@ -13,7 +13,7 @@ use crate::host;
 const CONTROL_NODE: &str = "/dev/nvidiactl";
 const MEMORY_NODE: &str = "/dev/nvidia-uvm";
 
-/// It does not wait. The new node is seen as any other would be.
+/// Does not wait for the module. The watch on /dev notices its node.
 pub fn load_missing_module(inventory: &Inventory) {
     static TRIED: Once = Once::new();
     let mut shared = inventory.devices.values().flat_map(|device| &device.shared);

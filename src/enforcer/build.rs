@@ -29,14 +29,15 @@ pub(super) struct Build {
     pub process: Option<Arc<Process>>,
     /// Absent until it has been tried.
     pub log: Option<Option<Log>>,
-    /// What the store has.
+    /// What was last written to the store.
     pub saved: Option<(Record, Fittings)>,
     pub done: Done,
     pub shown: Shown,
     pub jobs: Option<Jobs>,
     /// Absent if it cannot be restarted.
     pub beginning: Option<Arc<Pinned>>,
-    /// They wait for its lease to close and its sharers to exit, and end with it.
+    /// Tasks that wait for its lease to close and its sharers to exit. They end when this is
+    /// dropped.
     pub tasks: JoinSet<()>,
     pub threads: Threads,
 }
@@ -112,7 +113,7 @@ impl Build {
         }
     }
 
-    /// Whatever is done to a build can fail because it has just ended.
+    /// Reports a failure, unless the build has just ended, which makes any step fail.
     pub fn report_failure(&self, site: &Site, outcome: anyhow::Result<()>) {
         let is_alive = || self.live_process().is_some() || self.cgroup(site).is_populated();
         if let Some(error) = outcome.err().filter(|_| is_alive()) {
@@ -150,7 +151,7 @@ impl Build {
         self.saved.as_ref().is_some_and(|(record, _)| *record == self.record)
     }
 
-    /// One that fails is tried again among the chores.
+    /// Stores the record if it has changed. After a failure, the chores try again.
     pub fn save(&mut self, store: &mut Store) {
         if self.done.is_restarted {
             return;
@@ -188,7 +189,8 @@ impl Build {
         }
     }
 
-    /// Returns the cgroups that are still busy. The daemon goes on when the log closes, so that is first.
+    /// Returns the cgroups that are still busy. The log is closed first, since the daemon waits for
+    /// that.
     pub fn dismantle(mut self, site: &mut Site) -> Vec<Cgroup> {
         (self.done.quota, self.log, self.jobs) = (None, None, None);
         if self.record.holding.is_some() && self.record.origin.process.is_some() {

@@ -9,16 +9,19 @@ use super::{Build, Enforcer};
 use crate::cgroup::Cgroup;
 use crate::host;
 
-/// Builds may lose job tokens, and what the kernel or a full disk refused may work now.
+/// How often lost job tokens are replaced, and what the kernel or a full disk refused is tried
+/// again.
 const SLOW: Duration = Duration::from_secs(1);
-/// While builds share job slots, or one still uses something of a group that it has left.
+/// The interval while builds share job slots, or one still uses something of a group that it has
+/// left.
 const QUICK: Duration = Duration::from_millis(200);
-/// Chores look into builds, which can make that slow. They get one part of the time in this many.
+/// A build can make the chores slow, so the next wait is longer by this many times what they took.
 const PARTS_OF_TIME: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct Chores {
-    /// The builds that run or are not recorded, and those that want the quick chores.
+    /// `active` builds run, or are not stored yet. `sharing` ones have no cores of their own, and
+    /// `leaving` ones have left a group that is not returned yet.
     active: BTreeSet<Id>,
     sharing: BTreeSet<Id>,
     leaving: BTreeSet<Id>,

@@ -23,7 +23,8 @@ pub(super) struct Shown {
 }
 
 impl Build {
-    /// False if the gate has died. What failed for want of one is done again for the next.
+    /// Publishes and mounts the build's directory. Returns false if the gate has died, and then all
+    /// of this is done again for the next gate.
     pub(super) fn show(&mut self, site: &mut Site, wanted: &Confinement) -> Result<bool> {
         let directory = Some(self.directory(site, wanted)?);
         let sharers = self.record.sharers.iter().map(|sharer| sharer.process).collect();
@@ -59,7 +60,7 @@ impl Build {
             true => Path::new(SANDBOX_CONTROL_DIRECTORY).join("socket"),
             false => site.paths.build_control(),
         };
-        // The token is here alone, since anyone may read the D-Bus objects.
+        // The token is only in the grant file, since anyone may read the D-Bus objects.
         let token = self.fittings.control_token.clone().context("cannot make its token")?;
         let mut grant_file = wanted.grant_file.clone();
         grant_file.environment.insert("BUILDSOCKET".to_owned(), socket.display().to_string());

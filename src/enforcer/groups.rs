@@ -36,7 +36,8 @@ impl Build {
         }
     }
 
-    /// Whether its cap may have been lowered for a visit that is no longer its last.
+    /// Whether its memory limit may have been lowered for a group that it has since entered again,
+    /// or that has been returned.
     pub(super) fn has_stale_cap(&self, wanted: &Confinement) -> bool {
         let is_last = |(group, visit): &(String, u64)| {
             wanted.left_groups.iter().any(|it| (&it.name, it.visit) == (group, *visit))
@@ -44,7 +45,8 @@ impl Build {
         self.done.left_groups.iter().any(|(left, is_unused)| *is_unused && !is_last(left))
     }
 
-    /// If nothing, its memory limit is lowered already.
+    /// Describes what the build still uses of the group. If that is nothing, this has also lowered
+    /// its memory limit.
     fn still_used(&self, cgroup: &Cgroup, left: &LeftGroup) -> Option<String> {
         let Some(handles) = handles_in(cgroup, &left.nodes) else {
             return Some("it has too many threads and open files to look through".to_owned());
@@ -86,7 +88,7 @@ impl Enforcer {
     }
 }
 
-/// Nothing, if there is too much to look at.
+/// Counts the open handles on each device. Returns `None` if there is too much to look at.
 fn handles_in(cgroup: &Cgroup, wanted: &[GrantedNode]) -> Option<BTreeMap<DeviceNumber, u32>> {
     let mut looked_at: BTreeSet<u32> = BTreeSet::new();
     let mut handles: BTreeMap<DeviceNumber, u32> = BTreeMap::new();

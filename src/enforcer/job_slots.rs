@@ -39,7 +39,7 @@ impl Build {
         Ok(())
     }
 
-    /// 0 leaves it as it is.
+    /// A count of 0 changes nothing.
     pub(super) fn give_job_slots(&mut self, gate: &mut Gate, slots: u64) {
         let changed = self.jobs.as_mut().filter(|jobs| slots > 0 && jobs.slots != slots);
         let Some(jobs) = changed else { return };

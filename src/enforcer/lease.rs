@@ -16,7 +16,7 @@ use crate::host::{self, AtPath};
 
 impl Enforcer {
     pub(super) fn issue_lease(&mut self, id: Id) -> io::Result<OwnedFd> {
-        // One that has ended already gets a lease on nothing.
+        // A build that has ended already gets /dev/null as its lease.
         let Some(build) = self.builds.get_mut(&id) else {
             return Ok(File::open("/dev/null")?.into());
         };
@@ -31,7 +31,8 @@ impl Enforcer {
 }
 
 impl Build {
-    /// It may have been closed while no agent was listening.
+    /// Watches the lease that an earlier agent issued. It may have been closed while no agent was
+    /// listening.
     pub(super) fn resume_lease(&mut self, path: &Path) {
         let is_open = |mut reader: &File| !matches!(reader.read(&mut [0u8; 1]), Ok(0));
         let reader = open(path).ok().filter(|reader| is_open(reader));

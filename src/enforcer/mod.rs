@@ -37,12 +37,13 @@ use restarts::Restarted;
 use site::Site;
 
 pub enum Order {
-    /// The first. A marker reaches the loop behind all that is found out about these builds.
+    /// The first order. When the loop has been told all that was found out about these builds, it
+    /// gets a marker.
     TakeOver(Box<Host>, Vec<(Record, Fittings)>),
     Enforce(Box<Orders>),
-    /// The governor hears of it once Nix and the gate have.
+    /// A new configuration. The governor is told of it only after Nix and the gate.
     Configure(Box<Host>),
-    /// Goes on to the loop, behind whatever the orders before it have led to.
+    /// Is passed on to the loop, after all that the earlier orders have led to.
     Marker(oneshot::Sender<()>),
     IssueLease(Id, oneshot::Sender<io::Result<OwnedFd>>),
     /// By feature, for the devices that the build holds.
@@ -103,7 +104,8 @@ impl Enforcer {
                 Order::CountHandles(id, reply) => self.count_handles(id, reply),
                 Order::Caught(id, caught) => self.declare(id, *caught),
                 Order::Restarted(id, outcome, done) => self.end_restart(id, *outcome, done),
-                // The numbers in an earlier gate's reports mean something else to this one.
+                // A gate that has been replaced is ignored, since the new one numbers its rings
+                // afresh.
                 Order::FromGate(speaker, _) if speaker != self.site.gate.pid() => {}
                 Order::FromGate(_, Some(report)) => self.hear(report),
                 Order::FromGate(_, None) => self.replace_gate().await?,

@@ -84,7 +84,8 @@ fn change(
 ) -> impl Iterator<Item = String> + use<> {
     let add: Vec<&Bind> = wanted.iter().filter(|bind| !mounted.contains(bind)).collect();
     let unwanted = mounted.iter().rev().filter(|bind| !wanted.contains(bind));
-    // Nix has bound the doorbell there, or an earlier gate its directory.
+    // This target has a mount already: Nix has bound the doorbell there, or an earlier gate its
+    // directory.
     let covered = add.iter().copied().filter(|bind| bind.target == Path::new(SANDBOX_PATH));
     let remove: Vec<&Path> = unwanted.chain(covered).map(|bind| bind.target.as_path()).collect();
     let outcomes = change_mounts(process, &remove, &add)

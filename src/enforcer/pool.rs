@@ -1,7 +1,7 @@
-//! The limits around builds: the pool's, and the copies of their daemons'.
+//! The limits around builds: the pool's, and the copies of their daemons' limits.
 //!
-//! The builds of the pool and those outside it have a copy of a daemon's limits each, and the two
-//! divide them.
+//! A daemon's limits have one copy for its builds in the pool, and one for those outside it. The
+//! two copies divide the limits between them.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -51,7 +51,8 @@ impl Enforcer {
         }
     }
 
-    /// With no swap there is no limit, for some may be added at any time.
+    /// Gives the pool its share of the swap. With no swap it has no limit, since some may be added
+    /// at any time.
     pub(super) fn limit_swap(&mut self) {
         let all = host::swap_bytes();
         let most = if all == 0 { u64::MAX } else { host::pools_share_of_swap(all) };

@@ -18,7 +18,8 @@ use crate::sandbox::{Log, derivation_of, is_first_of_its_namespace};
 use crate::state::{Fittings, Mode};
 
 impl Enforcer {
-    /// It only finds the builds again. Their targets follow, as for any other build.
+    /// Finds the stored builds again, and repairs none. The governor then sends a target for each,
+    /// as for any other build.
     pub(super) fn take_over(&mut self, host: Host, records: Vec<(Record, Fittings)>) -> Result<()> {
         let site = &mut self.site;
         self.threads.to_sampler(Task::Use(site.tree.clone(), host.clone().into()));
@@ -29,7 +30,8 @@ impl Enforcer {
         }
         for (record, fittings) in records {
             let mut build = Build::new(record.clone(), None, self.threads.clone());
-            // The first process may have redirected its output.
+            // The first process may have redirected its output, so the others are searched for the
+            // log too.
             let others = build.cgroup(site).members().into_iter().flat_map(Process::open);
             let mut processes = build.process.iter().cloned().chain(others.map(Arc::new));
             let log = fittings.log.and_then(|log| processes.find_map(|it| Log::find(&it, log)));
@@ -71,7 +73,8 @@ impl Enforcer {
         Ok(())
     }
 
-    /// For a cgroup with no record. A sandbox that could not be recorded has not been let start.
+    /// For a build's cgroup that has no record. A sandbox that could not be recorded has not been
+    /// started, so it is caught again.
     fn take_over_stray(&mut self, id: Id, cgroup: Cgroup) {
         self.site.store.ids.skip_past(id);
         let mut in_lobby = self.site.tree.lobby_of(id).members().into_iter();

@@ -123,7 +123,8 @@ impl Enforcer {
                 // It is in line before its old grant is free for others.
                 self.declare(next.id, *caught);
                 self.threads.to_sampler(Task::Restarted(id));
-                // It has only to let go, and must have before the agent may end.
+                // The thread has only to detach now. We wait for that, since the sandbox would die
+                // if the agent ended first.
                 let _ = done.send(()).map(|()| thread.join());
             }
         }
@@ -144,7 +145,8 @@ impl Enforcer {
 }
 
 impl Build {
-    /// For a build that an earlier agent had.
+    /// Loads the beginning that an earlier agent stored, or reports that the build cannot be
+    /// restarted.
     pub(super) fn find_beginning(&mut self, store: &Store) {
         let (origin, Some(sandbox)) = (&self.record.origin, self.live_process()) else { return };
         if origin.source.is_sandbox() && origin.restart_obstacle.is_none() {
@@ -156,7 +158,8 @@ impl Build {
         }
     }
 
-    /// For a try that is admitted. The chores ask again.
+    /// Whether a new try must wait for the last try's closed connections to give up their ports.
+    /// The chores ask again.
     pub(super) fn waits_for_its_ports(&self) -> bool {
         let origin = &self.record.origin;
         let has_not_run = !self.done.is_started && self.fittings.mounts.is_empty();
@@ -178,7 +181,8 @@ impl Build {
         self.report(News::CannotBeRestarted(obstacle));
     }
 
-    /// It keeps the process, so that a kill which is on its way still finds that.
+    /// Makes the build of the next try, and gives it the log. The old build keeps its `process`, so
+    /// that a kill which is on its way still works.
     fn hand_over(&mut self, next: Origin, store: &mut Store) -> Build {
         let record = Record { origin: next, ..Record::default() };
         let mut successor = Build::new(record, None, self.threads.clone());

@@ -56,7 +56,8 @@ impl Address {
     }
 }
 
-/// Neither an option of ssh's, nor syntax in a distcc host list.
+/// Whether the name is safe to use: ssh cannot take it for an option, and it has no syntax of a
+/// distcc host list.
 fn is_plain(name: &str) -> bool {
     !name.is_empty()
         && !name.starts_with('-')

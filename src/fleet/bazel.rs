@@ -29,7 +29,8 @@ fn translate(word: &str) -> Result<Option<String>> {
     }))
 }
 
-/// Parts lists in which both may be mixed into our words and Bazel's, which it only schedules by.
+/// Splits the words into ours, which are needs, and Bazel's, which are hints, since Bazel only
+/// schedules by them.
 pub fn needs_and_hints(lists: &[String]) -> Result<(Vec<String>, Vec<String>)> {
     let (mut needs, mut hints): (Vec<String>, Vec<String>) = Default::default();
     for word in lists.iter().flat_map(|list| split_list(list)) {

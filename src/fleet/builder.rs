@@ -12,7 +12,7 @@ use super::menu::Totals;
 use super::{Machine, Menu};
 use crate::daemon::{Daemon, NIX};
 
-/// Nix and Guix open a lock file for each.
+/// Nix and Guix open a lock file for each job slot.
 const MAX_JOBS: u32 = 1024;
 
 #[derive(Clone, Debug, PartialEq)]

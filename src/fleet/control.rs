@@ -25,11 +25,13 @@ use super::sharing::Sharing;
 use crate::host::{self, lock};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
+/// Shorter than `HOOK_TIMEOUT`, so that the hook is still waiting for the answer.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(25);
 const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 /// Short, so that a dispatcher that dies holds nothing for long. Copying inputs can take longer.
 const RESERVATION: Duration = Duration::from_secs(30);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
+/// Half an hour in all.
 const MAX_RENEWALS: u32 = 180;
 
 #[derive(Serialize, Deserialize)]
@@ -101,7 +103,8 @@ async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> Option<T> {
     serde_json::from_str(&line).ok()
 }
 
-/// Adds one, and returns how many there were. After our restart only the agent knows of some.
+/// Counts one more build as sent, and returns how many were there before. The agent's count is used
+/// too, since ours is lost when `fleet serve` restarts.
 fn count_sent(member: &SharedMember, size: Size) -> u32 {
     let Member { builder, sent, .. } = &mut *lock(member);
     let known = builder.view.as_ref().map_or(0, |view| view.running.saturating_add(view.waiting));
@@ -109,7 +112,7 @@ fn count_sent(member: &SharedMember, size: Size) -> u32 {
     known.max(sent.builds - 1)
 }
 
-/// Until the sandbox has claimed it.
+/// Renews the reservation until the sandbox has claimed it.
 async fn keep_reserved(member: &SharedMember, token: Option<&str>) -> std::convert::Infallible {
     for token in token.into_iter().cycle().take(MAX_RENEWALS as usize) {
         sleep(RENEWAL_INTERVAL).await;

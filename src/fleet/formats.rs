@@ -7,7 +7,7 @@ use super::address::Address;
 use super::{Builder, Machine, own_system};
 use crate::daemon::{Daemon, GUIX, NIX};
 
-/// nixos/hydra.nix has it too.
+/// The memory that a Hydra step is assumed to take. nixos/hydra.nix has the same figure.
 const BYTES_PER_STEP: u64 = 2 * GIB;
 
 /// What a description says of a builder's room.

@@ -22,15 +22,15 @@ use crate::host;
 const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT: Duration = Duration::from_secs(5);
-/// Bounds what a builder that signals without end can cost.
+/// The least time between two questions, so that a builder that signals without end costs little.
 const LEAST_INTERVAL: Duration = Duration::from_millis(20);
 const STDERR_TIMEOUT: Duration = Duration::from_secs(1);
-/// The agent runs Nix to answer this.
+/// How often a builder is asked for the features of its Nix. Its agent must run Nix to answer.
 const NIX_FEATURES_INTERVAL: Duration = Duration::from_secs(600);
 
 pub struct Report {
     pub view: HostView,
-    /// Absent unless they have just been read.
+    /// The features of its nix-daemon, if they have just been read.
     pub of_nix: Option<Vec<String>>,
     /// Why our user may not acquire there.
     pub denial: Option<String>,

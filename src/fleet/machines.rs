@@ -69,7 +69,7 @@ impl Machine {
         })
     }
 
-    /// As Nix decides it.
+    /// Whether Nix would send a build with this system and these features to the machine.
     pub fn takes(&self, system: &str, own_system: &str, features: &[String]) -> bool {
         let is_listed =
             |word: &String| self.supported.contains(word) || self.mandatory.contains(word);

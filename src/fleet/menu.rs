@@ -112,7 +112,8 @@ impl Menu {
     }
 }
 
-/// It means nothing in a machines file or in Scheme.
+/// Whether the word is safe to copy: it has no syntax of a machines file or of Scheme, and is no
+/// amount of a built-in resource.
 fn is_plain(word: &str) -> bool {
     !counts_a_built_in(word) && is_valid_name(&word.replace([':', '='], "-")) || word == KVM
 }

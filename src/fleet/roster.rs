@@ -129,7 +129,8 @@ async fn stay_connected(
             let member = &mut lock(&member);
             let (before, totals) = (member.builder.view.clone(), member.builder.totals.clone());
             member.builder.update(view, of_nix)?;
-            // Its features are known now, so Nix asks about its builds, and their logs get the reason.
+            // The features are kept even so. Nix then asks about builds for this machine, and their
+            // logs get the reason.
             if let Some(why) = denial {
                 member.builder.view = before;
                 bail!("its ssh user may not reserve: {why}");

@@ -78,7 +78,8 @@ pub(super) async fn find_room(sifted: &Sifted, request: &Request) -> Result<Foun
     for (index, member) in
         sifted.suited.iter().chain(sifted.unsuited.iter().map(|it| &it.0)).enumerate()
     {
-        // A rule can make an agent refuse what history would send only to it.
+        // Unsuited builders are asked only if each suited one has refused for good, as a rule can
+        // make its agent do.
         if index == sifted.suited.len() && !reasons.is_empty() {
             break;
         }

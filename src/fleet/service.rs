@@ -21,6 +21,7 @@ use crate::host::{AtPath, PathWatch, stop_signal};
 
 /// At the start, the files wait this long for builders that have not yet answered or failed.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
+/// The files are rewritten no more often than this.
 const LEAST_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -83,7 +84,8 @@ pub async fn serve(
             }
         }
     }
-    // A builder that is full now must not stay so for ever.
+    // Nobody keeps the files current from here on, so a builder that is full now must not stay so
+    // in them.
     directory.update(&roster.members(), Room::Total);
     Ok(fs::remove_file(&socket).at(&socket)?)
 }

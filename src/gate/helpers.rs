@@ -1,4 +1,5 @@
-//! Starting the gate, its stand-in and the caretaker, and finding those that cannot say who they are.
+//! Starting the gate, its stand-in and the caretaker, and finding them again by their command
+//! lines.
 
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -31,7 +32,8 @@ impl Helper<'_> {
         self.running().iter().for_each(|it| it.signal(Signal::KILL));
     }
 
-    /// Without those of other users, and those in containers, where the path means another.
+    /// Leaves out the processes of other users, and those in containers, where the same path means
+    /// another directory.
     pub fn running(self) -> Vec<Process> {
         let (subcommand, path) = self.arguments();
         let words = [PROGRAM.as_bytes(), subcommand.as_bytes(), path.as_os_str().as_bytes(), b""];

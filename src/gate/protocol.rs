@@ -1,5 +1,5 @@
-//! What the agent and the gate say to each other: one JSON value a line. The two may be of different
-//! versions, so these types are for that alone.
+//! What the agent and the gate say to each other: one JSON value a line. The two may be of
+//! different versions, so these types are kept apart from the governor's.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,14 +13,14 @@ mod live {
     pub use governor::device::{DeviceNumber, GrantedNode};
 }
 
-/// An agent replaces a running gate that has another. It must also change with the layout of the
-/// cgroups, and with the format of the records, which the gate's caretaker reads.
+/// An agent replaces a running gate that has another version. This must also change with the layout
+/// of the cgroups, and with the format of the records, which the gate's caretaker reads.
 pub(super) const VERSION: u32 = 2;
 
 /// How long the agent may be away before a caretaker comes. Long enough for a restart, and short
 /// enough for a waiting build's `max-silent-time`.
 pub(super) const GRACE: Duration = Duration::from_secs(15);
-/// For a sandbox at the doorbell. A hung agent has died by then, and been replaced.
+/// How long a sandbox may wait at the doorbell. By then a hung agent has died, and been replaced.
 pub(super) const LONGEST_RING: Duration = Duration::from_secs(50);
 
 /// The gate's first line on each connection. Every version must be able to read it.

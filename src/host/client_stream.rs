@@ -18,9 +18,10 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFl
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::UnixStream;
 
-/// Of one read. Any more are dropped.
+/// The most descriptors that one read takes. Any more are dropped.
 const MAX_DESCRIPTORS: usize = 8;
-/// Of each kind. They are counted apart, so that a stranger cannot keep pidfds from being taken.
+/// The limit for each of the two counts below. They are kept apart, so that a stranger cannot keep
+/// pidfds from being taken.
 const MAX_BLOCKED_THREADS: usize = 64;
 static CLOSING_THREADS: AtomicUsize = AtomicUsize::new(0);
 static SKIPPING_THREADS: AtomicUsize = AtomicUsize::new(0);
@@ -183,7 +184,7 @@ fn receive(
     takes_files: bool,
     flags: RecvFlags,
 ) -> io::Result<Received> {
-    // With no room at all, the kernel would wait for data, or hand over the next descriptors.
+    // With an empty buffer, the kernel would wait for data, or hand over the next descriptors.
     if buffer.is_empty() {
         return Ok(Received::default());
     }
@@ -201,7 +202,8 @@ fn receive(
     Ok(Received { length: outcome.bytes, files, had_more_files })
 }
 
-/// By its link's text, since any other question would go to the file's own file system.
+/// Judged by the text of its link, since any other question would go to the file's own file system,
+/// and could block.
 fn is_pidfd(file: &OwnedFd) -> bool {
     let link = std::fs::read_link(format!("/proc/thread-self/fd/{}", file.as_raw_fd()));
     link.is_ok_and(|name| name.as_os_str() == "anon_inode:[pidfd]")

@@ -18,7 +18,8 @@ pub fn disk_space(directory: &Path) -> io::Result<Space> {
     Ok(Space { size: bytes(disk.f_blocks), free: bytes(disk.f_bavail) })
 }
 
-/// Where we have mounted the file system on which `process` has `path`.
+/// Our own mount point for the file system that has `path`, which is in the mount namespace of
+/// `process`.
 pub fn mount_point_of(path: &Path, process: &Process) -> Option<String> {
     /// By device, with the id of our mount. Reading the lists of mounts would slow each small build.
     static KNOWN: Mutex<BTreeMap<(u32, u32), (String, u64)>> = Mutex::new(BTreeMap::new());
@@ -31,7 +32,8 @@ pub fn mount_point_of(path: &Path, process: &Process) -> Option<String> {
     if let Some((mount_point, _)) = known.filter(is_in_sight) {
         return Some(mount_point);
     }
-    // The subvolumes of btrfs have devices of their own, and only their mounts show that they are one.
+    // Each btrfs subvolume has a device number of its own, and only the list of mounts shows that
+    // they are one file system.
     let MountInfos(theirs) = process.parse("mountinfo").ok()?;
     let wanted = theirs.into_iter().find(|it| it.mnt_id as u64 == file.stx_mnt_id)?.majmin;
     let MountInfos(ours) = Process::open(std::process::id()).ok()?.parse("mountinfo").ok()?;

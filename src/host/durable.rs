@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
-/// With no `owner`, a user and a group, the file is the caller's.
+/// `owner` is a user and a group. With none, the file is the caller's.
 pub fn replace_file(
     path: &Path,
     contents: &[u8],

@@ -6,6 +6,8 @@ use governor::feature::MIB;
 use procfs::{Current, CurrentSI, KernelStats, Meminfo};
 
 const ZFS_STATISTICS: &str = "/proc/spl/kstat/zfs/arcstats";
+/// What is left for the programs that keep the host usable, unless a thirty-second of the memory is
+/// less.
 const MOST_KEPT_BACK: u64 = 256 * MIB;
 
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +42,8 @@ pub fn pools_share_of_swap(size: u64) -> u64 {
     size - size / 8
 }
 
-/// zram is memory, and what the pool may not have is no room either.
+/// Whether a swap device on a disk has room. zram does not count, since it is memory, and neither
+/// does the part that the pool may not use.
 fn has_room_on_disk(swaps: &str) -> bool {
     let device = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
         [name, _, size, used, ..] if !name.contains("/zram") => {
@@ -60,7 +63,7 @@ fn zfs_cache(statistics: &str) -> u64 {
     of("size").unwrap_or(0).saturating_sub(of("c_min").unwrap_or(0))
 }
 
-/// Since boot, over all cores, and how many there are.
+/// The CPU time that all cores have been busy since boot, and the number of cores.
 pub fn busy_time() -> Option<(Duration, usize)> {
     let KernelStats { total, cpu_time, .. } = KernelStats::current().ok()?;
     let busy = total.user_duration() + total.nice_duration() + total.system_duration();

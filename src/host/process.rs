@@ -196,7 +196,7 @@ impl AsFd for Process {
     }
 }
 
-/// Its value in a process's `environ`, and the offset of that.
+/// The value of `name` in a process's `environ`, and the offset of that value.
 pub fn variable<'a>(environment: &'a [u8], name: &str) -> Option<(usize, &'a [u8])> {
     let mut offset: usize = 0;
     environment.split(|byte| *byte == 0).find_map(|entry| {

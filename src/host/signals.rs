@@ -15,7 +15,8 @@ pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// True as well where that cannot be told, since a wait that ignored a kill would never end.
+/// Whether the thread has a pending signal that should interrupt its call. Also true if that cannot
+/// be told, since a wait that ignored a kill would never end.
 pub fn is_signalled(thread: u32) -> bool {
     let status = super::read_text(format!("/proc/{thread}/status")).unwrap_or_default();
     signals_that_interrupt(&status) != Some(0)

@@ -32,7 +32,7 @@ pub async fn listen(tell: impl Fn(Event)) -> io::Result<()> {
     }
 }
 
-/// For a process that made them while nobody listened.
+/// Counts the VMs that a process has open, for one that made them while no agent was listening.
 pub fn count_open(pid: u32) -> u64 {
     let links = entries(format!("/proc/{pid}/fd")).filter_map(|link| link.read_link().ok());
     links.filter(|target| target.as_os_str() == "anon_inode:kvm-vm").count() as u64

@@ -14,11 +14,13 @@ use procfs::process::Stat;
 
 use crate::host::{self, Process};
 
+/// A held job with less memory than this is taken to have been held as it started.
 const MOST_AT_BIRTH: u64 = 8 * MIB;
-/// Of a command line or an environment. A job with as many is not rewound.
+/// The most words that are read of a command line or an environment. A job with that many is not
+/// rewound.
 pub(super) const MOST_WORDS: usize = 4096;
 pub(super) const MOST_ANCESTORS: usize = 64;
-/// One that gets no CPU time for this long, and wants none, is waiting for something else.
+/// A job that gets no CPU time for this long, and wants none, is taken to be asleep.
 const LEAST_SLEEP: Duration = Duration::from_millis(60);
 
 /// Follows one job from reading to reading.
@@ -35,7 +37,8 @@ pub fn tool_of(pid: u32) -> Option<String> {
     Some(program_name(&std::fs::read_link(format!("/proc/{pid}/exe")).ok()?.to_string_lossy()))
 }
 
-/// binutils installs its linker under two names, and a store keeps no hard links.
+/// Tells GNU ld from other programs called `ld`: it has a file of the same size beside it, called
+/// `ld.bfd`. Sizes are compared because a store keeps no hard links.
 pub(super) fn exact_name(job: &Process, tool: String) -> String {
     let size = |path: PathBuf| path.metadata().map(|file| file.len()).ok();
     let twin = || Some(format!("root{}.bfd", job.proc_path("exe").read_link().ok()?.display()));
@@ -67,13 +70,14 @@ pub fn examine(
         process,
         parent: ancestors.iter().map(|it| it.pid.unsigned_abs()).find(|pid| is_job(*pid)),
         has_deadline: has_deadline(&Vec::from_iter(ancestors.iter().map(names_of))),
-        // Its environment is looked at only if it comes to that.
+        // Its environment is checked only when it is about to be rewound.
         can_repeat: super::rewind::IS_SUPPORTED && Call::can_repeat(&program, &arguments, &[]),
         call: Call::new(program, &arguments),
     })
 }
 
-/// Its executable's and its script's, and for Python the words that tell `-m pytest` or `meson test`.
+/// The names that a process goes by: its executable's and its script's, and for Python the words
+/// that tell `-m pytest` or `meson test`.
 fn names_of(process: &Stat) -> Vec<String> {
     let (pid, script) = (process.pid.unsigned_abs(), program_name(&process.comm));
     let program = tool_of(pid).unwrap_or_default();
@@ -101,7 +105,8 @@ impl Usage {
     pub fn read(&mut self, pid: u32, now: Duration) -> JobReading {
         let cpu_time = cpu_time(pid).unwrap_or(self.last.cpu_time);
         self.is_held &= cpu_time == self.last.cpu_time;
-        // Thousands may be held at their births, and have nothing that could go to swap.
+        // A small job that is held is not read again. There may be thousands, and they have nothing
+        // that could go to swap.
         if self.is_held && self.last.bytes < MOST_AT_BIRTH {
             return self.last;
         }

@@ -1,7 +1,7 @@
 //! Hearing of every `exec` on the host, through the kernel's process connector.
 //!
-//! It only tells, and delays nobody. Unlike fanotify it needs no marks in each sandbox, and so
-//! serves `run` in the same way. It comes after the `exec` has committed.
+//! The connector reports an `exec` after it has committed, and delays no process. Unlike fanotify
+//! it needs no marks in each sandbox, and so serves `run` in the same way.
 
 use std::fs::File;
 use std::io;
@@ -19,7 +19,8 @@ const PROCESS_CHANNEL: u32 = 1;
 const LISTEN: u32 = 1;
 const ACKNOWLEDGEMENT: u32 = 0;
 const EXEC: u32 = 2;
-/// In a message: after the headers of netlink and the connector, and then after that of the event.
+/// Offsets in a message. The kind follows the headers of netlink and the connector, and the data
+/// follows the event's own header.
 const KIND_AT: usize = 36;
 const DATA_AT: usize = 52;
 const QUEUE_BYTES: usize = 4 << 20;
@@ -66,7 +67,8 @@ impl Execs {
         }
     }
 
-    /// It is ready when there is one to `take`. While nobody has this, an `exec` wakes nobody.
+    /// Becomes readable when there is an `exec` to `take`. While nobody waits on it, an `exec`
+    /// wakes no thread.
     pub fn readiness(&self) -> io::Result<AsyncFd<File>> {
         host::register(self.0.try_clone()?, Interest::READABLE)
     }
@@ -83,7 +85,7 @@ impl Execs {
         }
     }
 
-    /// Its kind, and its first number.
+    /// The next event's kind, and its first number: a pid, or the error of an acknowledgement.
     fn next(&self) -> Result<(u32, u32), Errno> {
         let mut message = [0u8; 128];
         rustix::net::recv(&self.0, &mut message, RecvFlags::empty())?;
@@ -93,7 +95,7 @@ impl Execs {
     }
 }
 
-/// The kernel also tells of each fork and each exit.
+/// Filters the socket, since the kernel also reports each fork and each exit.
 #[allow(unsafe_code)]
 fn keep_only(kinds: [u32; 2], socket: &OwnedFd) -> io::Result<()> {
     let step = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };

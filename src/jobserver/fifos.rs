@@ -32,7 +32,7 @@ pub struct FifoRecord {
 pub struct Jobserver(Vec<Arc<Tokens>>);
 
 impl FifoIdentity {
-    /// Not asking the file system, which may be dead, or one that a build serves.
+    /// It uses `DONT_SYNC`, because the file system may be dead, or one that a build serves.
     fn read(directory: impl AsFd, path: &Path) -> io::Result<Self> {
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
         let file = statx(directory, path, flags, StatxFlags::INO)?;
@@ -47,7 +47,7 @@ impl FifoIdentity {
         Self::read(CWD, path).is_ok_and(|found| found == self)
     }
 
-    /// Through a process that has it open.
+    /// Opens the FIFO of a dead gate again, through a process that still has it open.
     fn reopen(self, issued: u64, members: &[u32]) -> Option<Tokens> {
         let links = members.iter().flat_map(|pid| host::entries(format!("/proc/{pid}/fd")));
         links.take(MOST_LOOKS).filter(|link| self.is_at(link)).find_map(|link| {

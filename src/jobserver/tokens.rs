@@ -50,7 +50,8 @@ impl Tokens {
         self.books().issued.saturating_sub(self.unused())
     }
 
-    /// From one look, or a build that took its last token meanwhile would pass for a modest one.
+    /// The tokens in use, or `None` if all are. The FIFO is read once, or a build that took its
+    /// last token between two reads would seem not to want more.
     pub fn in_use_unless_all(&self) -> Option<u64> {
         let unused = self.unused();
         (unused > 0).then(|| self.books().issued.saturating_sub(unused))

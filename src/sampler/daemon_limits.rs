@@ -16,8 +16,8 @@ pub fn of_sandbox(sandbox: &Process, tree: &Tree) -> io::Result<DaemonLimits> {
     around(&worker, &Cgroup::of_process(worker.pid())?, tree, is_online)
 }
 
-/// Those of a service such as distccd, as far as they can be copied. A session's limits give way to
-/// the offer, which is what a user is let acquire for.
+/// The limits of the service that a command comes from, such as distccd, as far as they can be
+/// copied. Those of a login session are not copied: a user who may acquire may use the whole offer.
 pub fn of_command(command: &Process, tree: &Tree) -> io::Result<DaemonLimits> {
     let cgroup = Cgroup::of_process(command.pid())?;
     if !host::is_root() || cgroup.is_a_users() {

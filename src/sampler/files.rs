@@ -14,11 +14,13 @@ use governor::scheduler::Space;
 use crate::host::{self, Process, lock};
 use crate::sandbox::Written;
 
-/// How many times as long as a measurement it rests, and how many while a disk could fill.
+/// The rest after a measurement, as a multiple of the time that it took. `HURRIED_REST` applies
+/// while a disk could fill.
 const REST: u32 = 50;
 const HURRIED_REST: u32 = 2;
 const SHORTEST_REST: Duration = Duration::from_millis(400);
-/// One build may remove as much as another writes.
+/// Files are measured this often even if the free space has not moved, since one build may remove
+/// as much as another writes.
 const LONGEST_TRUST: Duration = Duration::from_secs(30);
 /// The last measurement holds up the sampler and the build's daemon.
 const MOST_FILES_AT_THE_END: usize = 5000;
@@ -26,7 +28,7 @@ const MOST_FILES_AT_THE_END: usize = 5000;
 pub(super) struct Files {
     written: Arc<Written>,
     disks: [String; 2],
-    /// On each, when the last measurement began.
+    /// The free space on each disk when the last measurement began.
     free: [u64; 2],
     last: Arc<Mutex<Measurement>>,
 }
@@ -52,7 +54,7 @@ impl Measurement {
 }
 
 impl Files {
-    /// It was `admitted` with no files.
+    /// The build is taken to have had no files when it was `admitted`.
     pub fn new(sandbox: &Process, workplace: &Workplace, admitted: Duration) -> Option<Self> {
         let written = Arc::new(Written::pin(sandbox, workplace).ok()?);
         let last =

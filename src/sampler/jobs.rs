@@ -12,12 +12,14 @@ use crate::host::{self, Process};
 use crate::job::{self, Execs, Usage};
 use crate::message::Message;
 
-/// A host that starts programs all the time has them looked at together, this often. Most are over
-/// by then, and cost nothing.
+/// While programs keep starting on the host, they are looked at in batches, this often. Most have
+/// ended by then, and cost nothing.
 const GATHERING: Duration = Duration::from_millis(10);
-/// While tiny jobs are expected, each process is left for one whole round of this length.
+/// The interval while tiny jobs are expected. Each process is then also left for one whole round,
+/// so that most end unseen.
 const SLOW_GATHERING: Duration = Duration::from_millis(40);
-/// Of one build, since each costs us descriptors and time. Any more run as they would without us.
+/// The most jobs that are followed in one build, since each costs us descriptors and time. Any more
+/// run as they would without us.
 const MOST_JOBS: usize = 1024;
 
 #[derive(Default)]
@@ -28,7 +30,7 @@ pub(super) struct JobWatch {
     /// When to look again. Otherwise a task waits for the next `exec`.
     due: Option<Duration>,
     waiter: JoinSet<()>,
-    /// For the next round.
+    /// The processes that are left for the next round.
     put_off: Vec<u32>,
 }
 
@@ -106,11 +108,13 @@ impl Sampler {
         }
     }
 
-    /// Only its name is read of a process that is not a tool, and only its cgroup of one that is not ours.
+    /// Most processes are no jobs, so the cheap checks come first: the program's name, and then its
+    /// cgroup.
     fn news_of(&mut self, pid: u32) -> Option<JobNews> {
         let program = job::tool_of(pid)?;
         if let Some(build) = self.running.values_mut().find(|build| build.jobs.contains_key(&pid)) {
-            // A rewind has the same program, and a job that becomes another has ended.
+            // A job that executes the same program has been rewound. One that executes another has
+            // ended.
             let is_same = |job: &Job| job.program == program && job.process.is_alive();
             build.jobs.get(&pid).filter(|job| !is_same(job))?;
             build.jobs.remove(&pid);

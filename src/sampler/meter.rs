@@ -17,6 +17,7 @@ const CPU_INTERVAL: Duration = Duration::from_millis(480);
 /// Below this it does not matter how the memory is divided among processes.
 const LEAST_CENSUS: u64 = 16 * MIB;
 const MOST_PROCESSES: usize = 4096;
+/// When a build's profile has this many points, every second one is dropped.
 const MOST_POINTS: usize = 48;
 
 #[derive(Default)]
@@ -34,7 +35,7 @@ pub(super) struct Meter {
     jobs: BTreeMap<u32, JobReading>,
     cores: f64,
     floor_cores: f64,
-    /// Since the build's own was last read.
+    /// The CPU time of its jobs since the build's own was last read.
     cpu_of_jobs: Duration,
     /// The peak at which its processes were last counted.
     census_bytes: u64,
@@ -122,7 +123,8 @@ impl Meter {
         self.read_cpu(cgroup, self.sample.duration_ms);
     }
 
-    /// The kernel's own mark has a peak that fell between two samples, and the page cache with it.
+    /// The kernel's high-water mark catches a peak that fell between two samples. It includes the
+    /// page cache, so the most cache that was seen is subtracted.
     pub fn peak(&self, cgroup: &Cgroup) -> u64 {
         let marked = cgroup.most_memory_charged().zip(cgroup.memory()).map(|(most, memory)| {
             most.saturating_sub(self.most_reclaimable.max(memory.reclaimable))

@@ -1,6 +1,7 @@
 //! The sampler: it reads cgroups, /proc and disks into the governor's inputs, and changes nothing.
 //!
-//! Whatever could admit a build comes through here, and goes on behind a fresh sample.
+//! Any message that could admit a build passes through here, so that a fresh sample reaches the
+//! governor just before it.
 
 mod awaited;
 pub mod daemon_limits;
@@ -36,7 +37,8 @@ use readings::Schedule;
 const ROUND: Duration = Duration::from_secs(1);
 /// The operator may change a daemon's limits, and anyone may fill a disk.
 const SLOW_ROUND: Duration = Duration::from_secs(5);
-/// A round looks into builds, which can make that slow. It gets one part of the time in this many.
+/// A build can make a round slow, so the next wait is longer by this many times what the round
+/// took.
 const PARTS_OF_TIME: u32 = 4;
 
 pub enum Task {
@@ -62,7 +64,8 @@ pub enum Task {
 
 pub struct Sampler {
     tree: Tree,
-    /// Those that sandboxes have worked on, by mount point, and where each is measured.
+    /// The file systems that sandboxes have worked on, by mount point, and the directory at which
+    /// each is measured.
     disks: BTreeMap<String, PathBuf>,
     /// An offer of `disk` follows the free space even while there are no builds.
     offers_disk: bool,
@@ -159,7 +162,7 @@ impl Sampler {
         }
     }
 
-    /// Returns when more will be, if ever.
+    /// Returns when the next thing will be due, if ever.
     fn do_what_is_due(&mut self) -> Option<Duration> {
         let has_builds = !(self.running.is_empty() && self.waiting.is_empty());
         let now = host::now();
@@ -190,7 +193,8 @@ impl Sampler {
         // Two watches on one file are one to the kernel, so the old must go first.
         let (mut meter, jobs) = self.forget(id).map(|it| (it.meter, it.jobs)).unwrap_or_default();
         let workplace = record.origin.workplace.as_ref();
-        // Its history may size it on a host that counts them.
+        // VMs are counted even where `kvm` is not offered, since this history may size the build on
+        // a host where it is.
         if workplace.is_some() {
             self.watch_vms();
         }

@@ -20,7 +20,7 @@ pub(super) struct Schedule {
     last_sample: Duration,
     /// When the pool's total was last read, and how long to rest after that at least.
     last_check: (Duration, Duration),
-    /// That total, at the last sample.
+    /// The pool's total at the last sample.
     pool_charge: Option<u64>,
     /// A build has joined the pool since the last sample, so the plan does not allow for it.
     has_newcomer: bool,
@@ -53,7 +53,8 @@ impl Sampler {
             return self.next_check();
         }
         let charges = self.schedule.pool_charge.zip(self.tree.pool().memory_charged());
-        // In a full pool, growth only displaces page cache.
+        // A nearly full pool is never calm: growth there displaces page cache, and leaves the total
+        // as it is.
         let is_calm = self.plan.pool_bytes.zip(charges).is_some_and(|(pool, (before, charge))| {
             before.abs_diff(charge) < pool / 64 && charge < pool - pool / 8
         });

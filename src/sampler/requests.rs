@@ -27,7 +27,7 @@ pub fn arrival(
     };
     let cgroup_owner = arrival.cgroup_owner.filter(|_| tree.root.has_unified());
     let daemon_limits = daemon_limits::of_sandbox(&process, tree)?;
-    // It could not go back to its daemon's cgroup later.
+    // A `uid-range` build must move now, and could not go back to its daemon's cgroup later.
     if let Some(obstacle) = cgroup_owner.and(daemon_limits.obstacle.as_ref()) {
         warn!("{} is not governed: it is a `uid-range` build, and {obstacle}", arrival.name);
         return Ok(None);
@@ -51,7 +51,8 @@ pub fn declaration(sandbox: &Process, tree: &Tree) -> anyhow::Result<Declaration
     let (Requester { uid, client, is_recursive }, declared) =
         (Requester::of(sandbox), sandbox::Declaration::read(sandbox)?);
     let parent = client.as_ref().and_then(|client| tree.build_of(client.pid()));
-    // No cgroup of ours tells, if the outer sandbox runs in its daemon's.
+    // If the outer sandbox runs in its daemon's cgroup, it is found among the client's ancestors
+    // instead.
     let outside = client.as_ref().filter(|_| is_recursive && parent.is_none()).and_then(|client| {
         let mut ancestors = successors(client.parent().ok(), |child| child.parent().ok());
         ancestors.find(|it| is_first_of_its_namespace(it.pid()))?.identity().ok()

@@ -44,13 +44,14 @@ pub fn survey(config: Config, earlier: &Inventory) -> io::Result<Host> {
     })
 }
 
-/// Nix makes its own at the first build, on the file system of what is above it.
+/// Nix makes its build directory only at the first build, so the nearest directory above that
+/// exists is used.
 fn build_directory(config: &Config, nix: Option<&Nix>) -> PathBuf {
     let of_nix = || nix?.build_directory().ancestors().find(|it| it.exists()).map(Path::to_owned);
     config.build_directory.clone().or_else(of_nix).unwrap_or("/tmp".into())
 }
 
-/// One that is missing goes by its own name, and has no room.
+/// A directory that is missing stands for its own mount point, and has no room.
 fn mount_point_of(directory: &Path) -> String {
     let own = host::Process::open(std::process::id()).ok();
     let found = own.and_then(|own| host::mount_point_of(directory, &own));

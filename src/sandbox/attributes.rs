@@ -60,7 +60,8 @@ impl Attributes {
         self.build_command.is_some() && (wraps || links)
     }
 
-    /// Guix does not say which system it builds for, but each has a `builder` of its own.
+    /// A hash of the settings and inputs that tell the variants of a package apart. Guix does not
+    /// say which system it builds for, but each system has a `builder` of its own.
     pub fn variant(&self, builder: &str) -> u32 {
         let settings = [&self.system, &self.cmake_build_type, &self.meson_build_type];
         let inputs = self.inputs();

@@ -104,8 +104,8 @@ pub fn lower_build_cores(process: &Process, cores: u64) -> Result<()> {
     Ok(memory.write_all_at(&replacement, start + offset as u64)?)
 }
 
-/// 0 means every core. It stays if the number is too long for its place, and tools then count
-/// the cores that they see.
+/// The offset and the new bytes that lower the variable, whose 0 means every core. Returns `None`
+/// if the new number is longer than the old, and tools then count the cores that they see.
 fn cores_patch(environment: &[u8], cores: u64) -> Option<(usize, Vec<u8>)> {
     let (offset, old) = variable(environment, "NIX_BUILD_CORES")?;
     let stated: u64 = std::str::from_utf8(old).ok()?.parse().ok()?;

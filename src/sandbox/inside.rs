@@ -23,7 +23,7 @@ pub(super) fn find(root: &OwnedFd, path: &Path, flags: OFlags) -> io::Result<Own
     Ok(openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), within)?)
 }
 
-/// It asks no FUSE server, so it rings no doorbell.
+/// A `statx` that follows no link and asks no FUSE server, so it rings no doorbell.
 pub(super) fn look(directory: impl AsFd, name: impl rustix::path::Arg) -> io::Result<Statx> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
     Ok(statx(directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)

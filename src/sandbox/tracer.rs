@@ -29,8 +29,8 @@ pub enum Moment {
     TooLate,
 }
 
-/// Returns once the `exec` can no longer be missed. `done` is called when tracing has ended, unless
-/// the process has ended too, with whether it was in time.
+/// Returns once the `exec` can no longer be missed. When tracing ends, `done` is told whether it
+/// stopped the process before its builder began. It is not called if the process has exited.
 pub fn trace_to_exec(
     process: Arc<Process>,
     act: impl Fn(Moment) -> io::Result<()> + Send + 'static,
@@ -72,7 +72,8 @@ fn seize(process: &Process, pid: Pid) -> io::Result<bool> {
     Ok(late)
 }
 
-/// No builder can get that back.
+/// A sandbox that still has its daemon's root directory is being set up, since no builder can get
+/// that root back.
 fn has_daemons_root(sandbox: &Process) -> bool {
     let root = |it: &Process| it.proc_path("root").metadata().map(|it| (it.dev(), it.ino())).ok();
     sandbox

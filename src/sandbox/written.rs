@@ -87,8 +87,8 @@ fn bytes_under(top: &OwnedFd, most_files: usize) -> u64 {
     }
 }
 
-/// Each name of a file has an equal share. An input may be a link into the store, whose files have
-/// the time 1.
+/// A file with several hard links is divided among them. One with the time 1 is an input that is
+/// linked from the store, and does not count.
 fn share_of(file: &Statx) -> u64 {
     let bytes = file.stx_blocks.saturating_mul(BLOCK_BYTES);
     match file.stx_nlink {

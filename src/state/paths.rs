@@ -44,7 +44,8 @@ impl Paths {
         self.directory.join("nix-jobs.conf")
     }
 
-    /// Sandboxes get this and not its socket, so that the socket can be replaced under them.
+    /// Sandboxes get this directory and not the socket in it, so that the socket can be replaced
+    /// while they run.
     pub fn control_directory(&self) -> PathBuf {
         self.directory.join("control")
     }

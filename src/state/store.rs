@@ -33,6 +33,7 @@ use crate::sandbox::{Bind, LogIdentity};
 const HOST_FILE: &str = "host.json";
 /// Ids are taken in blocks, so that most requests need not write `HOST_FILE`.
 const ID_BLOCK: Id = 100;
+/// The room that is kept for records once /run is full.
 const SPARE_BYTES: u64 = 1 << 20;
 /// /run is small, and a derivation chooses the size of its own.
 const MOST_BEGINNING_BYTES: usize = 512 << 10;
@@ -78,7 +79,8 @@ pub struct Store {
     directory: PathBuf,
     host: HostRecord,
     is_host_saved: bool,
-    /// With its size. A private agent has none: it has no successor, and writes nothing.
+    /// The spare file, and its size. A private agent has none: it has no successor, and writes
+    /// nothing.
     spare: Option<(File, u64)>,
     _lock: File,
 }
@@ -179,7 +181,8 @@ impl Store {
         self.write(&self.record_path(id), format::Record::of((record.clone(), fittings.clone())))
     }
 
-    /// Without it the next agent only cannot restart the build, so it gets none of the spare room.
+    /// A beginning that is lost only keeps the next agent from restarting the build, so it gets
+    /// none of the spare room.
     pub fn try_saving_beginning(&self, id: Id, beginning: &Beginning) {
         let (path, contents) = (self.beginning_path(id), StoredBeginning::of(beginning.clone()));
         let bytes = serde_json::to_vec(&Versioned { version: VERSION, contents }).ok();

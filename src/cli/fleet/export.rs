@@ -98,7 +98,8 @@ async fn this_host(uri: Option<String>, login: Login, nix: Option<Nix>) -> Resul
             label(word)
         );
     }
-    // Its counted features are the agent's own, as of when it last wrote them.
+    // Nix has its counted features from the agent, and they may be out of date, so they are left
+    // out.
     let supported = setting("system-features").into_iter().filter(|it| !it.contains([':', '=']));
     let machine = Machine {
         uri,

@@ -57,7 +57,7 @@ impl Child {
         let signals =
             SignalFd::with_flags(&forwarded, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         let (wait, go) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
-        // If that were ignored, the kernel would throw the child's status away.
+        // If SIGCHLD were ignored, the kernel would throw the child's status away.
         // SAFETY: the default action runs no code of ours.
         unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
         // SAFETY: each caller comes here before it starts a runtime, so no other thread can hold a
@@ -124,7 +124,8 @@ impl Drop for Child {
     }
 }
 
-/// Returns only if that fails, with a shell's status for the failure.
+/// Waits for `Child::start`, and executes the command. Returns only on failure, with the status
+/// that a shell would give.
 fn become_command(
     command: &[OsString],
     prepare: impl FnOnce(&mut Command, &Path) -> anyhow::Result<Vec<OwnedFd>>,
@@ -152,7 +153,8 @@ fn become_command(
 }
 
 impl Ending {
-    /// Dies of the same signal where it can, since a shell stops a loop only for that.
+    /// Ends this process as the command ended. It dies of the same signal where it can, since a
+    /// shell stops a loop only for that.
     #[allow(unsafe_code)]
     pub fn imitate(self) -> ExitCode {
         let number = match self {

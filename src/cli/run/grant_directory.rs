@@ -16,6 +16,7 @@ use crate::jobserver::export_jobserver;
 
 /// A make that finds these runs as many jobs as the agent says.
 const BUILD_CONTROL_VARIABLES: [&str; 2] = ["BUILDSOCKET", "BUILDTOKEN"];
+/// With the pause below, a command waits 30 s for the next gate.
 const REMOUNT_TRIES: u32 = 600;
 const REMOUNT_PAUSE: Duration = Duration::from_millis(50);
 

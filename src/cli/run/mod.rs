@@ -82,7 +82,7 @@ pub fn run(mut arguments: Run) -> Result<ExitCode> {
     Ok(ending.imitate())
 }
 
-/// Becomes this same command line with a larger need, which wins over the smaller.
+/// Executes this same command line again with a larger `mem`, which overrides the smaller one.
 fn try_again_with(bytes: u64) -> anyhow::Error {
     let need = format!("{MEM}:{}", spell_amount(MEM, bytes));
     complain(format_args!("trying again with {need}"));

@@ -56,7 +56,8 @@ impl Session {
         }
     }
 
-    /// Nothing, if the agent is away and we may not wait.
+    /// Waits for an agent that is restarting. Returns `None` at once if it is away and not
+    /// `may_wait`.
     async fn connect(&mut self, may_wait: bool) -> Result<Option<Client>> {
         let deadline = Instant::now() + RESTART_TIMEOUT;
         loop {
@@ -85,7 +86,7 @@ impl Session {
         Ok(())
     }
 
-    /// Nothing, if there is no connection or it is lost.
+    /// Returns the gate directory once the request is granted, or `None` if the connection is lost.
     async fn wait_in_line(&mut self) -> Option<Result<PathBuf>> {
         let mut place_line = PlaceLine::new().filter(|_| !self.quiet);
         let redraw = if place_line.is_some() { REDRAW } else { Duration::MAX };
@@ -148,7 +149,8 @@ impl Session {
         Some(())
     }
 
-    /// The agent soon says by itself that the grant has ended, unless processes are left in it.
+    /// Waits for the agent to announce the grant's end, which it soon does unless processes are
+    /// left in it. Returns `None` if it answers a call first.
     async fn wait_for_end(&mut self) -> Option<()> {
         let (client, grant) = (self.connection.as_ref()?.0.clone(), self.grant.clone());
         let ended = async {

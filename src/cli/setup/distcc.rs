@@ -13,7 +13,8 @@ use crate::daemon::{output_of, unit_property};
 
 const SERVICES: [&str; 2] = ["distcc.service", "distccd.service"];
 const WRAPPERS: &str = "/usr/local/libexec/buildgovernor-distcc";
-/// A file, because the service's own files would override `Environment=`.
+/// The variables go in a file, because the service's own `EnvironmentFile=` would override an
+/// `Environment=` of ours.
 const ENVIRONMENT: &str = "/usr/local/libexec/buildgovernor-distcc/environment";
 /// distccd runs only the compilers that have a link here: by name, or from /usr/bin or /bin.
 const ALLOWED: [&str; 2] = ["/usr/lib/distcc", "/usr/lib64/distcc"];
@@ -53,7 +54,7 @@ impl Daemon {
             !compilers.is_empty(),
             "distccd has no compiler to run; install one, and run update-distcc-symlinks"
         );
-        // Started as root, it becomes this user.
+        // A distccd that is started as root becomes the user `distcc`.
         let user = unit_property(service, "User");
         let user = if user.is_empty() { "distcc".to_owned() } else { user };
         Ok(Self { service, user, search_path, compilers })

@@ -68,7 +68,8 @@ impl Commands {
         format!("{}/bin", self.directory)
     }
 
-    /// It takes itself off the path, or a compiler that calls another would wait for a second grant.
+    /// The wrapper removes its own directory from `PATH`. Otherwise a compiler that calls another
+    /// would wait for a second grant.
     fn wrapper(&self, name: &str, compiler: &str) -> String {
         let job = format!("distcc-{name}");
         let [bin, program, job, compiler] = [&self.bin(), &self.program, &job, compiler].map(quote);

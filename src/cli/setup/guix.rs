@@ -19,7 +19,7 @@ const JOB_SLOTS: usize = 16;
 const MOST_USERS: usize = 480;
 
 pub struct Daemon {
-    /// Set if it is rootless.
+    /// The user that it runs as, unless that is root.
     pub user: Option<String>,
     build_users_group: Option<Group>,
     job_slots: Option<usize>,
@@ -53,8 +53,8 @@ impl Daemon {
     }
 
     /// A build keeps its user while it waits, and Guix fails a client outright when none is free.
-    /// With its one slot, the daemon served a client for each user, and it must go on doing so.
-    /// Returns the slots that each of those clients can now fill.
+    /// With one job slot, the daemon could serve as many clients as it had build users, and more
+    /// slots must not lower that. Returns the slots that each of those clients can now fill.
     fn add_build_users(&self, installer: &mut Installer, group: &Group) -> Result<usize> {
         let ours = format!("{USER_PREFIX}-extra");
         let clients = group.mem.iter().filter(|user| !user.starts_with(&ours)).count().max(1);

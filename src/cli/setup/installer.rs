@@ -21,7 +21,7 @@ pub struct Installer {
     journal: Journal,
 }
 
-/// Nothing for root.
+/// The user that the unit runs as, unless that is root.
 pub fn user_of(unit: &str) -> Option<String> {
     Some(unit_property(unit, "User")).filter(|user| !["", "root", "0"].contains(&user.as_str()))
 }
@@ -64,7 +64,8 @@ impl Installer {
         self.journal.appended.keys().cloned().collect()
     }
 
-    /// True if the file has changed. An edited one stays, unless it lacks something new.
+    /// Returns whether the file has changed. A file that a person has edited is kept. That is an
+    /// error if we have new settings for it which it lacks.
     pub fn write(&mut self, path: &Path, contents: &[u8], mode: u32) -> Result<bool> {
         let Some(edited) = self.edited(path)?.filter(|edited| edited != contents) else {
             return self.overwrite(path, contents, mode);
@@ -113,7 +114,7 @@ impl Installer {
         !path.is_symlink() && self.journal.knows(path, contents)
     }
 
-    /// A file from before our first write is copied for `restore`.
+    /// If the file was there before our first write, a copy is kept for `restore`.
     fn overwrite(&mut self, path: &Path, contents: &[u8], mode: u32) -> Result<bool> {
         let before = read_if_there(path)?;
         if before.as_deref() == Some(contents) {
@@ -140,7 +141,7 @@ impl Installer {
         Ok(true)
     }
 
-    /// To a name that systemd and the bus do not read.
+    /// Renames it to a name that neither systemd nor the bus reads.
     fn move_aside(&self, path: &Path) -> Result<()> {
         let name = |number: u32| PathBuf::from(format!("{}.saved-{number}", path.display()));
         let free = (1..).map(name).find(|name| name.symlink_metadata().is_err());
@@ -234,7 +235,7 @@ impl Installer {
         for path in self.journal.files.keys().cloned().collect::<Vec<PathBuf>>() {
             self.restore(&path)?;
         }
-        // One that has gained other files stays.
+        // A directory that has gained other files is not removed.
         let directories = self.journal.directories.iter().rev().filter(|it| store_of(it).is_none());
         directories.for_each(|directory| drop(fs::remove_dir(directory)));
         for user in self.journal.users.iter().filter(|user| user_exists(user)) {
@@ -261,7 +262,7 @@ impl Installer {
         self.run("groupadd", &["--system", "--", name])
     }
 
-    /// Accounts with no login, until the group has `total`.
+    /// Adds accounts with no login, until the group has `total` members.
     pub fn add_build_users(&mut self, group: &Group, prefix: &str, total: usize) -> Result<()> {
         let (count, group) = (total.saturating_sub(group.mem.len()), &group.name);
         if count == 0
@@ -352,7 +353,8 @@ fn has_lines_of(edited: &[u8], ours: &[u8]) -> bool {
     settings.all(|setting| rest.any(|line| line == setting))
 }
 
-/// A line break that we added stays if the user's own lines now follow it.
+/// Removes the last `text` from `contents`. A line break that we put before it stays if the user's
+/// own lines now follow.
 fn without(mut contents: Vec<u8>, text: &str) -> Vec<u8> {
     let text =
         if contents.ends_with(text.as_bytes()) { text } else { text.trim_start_matches('\n') };

@@ -74,7 +74,8 @@ impl Journal {
         Ok(journal)
     }
 
-    /// Format 1 had none, but was saved just before each write. So a later change is a person's.
+    /// Format 1 had no digests. It was saved just before each write, so a file that has not changed
+    /// since then is ours.
     fn add_digests(&mut self) {
         let Some(saved) = changed_ns(&self.directory.join(FILE)) else { return };
         let is_ours = |path: &Path| changed_ns(path).is_some_and(|it| it <= saved + WRITE_DELAY_NS);
@@ -94,7 +95,8 @@ impl Journal {
         Ok(durable::replace_file(&path, &json, 0o644, None).at(&path)?)
     }
 
-    /// The file may still have what it had `before`, if the write is cut short.
+    /// Notes the digest of `contents`. That of `before` is kept too, since the write may be cut
+    /// short.
     pub fn will_write(&mut self, path: &Path, before: Option<&[u8]>, contents: &[u8]) {
         let before = before.map(digest);
         let digests = self.written.entry(path.to_owned()).or_default();

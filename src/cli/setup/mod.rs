@@ -123,7 +123,7 @@ async fn install(installer: &mut Installer, arguments: &Setup) -> Result<()> {
     Ok(())
 }
 
-/// To whoever ran this through sudo.
+/// Tells the user who ran `setup` through sudo how to use `run`.
 fn explain_run(group: &str) {
     let Some(user) = std::env::var("SUDO_USER").ok().filter(|user| user != "root") else { return };
     let members = ::nix::unistd::Group::from_name(group).ok().flatten().map(|group| group.mem);

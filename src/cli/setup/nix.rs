@@ -35,11 +35,12 @@ pub fn prepare(installer: &mut Installer, settings: &Nix, slots: u64) -> Result<
         )),
         Some(_) => {}
     }
-    // Whatever manages the file has been given our lines, and puts them where it likes.
+    // A file in a store is managed by something else. If it has our `!include` anywhere, that is
+    // enough.
     if store_of(&file).is_some() && has_include(&file) {
         return Ok(false);
     }
-    // The host has changed to another kind of Nix.
+    // If we once added to a different file, the host has changed to another kind of Nix since.
     if !installer.dry_run {
         for earlier in installer.appended_files().into_iter().filter(|it| *it != file) {
             installer.unappend(&earlier)?;

@@ -34,7 +34,8 @@ pub fn store_of(path: &Path) -> Option<&'static str> {
     STORES.into_iter().find(|store| has(real_path(Path::new(store))))
 }
 
-/// `remedy` is what to do in whatever put the file there.
+/// Fails if `path` leads into a store. `remedy` says what to change in the configuration that put
+/// it there.
 pub fn ensure_outside(path: &Path, remedy: &str) -> Result<()> {
     let Some(store) = store_of(path) else { return Ok(()) };
     let path = path.display();

@@ -17,7 +17,8 @@ impl Client {
         loop {
             let json = self.call(|agent| agent.history(before, MAX_PAGE)).await?;
             let builds = serde_json::from_str::<format::Page>(&json)?.builds.live();
-            // Only the host's own are stored in the order of their ends.
+            // Only the host's own builds are stored in the order in which they ended, so an
+            // imported one does not show how far back we are.
             let is_far_enough =
                 builds.iter().any(|it| it.learned_from.is_empty() && it.ended_ms < since_ms);
             before = builds.last().filter(|_| !is_far_enough).map_or(0, |it| it.id);
@@ -51,7 +52,8 @@ impl Client {
     }
 }
 
-/// With how many of the entries it has. The jobs that a vast one loses are its least.
+/// The JSON for as many entries as fit in one call, and their number. An entry that is too large by
+/// itself loses its least important jobs.
 fn first_call_for(entries: &[Entry]) -> Option<(String, usize)> {
     let json =
         |part: Vec<Entry>| serde_json::to_string(&format::Page::of(part)).unwrap_or_default();

@@ -99,7 +99,8 @@ impl Client {
         Ok(serde_json::from_str(&self.call(GovernorProxy::status).await?)?)
     }
 
-    /// The inner error is why this user may not acquire.
+    /// The `system-features` of the agent's Nix. The inner error says why this user may not ask,
+    /// which is also why it may not acquire.
     pub async fn nix_features(&self) -> Result<Result<Vec<String>, String>, Refusal> {
         let ask = |agent: &GovernorProxy<'static>| {
             let agent = agent.clone();

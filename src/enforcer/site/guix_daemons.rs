@@ -26,7 +26,8 @@ pub fn disconnect(tree: &Tree, store: &mut Store) {
     }
 }
 
-/// Between two gates, only the note shows that a daemon is to be governed.
+/// Finds the daemons that are governed, and stores which they are. Between two gates they have no
+/// mount of ours, so only the stored list shows that.
 fn find_and_note(tree: &Tree, store: &mut Store) -> Vec<Process> {
     let mut daemons = processes_with_mount(FILE_SYSTEM_TYPE, Path::new(NODE));
     daemons.retain(|process| tree.build_of(process.pid()).is_none());

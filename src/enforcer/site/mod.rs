@@ -21,6 +21,7 @@ use crate::state::{Mode, Paths, PrivateGate, Store, remove_lasting_copy};
 const BUILDS_SCOPE: &str = "buildgovernor-builds.scope";
 const SUBTREE: &str = "buildgovernor";
 const PRIVATE_PREFIX: &str = "buildgovernor-private-";
+/// How long a private agent waits for its killed builds to leave their cgroups.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
 const DYING_PATIENCE: Duration = Duration::from_millis(500);
 const RECHECK: Duration = Duration::from_millis(10);
@@ -84,7 +85,7 @@ pub async fn retire(paths: &Paths) -> Result<bool> {
     let store = Store::take_from_caretaker(paths, true).await?;
     remove_lasting_copy();
     Gate::rejoin(&paths.gate_socket(), &paths.gate()).inspect(Gate::dismiss);
-    // The gate starts one as it leaves.
+    // The gate starts a caretaker as it leaves.
     Helper::Caretaker { directory: &paths.directory }.kill_all();
     gate::detach(&paths.gate());
     let tree = store.host().tree.clone().unwrap_or_default();
@@ -157,7 +158,7 @@ async fn lodge(paths: &Paths, config: &Config, old: Option<Tree>, gate: &Process
         }
         anyhow::ensure!(gate.is_alive(), "the gate has died");
     }
-    // One would keep the old scope alive, and its name taken.
+    // A stand-in would keep the old scope alive, and its name taken.
     if in_scope {
         end_stand_ins(paths);
     }
@@ -235,7 +236,7 @@ async fn private_tree(config: &Config, command_pid: u32) -> Result<Tree> {
     Tree::establish(given, &name, residents).context("cannot set up the builds' cgroups")
 }
 
-/// Those of private agents that were killed before they could clean up.
+/// Removes the subtrees of private agents that were killed before they could clean up.
 fn remove_abandoned_trees(given: &Cgroup) {
     for (name, tree) in given.children() {
         let owner: Option<u32> = name.strip_prefix(PRIVATE_PREFIX).and_then(|pid| pid.parse().ok());

@@ -17,7 +17,8 @@ use crate::state::Paths;
 pub const BUILD_HOOK: &str = "build-hook";
 const HEADING: &str = "# Written by buildgovernor, for nix.conf to include.\n";
 
-/// Each client reads this setting anew, so it can be taken back when builds are not governed.
+/// Takes back our `max-jobs`, for when builds are not governed. That works at once, because each
+/// client reads the setting anew.
 pub fn withdraw_job_slots(paths: &Paths) {
     if paths.nix_job_slots().exists() {
         write(&paths.nix_job_slots(), "");
@@ -40,7 +41,8 @@ impl Site {
             if config.when_stopped == WhenStopped::Open { "?" } else { "" },
         );
         let link = paths.directory.join(BUILD_HOOK);
-        // It is linked even when it is not wanted, for a daemon that has the older settings.
+        // The link is made even when the hook is turned off, since a running daemon may still have
+        // the earlier settings.
         match link_to_this_program(&link) {
             _ if !config.nix_build_hook || host.hook_obstacle.is_some() => {}
             Ok(()) => settings += &format!("build-hook = {}\n", link.display()),

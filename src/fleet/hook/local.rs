@@ -17,8 +17,9 @@ use crate::host;
 
 /// Nix reads no build's log while it waits for us.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// For a sandbox to reach the agent. A build that is let through may yet find no job slot, so its
-/// reservation is never renewed: it could keep the room from builds that are waiting already.
+/// How long a sandbox is given to reach the agent. A build that is let through may yet find no job
+/// slot, so its reservation is never renewed: it could keep the room from builds that are waiting
+/// already.
 const ARRIVAL: Duration = Duration::from_secs(3);
 
 /// The agent's verdict, and the length of its line if the build would wait.
@@ -53,7 +54,7 @@ impl Local {
             return None;
         }
         let asked = tokio::time::timeout(AGENT_TIMEOUT, self.ask_agent(attempt)).await;
-        // One that hangs is not waited for again.
+        // An agent that hangs is not asked again.
         self.agent.take_if(|_| asked.is_err());
         self.decide(&attempt.derivation, asked.ok()??, remote, now)
     }

@@ -27,7 +27,8 @@ use local::Local;
 use stock::{Reply, StockHook};
 use wire::Settings;
 
-/// Nix's hook must find a slot free, and looks at every one. The agent has done the counting.
+/// The machine's max jobs is set this far above what it has been sent. The agent has done the
+/// counting, so Nix's hook must find a free slot, but it looks at every one.
 const SPARE_SLOTS: u32 = 8;
 const MAX_SLOTS: u32 = 4096;
 const NIX_INFO_LEVEL: u8 = 3;

@@ -39,7 +39,8 @@ use state::Shared;
 /// Standard input is the listening socket, and a byte on standard output says when to mount. A
 /// `private` gate ends when its agent does, and has no stand-in.
 pub async fn serve(mount_point: &Path, private: bool) -> io::Result<()> {
-    // A terminal's signals are for the agent, and its name would otherwise be `exe`.
+    // It leaves the session, since a terminal's signals are for the agent. Its name would be `exe`
+    // unless it set one.
     rustix::process::setsid()?;
     nix::sys::signal::SigSet::empty().thread_set_mask()?;
     rustix::thread::set_name(c"buildgovernor")?;

@@ -23,7 +23,7 @@ pub(super) fn open_device() -> io::Result<File> {
     File::options().read(true).write(true).open(fuse).at(fuse)
 }
 
-/// Without `nodev`, so that its nodes are real ones.
+/// Makes a detached mount. It has no `nodev`, so that its device nodes work.
 pub(super) fn create(device: &File) -> io::Result<OwnedFd> {
     let context = fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
     let settings: [(&str, &str); 6] = [

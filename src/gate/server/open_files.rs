@@ -25,7 +25,8 @@ pub(super) enum OpenFile {
 pub(super) struct OpenFiles {
     files: Mutex<HashMap<u64, OpenFile>>,
     opened: AtomicU64,
-    /// A request that we have read cannot be killed until we answer it.
+    /// The requests that wait. The kernel cannot kill a caller whose request we have read, until we
+    /// answer it.
     interruptible: Mutex<HashMap<RequestId, oneshot::Sender<()>>>,
 }
 

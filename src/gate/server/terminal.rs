@@ -99,7 +99,7 @@ async fn callers_argument(call: &Call) -> io::Result<usize> {
     }
 }
 
-/// Nothing, unless the second is `request`.
+/// From the text of /proc/PID/syscall. Returns `None` unless the second argument is `request`.
 fn third_argument(registers: &str, request: u32) -> Option<usize> {
     let argument = |index: usize| {
         let word = registers.split_whitespace().nth(index)?;

@@ -22,7 +22,7 @@ const AT_SYSTEM_CALL: i32 = libc::SIGTRAP | 0x80;
 const CODE_OF_64_BITS: u64 = 0x33;
 /// A function may use this much below the stack pointer.
 const RED_ZONE: u64 = 128;
-/// Of the pause between two looks, which comes to 1.6 s in all.
+/// How often the pause between two looks for a stop doubles. The pauses come to 1.6 s in all.
 const DOUBLINGS: u32 = 15;
 const WORD: usize = 8;
 
@@ -34,7 +34,8 @@ pub(super) fn begin_again(job: &Process, hold: &mut Hold) -> io::Result<()> {
     // The program may have reordered its own arrays, so these are new ones.
     let arguments = pointers(stat.arg_start, &job.read("cmdline")?)?;
     let arrays = [&arguments[..], &pointers(stat.env_start, &job.read("environ")?)?].concat();
-    // The old ones follow the count of arguments, and show whether it has cut a word in two.
+    // The old arrays lie behind `argc` on the stack. They show whether the program has cut a word
+    // in two, which would change the number of words.
     let mut old = vec![0u8; WORD + arrays.len()];
     memory.read_exact_at(&mut old, stat.startstack)?;
     let count = (arguments.len() / WORD - 1) as u64;
@@ -80,13 +81,14 @@ pub(super) fn begin_again(job: &Process, hold: &mut Hold) -> io::Result<()> {
     Err(io::Error::other("it could not execute its program again"))
 }
 
-/// Its raw status. Every other job waits for this thread, so it does not wait long.
+/// The raw status of the thread's next stop. Every other job waits for the holder's thread, so this
+/// soon gives up.
 fn next_stop(thread: Pid) -> Option<i32> {
     let pauses = (0..DOUBLINGS).map(|doubling| Duration::from_micros(50 << doubling));
     pauses.map(std::thread::sleep).find_map(|()| Some(wait(thread.as_raw())?.1))
 }
 
-/// To each of the `words` that lie from `start` on, and then a null.
+/// An array of pointers to the `words` that lie from `start` on, with a null at its end.
 fn pointers(start: Option<u64>, words: &[u8]) -> io::Result<Vec<u8>> {
     let mut next = start.ok_or(io::ErrorKind::Unsupported)?;
     let address = |word: &[u8]| {
@@ -111,7 +113,7 @@ fn path_of_program(job: &Process) -> io::Result<u64> {
     Ok(entry.ok_or(io::ErrorKind::NotFound)?[1])
 }
 
-/// The kernel's own code in each process has one.
+/// The address of a `syscall` instruction in the vDSO, which every process has.
 fn system_call_instruction(job: &Process, memory: &File) -> io::Result<u64> {
     let vdso =
         job.parse::<MemoryMaps>("maps")?.into_iter().find(|map| map.pathname == MMapPath::Vdso);

@@ -21,8 +21,8 @@ pub use traces::Start;
 /// Elsewhere jobs are only paused.
 pub(super) const IS_SUPPORTED: bool = cfg!(target_arch = "x86_64");
 
-/// For a job that is held and has stopped, which it stays. `start` is what an earlier rewind left.
-/// Returns the CPU time that it had had. After an error, it is as it was.
+/// The job must be held and stopped, and stays so. `start` is what an earlier rewind left. Returns
+/// the CPU time that the job has used. After an error, the job is as it was.
 pub fn rewind(job: &Process, hold: &mut Hold, start: &mut Start) -> io::Result<Duration> {
     let (arguments, environment) = (words(job, "cmdline")?, words(job, "environ")?);
     let program = exact_name(job, tool_of(job.pid()).unwrap_or_default());

@@ -18,7 +18,7 @@ use super::require;
 use crate::host::{self, Process};
 use crate::job::examine::{MOST_ANCESTORS, tool_of};
 
-/// Those that it has are leaked, and the next try must have room for as many again.
+/// A rewind leaks the job's descriptors, and the next try must have room for as many again.
 const MOST_DESCRIPTORS: usize = 256;
 
 /// How things stood when a job last began. At first it has written nothing.
@@ -69,15 +69,16 @@ impl Start {
     }
 }
 
-/// A compiler that has no file to compile reads this, and then closes it.
+/// Whether its standard input is still open and unread. A compiler that is given no file reads
+/// that, and then closes it.
 fn has_untouched_input(job: &Process) -> bool {
     let input = |process: &Process| identify(CWD, &process.proc_path("fd/0"));
     let is_inherited = job.parent().is_ok_and(|parent| input(&parent) == input(job));
     is_inherited && input(job).is_some_and(|it| !it.0.is_socket()) && position(job, 0) == Some(0)
 }
 
-/// A source file can include one as `/dev/stdin`. Those that a build system has opened are
-/// harmless: they hold its job slots, or nothing.
+/// Whether it could have read from a pipe, as a source file that includes `/dev/stdin` would make
+/// it. Pipes that a build system has opened are harmless: they hold its job slots, or nothing.
 fn has_pipe_to_read(job: &Process) -> bool {
     let pipes_of = |process: &Process, first: u32| -> Vec<Identity> {
         let numbers = host::numbered_entries(process.proc_path("fd")).filter(|it| *it >= first);

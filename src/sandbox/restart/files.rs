@@ -25,14 +25,16 @@ use crate::sandbox::inside::{find, is_mount, kind, look, root_of};
 const VIRTUAL: [&str; 4] = ["proc", "sysfs", "devpts", FILE_SYSTEM_TYPE];
 /// Too large to search for something that a builder may write to, and by custom they have none.
 const SYSTEM_DIRECTORIES: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
+/// An extra path with more entries than this is not searched, and rules a restart out.
 const MOST_IN_EXTRA_PATH: usize = 256;
+/// Each one costs a descriptor while the build runs.
 const MOST_DIRECTORIES: usize = 64;
 const MOST_GIVEN_BYTES: u64 = 4 << 20;
 const HASH_LENGTH: usize = 32;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Files {
-    /// Those in which it can make and remove files.
+    /// The directories in which the builder can make and remove files.
     pub directories: Vec<Directory>,
     /// What cannot be put back, and so must not have changed.
     pub stamps: Vec<Stamp>,
@@ -87,7 +89,7 @@ impl Files {
             let path = &mount.mount_point;
             let found = look(find(&reader.root, path, OFlags::PATH)?, "")?;
             if found.stx_mnt_id != mount.mnt_id as u64 {
-                // Another covers it.
+                // Another mount covers this one.
             } else if is_own(mount) || *path == start.directory || is_own_memory(mount, &found)? {
                 reader.read_tree(path)?;
             } else if !is_download {
@@ -233,12 +235,13 @@ fn is_in_store(path: &Path) -> bool {
     })
 }
 
-/// The bits of the group count whatever that is, since they also stand for an access list.
+/// The group's write bit counts whichever group that is, since it also shows that an access list
+/// allows writing.
 fn may_change(user: &User, file: &Statx) -> bool {
     file.stx_uid == user.uid || file.stx_mode & 0o022 != 0
 }
 
-/// A file system need not tell their types.
+/// The entries, without `.` and `..`. Some file systems give every type as unknown.
 pub(super) fn names_in(directory: &OwnedFd) -> io::Result<Vec<(PathBuf, FileType)>> {
     let mut names: Vec<(PathBuf, FileType)> = Vec::new();
     for entry in Dir::read_from(directory)? {

@@ -68,8 +68,8 @@ impl Pinned {
 }
 
 impl<'a> Restart<'a> {
-    /// For a build that is frozen. After an error, which is as that of `Pinned::take`, it is as it was.
-    /// The restart belongs to the calling thread, which must end with it.
+    /// For a build that is frozen. An error is worded as that of `Pinned::take`, and leaves the
+    /// build as it was. The restart belongs to the calling thread, which must end with it.
     pub fn begin(sandbox: &'a Process, pinned: &'a Pinned, log: &LogHandle) -> Result<Self> {
         let Beginning { start, files, .. } = &pinned.beginning;
         start.check(sandbox)?;
@@ -87,7 +87,7 @@ impl<'a> Restart<'a> {
         let Beginning { start, cores, files, .. } = &self.pinned.beginning;
         tracee.wait_until_stopped()?;
         start.restore_limits(sandbox)?;
-        // This first time only returns its memory, and ends its threads.
+        // This first `exec` only frees its memory, and ends its other threads.
         tracee.execute(&start.program, &start.arguments, &start.environment)?;
         let arguments = start.arguments_without_interpreter(sandbox)?;
         tracee.collect_children()?;

@@ -14,8 +14,9 @@ use rustix::process::{Pid, setpriority_process};
 
 use crate::host::{self, Process};
 
-/// Lines of its status. With no capability, it can change no namespace and not its root, unless it
-/// first enters a new user namespace.
+/// Lines of /proc/PID/status. Namespaces and the root are not among the traits: without a
+/// capability it cannot change those, unless it first enters a new user namespace, which is a
+/// trait.
 const TRAITS: [&str; 12] = [
     "Uid",
     "Gid",
@@ -172,7 +173,7 @@ fn has_usual_descriptors(process: &Process) -> io::Result<bool> {
         && (output.dev(), output.ino()) == (errors.dev(), errors.ino()))
 }
 
-/// The kernel puts it right behind the environment.
+/// The path that was executed. The kernel puts it right behind the environment, at `address`.
 fn program(process: &Process, address: u64) -> Result<Vec<u8>> {
     let mut path: Vec<u8> = vec![0; LONGEST_PATH];
     File::open(process.proc_path("mem"))?.read_at(&mut path, address)?;
@@ -181,7 +182,7 @@ fn program(process: &Process, address: u64) -> Result<Vec<u8>> {
     Ok(path)
 }
 
-/// Returns the old one.
+/// Sets a resource limit if there is a `new` one, and returns the old one.
 #[allow(unsafe_code)]
 fn limit(process: &Process, kind: u32, new: Option<(u64, u64)>) -> Result<(u64, u64)> {
     let (new, mut old) = (new.map(<[u64; 2]>::from), [0u64; 2]);

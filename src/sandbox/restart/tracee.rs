@@ -26,7 +26,7 @@ const UNSUPPORTED: &str = "that is not possible on its architecture";
 /// The personality that the daemons give to a 32-bit builder, and the bits that hold it.
 const LINUX_32: (u64, u64) = (0x08, 0xff);
 const AT_SYSTEM_CALL: i32 = libc::SIGTRAP | 0x80;
-/// A fault would be met again for ever.
+/// How many stops may come before a call is reached. A fault would be met again for ever.
 const MOST_STOPS: usize = 4096;
 const PAGE: usize = 4096;
 
@@ -90,7 +90,7 @@ impl<'a> Tracee<'a> {
             self.run_to_system_call()?;
         }
         self.program = Program::of(self.process)?;
-        // A timer could otherwise stop it faster than it gets on.
+        // A fast timer could otherwise interrupt it so often that it never reached a call.
         self.block_signals(u64::MAX)
     }
 
@@ -169,7 +169,7 @@ impl<'a> Tracee<'a> {
         Ok(ptrace::detach(self.pid, None)?)
     }
 
-    /// It is all zeros.
+    /// Maps zeroed memory in the process, and returns its address.
     fn allocate(&self, bytes: usize) -> Result<u64> {
         let access = (libc::PROT_READ | libc::PROT_WRITE) as u64;
         let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;

@@ -27,7 +27,8 @@ use crate::sandbox::inside::{is_mount, look};
 
 const LAST_PID: &str = "/proc/sys/kernel/ns_last_pid";
 
-/// Whether the agent and the kernel have what a wipe takes. A unit from an older release has not.
+/// Checks that the agent and the kernel allow a wipe. The systemd unit of an earlier release does
+/// not.
 pub(super) fn check(sandbox: &Process) -> Result<()> {
     static HAS_PASSED: OnceLock<()> = OnceLock::new();
     if HAS_PASSED.get().is_none() {
@@ -73,14 +74,16 @@ fn in_namespaces_of<T: Send>(
     })
 }
 
-/// The last that its namespace gave out. A daemon that is not root starts a process there first.
+/// The last pid that the sandbox's namespace gave out. That is 1, unless its daemon is not root and
+/// has started a process there first.
 pub(super) fn last_pid(sandbox: &Process) -> Result<u32> {
     let has_had_children = sandbox.stat()?.cminflt > 0;
     if has_had_children { in_namespaces_of(sandbox, || swap_last_pid(None)) } else { Ok(1) }
 }
 
-/// The setting is that of the writer's own namespace, which only a new process can have. That one's
-/// pid tells the old value, which is small when it matters.
+/// Sets the namespace's last pid to `new`, or leaves it, and returns the old value. The setting
+/// applies to the writer's own PID namespace, which only a new process can enter, so we fork. The
+/// child's pid gives the old value, and its exit status carries that back, up to 255.
 #[allow(unsafe_code)]
 fn swap_last_pid(new: Option<u32>) -> Result<u32> {
     let setting = File::options().write(true).open(LAST_PID)?;
@@ -101,7 +104,8 @@ fn swap_last_pid(new: Option<u32>) -> Result<u32> {
     }
 }
 
-/// A sandbox has no mount of these, but can make them.
+/// A detached mount of the POSIX message queues. A sandbox has no such mount, but can make queues
+/// all the same.
 fn message_queues() -> io::Result<OwnedFd> {
     let context = fsopen("mqueue", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_create(&context)?;

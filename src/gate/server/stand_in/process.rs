@@ -20,6 +20,7 @@ use crate::sandbox::is_first_of_its_namespace;
 
 /// How long it stays after the next gate has come, for sandboxes that began with the old mount.
 const HANDOVER: Duration = Duration::from_secs(15);
+/// How often it looks for the next gate while no sandbox rings.
 const RECHECK: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(10);
 /// A gate that still waits for its cgroup has a socket, but does not greet.
@@ -38,8 +39,9 @@ pub fn stand_in(socket: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// What the gate had read and not answered is asked again, from Linux 6.9 on. Before that it would
-/// wait for ever, so we go on with a clone, and closing the gate's descriptor fails those requests.
+/// Takes over the gate's FUSE connection. From Linux 6.9 on, the kernel resends the requests that
+/// the gate had read and not answered. On older kernels they would wait for ever, so we use a clone
+/// of the descriptor and close the gate's, which fails them.
 #[allow(unsafe_code)]
 fn take_over_device() -> io::Result<File> {
     const FUSE_DEV_IOC_CLONE: libc::Ioctl = libc::_IOR::<u32>(229, 0);
