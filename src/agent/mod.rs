@@ -103,12 +103,14 @@ impl Agent {
 
     fn tick(&mut self) -> Message {
         self.last_tick = host::now();
-        let is_stuck =
-            [&self.sampler, &self.enforcer, &self.holder].map(|it| it.is_stuck_for(IDLE_TICK));
-        if !is_stuck[0] && self.handle.look(|governor| governor.has_jobs()) {
+        let is_stuck = |worker: &Worker| worker.is_stuck_for(IDLE_TICK);
+        // The holder lets every job go once this heartbeat stops.
+        if !is_stuck(&self.sampler) && self.handle.look(|governor| governor.has_jobs()) {
             self.handle.threads.to_holder(Vec::new());
         }
-        if self.has_watchdog && !is_stuck.contains(&true) {
+        if self.has_watchdog
+            && ![&self.sampler, &self.enforcer, &self.holder].into_iter().any(is_stuck)
+        {
             let _ = sd_notify::notify(&[sd_notify::NotifyState::Watchdog]);
             nix::unistd::alarm::set(HANG_SECONDS);
         }

@@ -21,6 +21,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tracing::warn;
 
 use crate::cgroup::Tree;
+use crate::daemon::Nix;
 use crate::enforcer::site::{guix_daemons, nix_settings};
 use crate::freezer;
 use crate::gate::{Gate, Report};
@@ -56,8 +57,8 @@ struct Caretaker {
     news: UnboundedSender<News>,
 }
 
-/// Returns when there is neither a gate nor a line. `nix_jobs` asks Nix for its `max-jobs`.
-pub async fn take_care(paths: &Paths, nix_jobs: impl FnOnce() -> Option<u64>) -> Result<()> {
+/// Returns when there is neither a gate nor a line.
+pub async fn take_care(paths: &Paths) -> Result<()> {
     // An agent has come, or `setup --undo` has cleared up.
     let Some(Ok(store)) = paths.state().exists().then(|| Store::open(paths, true)) else {
         return Ok(());
@@ -68,7 +69,7 @@ pub async fn take_care(paths: &Paths, nix_jobs: impl FnOnce() -> Option<u64>) ->
     let ticks = host::uptime().as_millis() as u64 * procfs::ticks_per_second() / 1000;
     let config = last_config(paths).unwrap_or_default();
     let mut caretaker = Caretaker {
-        nix_jobs: nix_jobs(),
+        nix_jobs: Nix::read().and_then(|nix| nix.job_slots()),
         raised_until: if config.observe_only { 0 } else { ticks },
         config,
         tree: store.host().tree.clone().unwrap_or_default(),

@@ -107,7 +107,7 @@ impl Cgroup {
         }
     }
 
-    pub(super) fn attach_pid(&self, pid: u32) -> io::Result<()> {
+    fn attach_pid(&self, pid: u32) -> io::Result<()> {
         self.branches.iter().try_for_each(|branch| branch.write("cgroup.procs", &pid.to_string()))
     }
 

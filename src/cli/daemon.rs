@@ -15,7 +15,6 @@ use super::run::Child;
 use super::{block_on, logging};
 use crate::agent::Agent;
 use crate::config_file::ConfigWatch;
-use crate::daemon::Nix;
 use crate::dbus;
 use crate::host::{self, AtPath};
 use crate::state::{ExtraUsers, Mode, Paths, PrivateGate, SOCKET_VARIABLE, Settings};
@@ -47,7 +46,7 @@ pub fn take_care(directory: PathBuf) -> Result<()> {
     rustix::thread::set_name(c"buildgovernor")?;
     logging::start(Level::WARN);
     raise_descriptor_limit();
-    block_on(crate::caretaker::take_care(&Paths { directory }, || Nix::read()?.job_slots()))
+    block_on(crate::caretaker::take_care(&Paths { directory }))
 }
 
 /// Each build that waits costs a few descriptors.

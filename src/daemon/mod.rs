@@ -10,9 +10,8 @@ use std::path::Path;
 pub use nix::Nix;
 pub use programs::{answer_of, output_of, program, unit_property};
 
-use crate::gate::FILE_SYSTEM_TYPE;
 use crate::host::Process;
-use crate::sandbox::has_mount;
+use crate::sandbox::has_gate_mount;
 
 pub struct Daemon {
     pub name: &'static str,
@@ -67,5 +66,5 @@ pub fn has_argument(process: &Process, argument: &str) -> bool {
 
 /// Whether guix-daemon has the gate's node as its /dev/full, or `None` if it is not running.
 pub fn guix_is_connected() -> Option<bool> {
-    Some(has_mount(&GUIX.running()?, FILE_SYSTEM_TYPE, Path::new("/dev/full")))
+    Some(has_gate_mount(&GUIX.running()?, Path::new("/dev/full")))
 }

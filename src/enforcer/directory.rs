@@ -26,20 +26,19 @@ impl Build {
     /// Publishes and mounts the build's directory. Returns false if the gate has died, and then all
     /// of this is done again for the next gate.
     pub(super) fn show(&mut self, site: &mut Site, wanted: &Confinement) -> Result<bool> {
-        let directory = Some(self.directory(site, wanted)?);
+        let directory = self.directory(site, wanted)?;
         let sharers = self.record.sharers.iter().map(|sharer| sharer.process).collect();
         let mounted = Some((wanted.access.clone(), sharers));
-        if (&directory, &mounted) != (&self.shown.directory, &self.shown.mounted) {
-            let published =
-                directory.clone().map(|it| site.gate.publish(it, self.record.origin.uid));
-            published.transpose().context("cannot make its directory")?;
+        if self.shown.directory.as_ref() != Some(&directory) || self.shown.mounted != mounted {
+            let published = site.gate.publish(directory.clone(), self.record.origin.uid);
+            published.context("cannot make its directory")?;
             self.mount(site, &wanted.access);
             let opened = self.open_jobserver(site).context("cannot make its jobserver");
             if !site.gate.is_answering() {
                 return Ok(false);
             }
             opened?;
-            (self.shown.directory, self.shown.mounted) = (directory, mounted);
+            (self.shown.directory, self.shown.mounted) = (Some(directory), mounted);
         }
         for (group, answer @ (visit, entrance)) in &wanted.entrances {
             if self.shown.entrances.get(group) != Some(answer) {

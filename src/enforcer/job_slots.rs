@@ -26,6 +26,15 @@ pub(super) struct Jobs {
     followers: Followers,
 }
 
+impl Jobs {
+    /// Makes the tokens and the followers' counts match `slots`.
+    fn hand_out(&mut self) {
+        self.tokens.set_slots(self.slots);
+        self.collecting = self.tokens.collect();
+        self.followers.divide(self.slots);
+    }
+}
+
 impl Build {
     /// For a build whose directory has just been published.
     pub(super) fn open_jobserver(&mut self, site: &Site) -> io::Result<()> {
@@ -44,9 +53,7 @@ impl Build {
         let changed = self.jobs.as_mut().filter(|jobs| slots > 0 && jobs.slots != slots);
         let Some(jobs) = changed else { return };
         jobs.slots = slots;
-        jobs.tokens.set_slots(slots);
-        jobs.collecting = jobs.tokens.collect();
-        jobs.followers.divide(slots);
+        jobs.hand_out();
         self.fittings.fifos = jobs.tokens.records();
         gate.show_jobs(self.record.origin.id, slots);
     }
@@ -61,9 +68,7 @@ impl Build {
         let Some(jobs) = self.jobs.as_mut().filter(|jobs| jobs.slots > 0) else { return };
         let appetite =
             if jobs.followers.count() > 0 { Appetite::Hungry } else { jobs.tokens.appetite() };
-        jobs.tokens.set_slots(jobs.slots);
-        jobs.collecting = jobs.tokens.collect();
-        jobs.followers.divide(jobs.slots);
+        jobs.hand_out();
         self.fittings.fifos = jobs.tokens.records();
         if jobs.appetite.replace(appetite) != Some(appetite) {
             self.report(News::Appetite(appetite));

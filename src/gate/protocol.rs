@@ -29,7 +29,6 @@ pub(super) struct Greeting {
     pub version: u32,
     pub pid: u32,
     pub mount_error: Option<String>,
-    #[serde(default)]
     pub holds_rings: bool,
 }
 

@@ -11,8 +11,8 @@ use governor::scheduler::Appetite;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, statx};
 use tokio::task::JoinSet;
 
-use super::Tokens;
 use super::audit::{MOST_LOOKS, most_tokens_held};
+use super::tokens::Tokens;
 use crate::host;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,4 +10,3 @@ mod tokens;
 pub use build_control::{Followers, Listener, serve_build_control};
 pub use fifos::{FifoIdentity, FifoRecord, Jobserver};
 pub use makeflags::{export_jobserver, is_serial_by_request};
-pub use tokens::Tokens;

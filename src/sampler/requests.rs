@@ -10,7 +10,7 @@ use tracing::warn;
 use super::daemon_limits;
 use crate::cgroup::Tree;
 use crate::host::{self, Process};
-use crate::sandbox::{self, Daemon, Requester, is_first_of_its_namespace};
+use crate::sandbox::{self, Requester, is_first_of_its_namespace};
 use crate::state::Ids;
 
 /// For the process that rang the doorbell. Nothing, if it is to be left as it is.
@@ -59,7 +59,7 @@ pub fn declaration(sandbox: &Process, tree: &Tree) -> anyhow::Result<Declaration
     });
     let is_same_client = client.is_some_and(|client| client.is_alive());
     Ok(Declaration {
-        source: if declared.daemon == Daemon::Guix { Source::Guix } else { Source::Nix },
+        source: declared.source,
         needs: declared.lists,
         user: uid,
         parent: parent.filter(|_| is_same_client),

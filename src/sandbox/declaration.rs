@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use governor::Source;
 use governor::history::Role;
 use governor::text::label;
 
@@ -18,15 +19,9 @@ const FEATURES: &str = "requiredSystemFeatures";
 const MAX_ATTRIBUTES_BYTES: u64 = 64 << 20;
 const MAX_LIST_BYTES: u64 = 64 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Daemon {
-    Nix,
-    Guix,
-}
-
 #[derive(Debug, PartialEq)]
 pub struct Declaration {
-    pub daemon: Daemon,
+    pub source: Source,
     pub lists: Vec<String>,
     pub is_download: bool,
     pub prefers_local_build: bool,
@@ -70,7 +65,7 @@ impl Declaration {
             () => Role::Main,
         };
         Ok(Self {
-            daemon: if is_guix { Daemon::Guix } else { Daemon::Nix },
+            source: if is_guix { Source::Guix } else { Source::Nix },
             lists,
             is_download,
             prefers_local_build: attributes.prefers_local_build() || is_builtin,

@@ -17,6 +17,8 @@ use rustix::io::Errno;
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
 
+use super::inside::root_of;
+use crate::gate::FILE_SYSTEM_TYPE;
 use crate::host::{AtPath, Process, replace_mounts, stacked_mounts};
 
 const CLONE_TREE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
@@ -55,10 +57,10 @@ pub fn change_mounts(
     })
 }
 
-/// Puts `bind` in the place of whatever `process` has of this type at its target, which exists.
-pub fn rebind(process: &Process, file_system: &str, bind: &Bind) -> io::Result<()> {
+/// Puts `bind` in the place of the gates' mounts that `process` has at its target, which exists.
+pub fn rebind(process: &Process, bind: &Bind) -> io::Result<()> {
     let tree = detached_copy(bind).at(&bind.source)?;
-    let stacked = stacked_mounts(process, file_system, &bind.target);
+    let stacked = stacked_mounts(process, FILE_SYSTEM_TYPE, &bind.target);
     within(process, |root| {
         let (_, name) = enter_parent(root, &bind.target)?;
         replace_mounts(&tree, Path::new(name), stacked).at(&bind.target)
@@ -70,8 +72,7 @@ fn within<T: Send>(
     process: &Process,
     work: impl FnOnce(&OwnedFd) -> io::Result<T> + Send,
 ) -> io::Result<T> {
-    let root: OwnedFd =
-        rustix::fs::open(process.proc_path("root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let root = root_of(process)?;
     let inside = || enter_mount_namespace(process).and_then(|()| work(&root));
     // The thread ends here, and takes the foreign namespace with it.
     std::thread::scope(|scope| {
@@ -80,17 +81,17 @@ fn within<T: Send>(
     })
 }
 
-/// One process from each mount namespace that has a file system of this type at `mount_point`.
-pub fn processes_with_mount(file_system: &str, mount_point: &Path) -> Vec<Process> {
+/// One process from each mount namespace that has a gate's mount at `mount_point`.
+pub fn processes_with_gate_mount(mount_point: &Path) -> Vec<Process> {
     let mut seen: BTreeSet<PathBuf> = BTreeSet::new();
     let is_first_in_namespace =
         |it: &Process| it.proc_path("ns/mnt").read_link().is_ok_and(|name| seen.insert(name));
     let firsts = Process::all().filter(is_first_in_namespace);
-    firsts.filter(|process| has_mount(process, file_system, mount_point)).collect()
+    firsts.filter(|process| has_gate_mount(process, mount_point)).collect()
 }
 
-pub fn has_mount(process: &Process, file_system: &str, mount_point: &Path) -> bool {
-    stacked_mounts(process, file_system, mount_point) > 0
+pub fn has_gate_mount(process: &Process, mount_point: &Path) -> bool {
+    stacked_mounts(process, FILE_SYSTEM_TYPE, mount_point) > 0
 }
 
 #[allow(unsafe_code)]

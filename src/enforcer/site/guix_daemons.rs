@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use tracing::warn;
 
 use crate::cgroup::Tree;
-use crate::gate::{FILE_SYSTEM_TYPE, FULL};
+use crate::gate::FULL;
 use crate::host::Process;
-use crate::sandbox::{Bind, has_mount, processes_with_mount, rebind};
+use crate::sandbox::{Bind, has_gate_mount, processes_with_gate_mount, rebind};
 use crate::state::{Paths, Store};
 
 const NODE: &str = "/dev/full";
@@ -29,7 +29,7 @@ pub fn disconnect(tree: &Tree, store: &mut Store) {
 /// Finds the daemons that are governed, and stores which they are. Between two gates they have no
 /// mount of ours, so only the stored list shows that.
 fn find_and_note(tree: &Tree, store: &mut Store) -> Vec<Process> {
-    let mut daemons = processes_with_mount(FILE_SYSTEM_TYPE, Path::new(NODE));
+    let mut daemons = processes_with_gate_mount(Path::new(NODE));
     daemons.retain(|process| tree.build_of(process.pid()).is_none());
     let noted = store.host().reconnecting.iter().copied().filter_map(Process::find);
     daemons.extend(noted.filter(|daemon| !has_gates_node(daemon)));
@@ -43,13 +43,13 @@ fn note(daemons: &[Process], store: &mut Store) {
 }
 
 fn has_gates_node(daemon: &Process) -> bool {
-    has_mount(daemon, FILE_SYSTEM_TYPE, Path::new(NODE))
+    has_gate_mount(daemon, Path::new(NODE))
 }
 
 /// False if it failed.
 fn replace_node(daemon: &Process, source: PathBuf) -> bool {
     let bind = Bind { source, target: NODE.into(), read_only: false };
-    rebind(daemon, FILE_SYSTEM_TYPE, &bind)
+    rebind(daemon, &bind)
         .inspect_err(|error| {
             warn!("cannot replace {NODE} of the guix-daemon with process {}: {error}", daemon.pid())
         })

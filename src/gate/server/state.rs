@@ -45,7 +45,7 @@ pub(super) struct Grant {
     pub visits: BTreeMap<String, Visits>,
     pub proxy_handles: BTreeMap<String, u64>,
     /// What has been reported for the build's log. Once is enough, and a flood tells nothing new.
-    pub complaints: Vec<Report>,
+    complaints: Vec<Report>,
 }
 
 const MAX_COMPLAINTS: usize = 8;
