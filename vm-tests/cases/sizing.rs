@@ -116,14 +116,20 @@ fn observe_only_limits_nothing_and_ends_in_a_verdict() {
     assert!(first["peak_bytes"].as_u64().unwrap() > 550 * MIB && first["was_declared"] == true);
     assert_contains(&sh("buildgovernor doctor"), "Nix's builds are observed");
 
-    let script =
-        "cp $(which probe) cc1; for n in 1 2 3 4 5 6; do ./cc1 work 100 9999 1.5 & done; wait";
-    assert_eq!(mix::build(&[("wide".to_owned(), script.to_owned())], 1, "").lost, 0);
-    assert_eq!(mix::build(&[mix::package("vast", 4000, 9999, 0.0)], 1, "").lost, 1);
-    agent::history(5);
+    let mut wide = Nix.running("wide-1", "");
+    wide.sh("cp $(which probe) cc1; for n in $(seq 6); do ./cc1 work 4 9999 600 & done");
+    let jobs = |status: &Status| status.grant("wide-1").usage.as_ref().map(|it| it.running_jobs);
+    agent::wait_for("all run", |status| jobs(status) == Some(6));
+    // A crowd counts once it has lasted two seconds, and this takes at least three.
+    wide.sh("probe work 4 9999 1");
+    wide.begin("wait");
+    // The kernel then kills as it does when the host runs out, which would take long to bring about.
+    sh(&format!("echo 1000 >/proc/{}/oom_score_adj; echo f >/proc/sysrq-trigger", wide.pid()));
+    wide.outcome().failed().said("out of memory");
+    agent::history(4);
     let verdict = sh("buildgovernor history");
     assert_contains(&verdict, "6 on 2 cores (wide 6)");
-    for part in ["was short of memory", "of 512M (", "1 build was killed", ": vast-1."] {
+    for part in ["was short of memory", "of 512M", "1 build was killed", ": wide-1 at "] {
         assert_contains(&verdict, part);
     }
 }

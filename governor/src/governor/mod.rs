@@ -57,6 +57,8 @@ pub struct Governor {
     /// Since this governor began: how many builds were restarted, and the CPU time that they lost.
     restarts: (u64, Duration),
     totals: Totals,
+    /// Since 1970: when shortages were last looked for.
+    last_observed_ms: u64,
     /// Of the step that is under way, or else of the last.
     now: Now,
     output: Output,
@@ -101,6 +103,7 @@ impl Governor {
             pauses_reviewed: now.awake,
             restarts: Default::default(),
             totals: Totals::default(),
+            last_observed_ms: 0,
             now,
             output: Output::default(),
         };

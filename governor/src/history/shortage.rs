@@ -1,6 +1,6 @@
 //! The times at which the host had too little, while a build was only observed.
 
-/// A shortage that returns within this time has not ended. Samples are at most about a second apart.
+/// A shortage that returns within this time has not ended.
 pub(super) const LONGEST_LULL_MS: u64 = 3000;
 /// Of each kind, for one build. The shortest go first.
 const MOST_SPELLS: usize = 12;
@@ -23,9 +23,17 @@ pub struct Spell {
     pub own: u64,
 }
 
-/// Adds one moment of shortage.
-pub(crate) fn note_shortage(spells: &mut Vec<Spell>, now_ms: u64, total: u64, own: u64) {
-    let goes_on = |last: &&mut Spell| now_ms.abs_diff(last.to_ms) <= LONGEST_LULL_MS;
+/// Adds one moment of shortage. A host that is very short takes few samples, so a spell that had
+/// lasted until the sample before goes on, however long ago that was.
+pub(crate) fn note_shortage(
+    spells: &mut Vec<Spell>,
+    [before_ms, now_ms]: [u64; 2],
+    total: u64,
+    own: u64,
+) {
+    let goes_on = |last: &&mut Spell| {
+        last.to_ms == before_ms || now_ms.abs_diff(last.to_ms) <= LONGEST_LULL_MS
+    };
     if let Some(last) = spells.last_mut().filter(goes_on) {
         (last.to_ms, last.total, last.own) =
             (last.to_ms.max(now_ms), last.total.max(total), last.own.max(own));

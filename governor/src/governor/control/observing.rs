@@ -12,18 +12,20 @@ impl Governor {
         if !self.with_processes().any(|it| it.run.is_only_observed()) {
             return;
         }
+        let times =
+            [std::mem::replace(&mut self.last_observed_ms, self.now.unix_ms), self.now.unix_ms];
         let least_room = self.host.resources.memory_bytes / PART_LEFT_WHEN_SHORT;
         let is_full = self.last_sample.host_room.is_some_and(|room| room < least_room);
         let memory = self.of_each(|it| it.run.reading.resident + it.run.reading.swapped);
         if was_one_killed || is_full || total(&memory) > self.offered_memory() {
-            self.note(&memory, |shortages| &mut shortages.memory);
+            self.note(times, &memory, |shortages| &mut shortages.memory);
         }
         let compilers = self.of_each(|it| {
             let busy = self.jobs.of(it.id).filter(|job| job.runs() && !job.reading.is_asleep);
             if it.run.is_frozen() { 0 } else { busy.count() as u64 }
         });
         if total(&compilers) > self.offered_cpu() {
-            self.note(&compilers, |shortages| &mut shortages.cores);
+            self.note(times, &compilers, |shortages| &mut shortages.cores);
         }
     }
 
@@ -31,12 +33,17 @@ impl Governor {
         self.with_processes().map(|it| (it.id, amount(it))).collect()
     }
 
-    fn note(&mut self, amounts: &[(Id, u64)], kind: fn(&mut Shortages) -> &mut Vec<Spell>) {
+    fn note(
+        &mut self,
+        times: [u64; 2],
+        amounts: &[(Id, u64)],
+        kind: fn(&mut Shortages) -> &mut Vec<Spell>,
+    ) {
         let total = total(amounts);
         for (id, own) in amounts {
             let run = self.builds.get_mut(id).and_then(|build| build.stage.live_run());
             if let Some(run) = run.filter(|run| run.is_only_observed()) {
-                note_shortage(kind(&mut run.shortages), self.now.unix_ms, total, *own);
+                note_shortage(kind(&mut run.shortages), times, total, *own);
             }
         }
     }

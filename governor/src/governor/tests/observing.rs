@@ -33,7 +33,9 @@ fn it_names_the_time_the_causes_and_the_victim_of_a_shortage() {
         .for_each(|(id, bytes)| world.grow(id, bytes));
     pass(&mut world, 9);
     world.grow(llvm, 6 * GIB);
-    pass(&mut world, 21);
+    pass(&mut world, 11);
+    // The host is too short to take samples.
+    world.idle(seconds(10));
     world.tell(llvm, News::OutOfMemory(MemoryKill::default()));
     pass(&mut world, 10);
     [gcc, hello].into_iter().for_each(|id| world.end(id, Outcome::Succeeded));

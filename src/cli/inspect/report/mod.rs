@@ -21,8 +21,8 @@ const MOST_LISTED: usize = 10;
 const BUILD_COLUMNS: &str =
     "<th>Peak<th>Granted<th>CPU time<th>Took<th>Waited<th>Frozen<th>Outcome";
 const JOB_COLUMNS: &str = "<th>Its largest<th>Peak<th>Its longest<th>CPU time";
-/// To be admitted at once takes less.
-const LEAST_WAIT_LISTED_MS: u64 = 100;
+/// A sandbox takes some of this to be set up, even if it is admitted at once.
+const LEAST_WAIT_LISTED_MS: u64 = 1000;
 /// A browser is slow beyond this many bars.
 const MOST_BARS: usize = 5000;
 
@@ -66,7 +66,7 @@ fn sections(entries: &[Entry], span: Span, is_observing: bool) -> String {
     let with_jobs = ran().filter(|entry| !entry.jobs.is_empty());
     let with_jobs = highest(with_jobs, MOST_LISTED, |entry| entry.sample.job_bytes);
     let waiting = match waiters.is_empty() {
-        true => "<p>No build had to wait.</p>".to_owned(),
+        true => "<p>No build waited as long as a second.</p>".to_owned(),
         false => charts::areas(span, &[("waiting", &series.waiting)], &[], whole),
     };
     format!(
