@@ -40,7 +40,8 @@ fn history_and_report_agree_on_waits_and_have_those_who_left_the_line() {
         until buildgovernor history --json | grep -q tool-3; do sleep 0.02; done"#,
     );
     let change = "UPDATE builds SET wait_ms = 200, frozen_ms = 30000 WHERE name = 'tool-1';
-        UPDATE builds SET wait_ms = 20000 WHERE name = 'tool-2'";
+        UPDATE builds SET wait_ms = 20000 WHERE name = 'tool-2';
+        UPDATE builds SET wait_ms = 3000 WHERE name = 'tool-3' AND wait_ms > 0";
     rusqlite::Connection::open(&file).unwrap().execute_batch(change).unwrap();
     let script = "buildgovernor history; buildgovernor history tool; buildgovernor report";
     let shown = under_agent(&config, script).stdout;
@@ -51,7 +52,7 @@ fn history_and_report_agree_on_waits_and_have_those_who_left_the_line() {
     assert_eq!((row("tool")[2], &row("tool")[8..]), ("3", &["20s", "never-started"][..]));
     assert!(shown.contains("<b>20s</b>longest wait") && shown.contains("<b>2</b>never started"));
     assert_eq!((&row("tool-1")[9..], row("tool-2")[9]), (&["0.2s", "30s"][..], "20s"));
-    assert_ne!(row("tool-3")[9], "0.0s");
+    assert_eq!(row("tool-3")[9], "3.0s");
     for name in ["tool-1", "tool-2", "tool-3"] {
         let [_, _, _, outcome, peak, granted, cpu, _, took, waited, frozen] = row(name)[..] else {
             panic!("{name}")

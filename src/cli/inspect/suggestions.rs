@@ -92,8 +92,10 @@ fn fitting_size(Package { builds, last, .. }: &Package<'_>) -> Option<(u64, u64)
         }
         false => was_killed || estimate >= offered / SHARE_WORTH_A_RULE,
     };
+    // The host ran out, so it may have been killed at any part of its size.
+    let is_size_unknown = last.observed.is_some() && last.sample.ran_out_of_memory();
     let would_fit = !is_too_large && last_success.is_none_or(|sample| cap >= sample.peak_bytes);
-    (is_wanted && would_fit && !last.package.is_empty()).then_some((cap, cores))
+    (is_wanted && !is_size_unknown && would_fit && !last.package.is_empty()).then_some((cap, cores))
 }
 
 fn sizes(pattern: &WildMatch, name: &str, package: &str) -> bool {
@@ -163,6 +165,8 @@ mod tests {
         assert_eq!(advice(&observed, "gcc-*", "mem:1"), "");
         observed.granted_bytes = GIB / 2;
         assert_eq!(advice(&observed, "gcc-*", "mem:1"), r#"needs = ["mem:1472M"]"#);
+        observed.sample.outcome = Outcome::OutOfMemory;
+        assert_eq!(advice(&observed, "gcc-*", "mem:1"), "");
     }
 
     #[test]

@@ -80,7 +80,7 @@ fn shortages(
         let usual = a_few(Episode::usual_causes(episodes).into_iter().map(str::to_owned));
         lines.push(format!("Those were the longest. Over all, the causes were {usual}."));
     }
-    Point(format!("{subject} {state} {times}, for {lasted} in all."), lines)
+    Point(format!("{subject} {state} {times}, for {lasted}."), lines)
 }
 
 fn kills(killed: &[&Entry]) -> Point {
@@ -178,9 +178,9 @@ mod tests {
         let entries = [llvm, gcc];
         let expected = "\
 Verdict on 2 observed builds, from 1970-01-01 00:00:00 to 1970-01-01 00:10:00 UTC
-The host was short of memory once, for 30s in all.
+The host was short of memory once, for 30s.
   1970-01-01 00:01:00, for 30s: builds had 5G of 4G (llvm 3G, gcc 2G)
-There were more compilers than cores once, for 30s in all.
+There were more compilers than cores once, for 30s.
   1970-01-01 00:01:00, for 30s: 9 on 2 cores (llvm 8)
 1 build was killed for want of memory.
   1970-01-01 00:10:00: llvm-19 at 3G
