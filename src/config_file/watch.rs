@@ -1,8 +1,9 @@
-//! Following the configuration file, without ever taking it half-written.
+//! Following the configuration file and its fragments, without ever taking one half-written.
 //!
-//! Most parts of a good file are good files too, and the empty one offers the whole host. So a file
-//! counts only when it has stopped changing, nobody has it open for writing, and it is not empty.
+//! Most parts of a good file are good files too, and the empty one offers the whole host. So they
+//! count only when all have stopped changing, nobody has one open for writing, and none was emptied.
 
+use std::collections::BTreeSet;
 use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
@@ -13,12 +14,16 @@ use std::time::Duration;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::warn;
 
-use super::{Loaded, open, parse, path, read_bounded};
+use super::{Contents, Folder, Loaded, Texts, Unreadable};
+use super::{open, parse, path, read_all, read_bounded};
 use crate::host::PathWatch;
 
-/// How long the file must be left alone. Nothing else shows that a series of appends has ended.
+/// How long they must be left alone. Nothing else shows that a series of appends has ended.
 const SETTLE_TIME: Duration = Duration::from_secs(1);
 const SETTLE_TRIES: usize = 5;
+
+/// Of the file and each fragment: its inode, length and time of change, if it exists.
+type Versions = Vec<(PathBuf, Option<(u64, u64, i64, i64)>)>;
 
 pub struct ConfigWatch {
     named: Option<PathBuf>,
@@ -27,8 +32,10 @@ pub struct ConfigWatch {
     hang_up: Signal,
     /// Kept until it is answered, so that `next` can be cancelled.
     cause: Option<Cause>,
-    /// An empty file is harmless while there is no configuration for it to wipe out.
-    may_be_empty: bool,
+    /// Those that have a part in the configuration. Any other wipes nothing out by being empty.
+    filled: BTreeSet<PathBuf>,
+    /// Of what is in force, unless something has been refused since.
+    taken: Option<Versions>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,27 +47,31 @@ enum Cause {
 impl ConfigWatch {
     /// No change and no SIGHUP is missed from now on.
     pub fn new(named: Option<PathBuf>) -> io::Result<Self> {
-        let changes = PathWatch::new(vec![std::path::absolute(path(named.as_deref()))?]);
-        let changes = changes.inspect_err(warn_of_no_watch).ok();
+        let file = path(named.as_deref());
+        let changes = PathWatch::new(watched_paths(file)).inspect_err(warn_of_no_watch).ok();
+        let is_filled = |path: &PathBuf| path.metadata().is_ok_and(|it| it.len() > 0);
+        let filled = with_fragments(file).filter(is_filled).collect();
         let hang_up = signal(SignalKind::hangup())?;
-        Ok(Self { named, changes, hang_up, cause: None, may_be_empty: false })
+        Ok(Self { named, changes, hang_up, cause: None, filled, taken: None })
     }
 
-    /// For an agent that starts. With no `last_good` text to fall back on, it waits for any writer.
-    pub async fn first(&mut self, last_good: Option<&str>) -> Loaded {
-        self.may_be_empty = last_good.is_none_or(str::is_empty);
+    /// For an agent that starts. With no `last_good` to fall back on, it waits for any writer.
+    pub async fn first(&mut self, last_good: Option<&Texts>) -> Loaded {
+        self.remember(last_good.unwrap_or(&Texts::default()));
         loop {
-            match self.read().await {
-                Err(error) if error.kind() == ErrorKind::ResourceBusy && last_good.is_none() => {
-                    warn!("waiting for {}: {error}", path(self.named.as_deref()).display());
+            match self.read(false).await {
+                Err(Unreadable(path, error))
+                    if error.kind() == ErrorKind::ResourceBusy && last_good.is_none() =>
+                {
+                    warn!("waiting for {}: {error}", path.display());
                     tokio::time::sleep(SETTLE_TIME).await;
                 }
-                contents => return self.conclude(contents),
+                outcome => return self.conclude(outcome),
             }
         }
     }
 
-    /// Returns after each change to the file, and each SIGHUP. Cancelling it loses neither.
+    /// Returns after each change, and each SIGHUP. Cancelling it loses neither.
     pub async fn next(&mut self) -> Loaded {
         loop {
             if self.cause.is_none() {
@@ -69,24 +80,55 @@ impl ConfigWatch {
                     _ = self.hang_up.recv() => Cause::HangUp,
                 });
             }
-            let contents = self.read().await;
+            // A new fragment may be a link, and lead out of the folder.
+            let paths = watched_paths(self.file());
+            self.changes.iter_mut().for_each(|watch| watch.follow(paths.clone()));
             // A file that has gone is most likely about to come back, so that takes a SIGHUP.
-            let is_gone = contents.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound);
-            if self.cause.take() == Some(Cause::HangUp) || !is_gone {
-                return self.conclude(contents);
+            let is_expected = self.cause == Some(Cause::Change) && self.filled.contains(self.file());
+            let outcome = self.read(is_expected).await;
+            let is_gone = outcome.as_ref().is_err_and(|Unreadable(path, error)| {
+                path == self.file() && error.kind() == ErrorKind::NotFound
+            });
+            // Editors keep their own files in the folder.
+            let is_same = outcome.as_ref().is_ok_and(|(_, it)| Some(it) == self.taken.as_ref());
+            if self.cause.take() == Some(Cause::HangUp) || !(is_gone || is_same) {
+                return self.conclude(outcome);
             }
         }
     }
 
-    async fn read(&self) -> io::Result<Vec<u8>> {
-        let (path, may_be_empty) = (path(self.named.as_deref()).to_owned(), self.may_be_empty);
-        tokio::task::spawn_blocking(move || read_settled(&path, may_be_empty)).await?
+    fn file(&self) -> &Path {
+        path(self.named.as_deref())
     }
 
-    fn conclude(&mut self, contents: io::Result<Vec<u8>>) -> Loaded {
-        parse(self.named.as_deref(), contents)
-            .inspect(|(_, text)| self.may_be_empty = text.is_empty())
+    async fn read(&self, is_expected: bool) -> Result<(Contents, Versions), Unreadable> {
+        let (file, filled) = (self.file().to_owned(), self.filled.clone());
+        let may_be_absent = self.named.is_none() && !is_expected;
+        let read = tokio::task::spawn_blocking(move || read_settled(&file, may_be_absent, &filled));
+        read.await.map_err(|error| Unreadable(self.file().to_owned(), error.into()))?
     }
+
+    fn conclude(&mut self, outcome: Result<(Contents, Versions), Unreadable>) -> Loaded {
+        self.taken = None;
+        let versions = outcome.as_ref().ok().map(|(_, versions)| versions.clone());
+        let (config, texts) = parse(outcome.map(|(contents, _)| contents))?;
+        self.taken = versions;
+        self.remember(&texts);
+        Ok((config, texts))
+    }
+
+    fn remember(&mut self, in_force: &Texts) {
+        let parts = in_force.with_paths(self.file()).into_iter();
+        self.filled = parts.filter(|(_, text)| !text.is_empty()).map(|(path, _)| path).collect();
+    }
+}
+
+fn with_fragments(file: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    [file.to_owned()].into_iter().chain(Folder::list(file).unwrap_or_default().fragments)
+}
+
+fn watched_paths(file: &Path) -> Vec<PathBuf> {
+    with_fragments(file).chain([Folder::beside(file)]).flat_map(std::path::absolute).collect()
 }
 
 async fn next_change(changes: &mut Option<PathWatch>) -> Option<()> {
@@ -98,29 +140,55 @@ fn warn_of_no_watch(error: &io::Error) {
     warn!("cannot watch the configuration, so a change to it needs a SIGHUP: {error}");
 }
 
-fn read_settled(path: &Path, may_be_empty: bool) -> io::Result<Vec<u8>> {
-    let version = |it: &Metadata| (it.ino(), it.len(), it.ctime(), it.ctime_nsec());
+fn read_settled(
+    file: &Path,
+    may_be_absent: bool,
+    filled: &BTreeSet<PathBuf>,
+) -> Result<(Contents, Versions), Unreadable> {
+    let mut unsettled = file.to_owned();
     for _ in 0..SETTLE_TRIES {
-        let before = path.metadata().ok();
-        if before.as_ref().is_some_and(|it| !it.is_file()) {
-            return read_bounded(open(path)?);
+        let before = versions(file);
+        // A fragment that has gone may be on its way back, as when an editor saves.
+        let paths = before.iter().map(|(path, _)| path).chain(filled);
+        std::thread::sleep(paths.filter_map(|it| time_to_settle(it)).max().unwrap_or_default());
+        let contents = read_all(file, may_be_absent, |it| read_whole(it, filled.contains(it)));
+        let after = versions(file);
+        let has_changed = |it: &&_| !(before.contains(it) && after.contains(it));
+        match after.iter().chain(&before).find(has_changed) {
+            Some((path, _)) => unsettled.clone_from(path),
+            None => return contents.map(|contents| (contents, after)),
         }
-        // The directory's time shows whether a missing file has only just gone.
-        if let Some(changed) = before.clone().or_else(|| path.parent()?.metadata().ok()) {
-            let age = changed.modified()?.elapsed().unwrap_or_default();
-            std::thread::sleep(SETTLE_TIME.saturating_sub(age));
-        }
-        let contents = open(path).and_then(exclude_writers).and_then(read_bounded);
-        if path.metadata().ok().as_ref().map(version) != before.as_ref().map(version) {
-            continue;
-        }
-        // Files in the Nix and Guix stores are dated 1, and are never written in place.
-        if !may_be_empty && before.is_some_and(|it| it.len() == 0 && it.mtime() > 1) {
-            return Err(io::Error::other("it is empty; for the defaults, put a comment in it"));
-        }
-        return contents;
     }
-    Err(io::Error::new(ErrorKind::ResourceBusy, "it keeps changing"))
+    Err(Unreadable(unsettled, io::Error::new(ErrorKind::ResourceBusy, "it keeps changing")))
+}
+
+/// A pipe changes by being read, and so has no version.
+fn versions(file: &Path) -> Versions {
+    let version = |it: Metadata| (it.ino(), it.len(), it.ctime(), it.ctime_nsec());
+    let of_path = |path: &Path| path.metadata().ok().filter(Metadata::is_file).map(version);
+    with_fragments(file).map(|path| (path.clone(), of_path(&path))).collect()
+}
+
+/// The directory's time shows whether a missing file has only just gone.
+fn time_to_settle(path: &Path) -> Option<Duration> {
+    let changed = match path.metadata() {
+        Ok(own) => own.is_file().then_some(own)?,
+        Err(_) => path.ancestors().skip(1).take(2).find_map(|it| it.metadata().ok())?,
+    };
+    Some(SETTLE_TIME.saturating_sub(changed.modified().ok()?.elapsed().unwrap_or_default()))
+}
+
+fn read_whole(path: &Path, was_filled: bool) -> io::Result<Vec<u8>> {
+    let file = open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return read_bounded(file);
+    }
+    // Files in the Nix and Guix stores are dated 1, and are never written in place.
+    if was_filled && metadata.len() == 0 && metadata.mtime() > 1 {
+        return Err(io::Error::other("it is empty; to have it say nothing, put a comment in it"));
+    }
+    read_bounded(exclude_writers(file)?)
 }
 
 /// Takes a read lease until the file is closed. The kernel refuses one while the file has a writer.
@@ -151,10 +219,8 @@ mod tests {
 
     use super::*;
 
-    const OLD: Option<&str> = Some("features = 'cpu:1'");
-
     fn text(loaded: Loaded) -> String {
-        loaded.map_or_else(|refusal| refusal.to_string(), |(_, text)| text)
+        loaded.map_or_else(|refusal| refusal.to_string(), |(_, texts)| texts.text)
     }
 
     /// Runs `finish` while the watch is waiting for the file to settle.
@@ -172,6 +238,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("c.toml");
         let write = |text: &str| std::fs::write(&path, text).unwrap();
+        let old = Texts { text: "features = 'cpu:1'".to_owned(), ..Texts::default() };
         let mut writer = File::create(&path).unwrap();
         writer.write_all(b"# a\n").unwrap();
         let mut watch = ConfigWatch::new(Some(path.clone())).unwrap();
@@ -179,7 +246,7 @@ mod tests {
         watch.changes = None;
         let hang_up = || nix::sys::signal::raise(nix::sys::signal::SIGHUP).unwrap();
 
-        assert!(text(watch.first(OLD).await).ends_with("open for writing"));
+        assert!(text(watch.first(Some(&old)).await).ends_with("open for writing"));
         hang_up();
         assert!(text(watch.next().await).ends_with("open for writing"));
         let finish = move || writer.write_all(b"# b\n").unwrap();
@@ -192,11 +259,11 @@ mod tests {
         write("");
         hang_up();
         assert!(text(watch.next().await).contains("it is empty"));
-        assert!(text(watch.first(OLD).await).contains("it is empty"));
+        assert!(text(watch.first(Some(&old)).await).contains("it is empty"));
         assert_eq!(text(watch.first(None).await), "");
         let as_in_a_store = std::time::UNIX_EPOCH + Duration::from_secs(1);
         File::open(&path).unwrap().set_modified(as_in_a_store).unwrap();
-        assert_eq!(text(watch.first(OLD).await), "");
+        assert_eq!(text(watch.first(Some(&old)).await), "");
     }
 
     #[test]

@@ -27,6 +27,12 @@ impl PathWatch {
         Ok(watch)
     }
 
+    /// In place of those so far.
+    pub fn follow(&mut self, paths: Vec<PathBuf>) {
+        self.paths = paths;
+        self.arm();
+    }
+
     /// Returns once a change has settled.
     pub async fn changed(&mut self) -> io::Result<()> {
         while !self.unreported_change {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{Paths, paths};
-use crate::config_file::{self, ConfigWatch, Loaded};
+use crate::config_file::{self, ConfigWatch, Loaded, Texts};
 use crate::host::durable;
 
 const COPY_VERSION: u32 = 1;
@@ -44,7 +44,7 @@ pub struct ExtraUsers {
 pub struct Settings {
     /// As the file has it.
     pub config: Config,
-    config_text: String,
+    texts: Texts,
     /// As named on the command line.
     config_path: Option<PathBuf>,
     /// Why `config` is not what the file has now.
@@ -58,25 +58,26 @@ pub struct Settings {
 struct ConfigCopy {
     version: u32,
     path: PathBuf,
-    text: String,
+    #[serde(flatten)]
+    texts: Texts,
     /// Those that were named on the command line.
     daemon_users: Vec<String>,
 }
 
 impl Settings {
     pub fn new(config_path: Option<PathBuf>, users: ExtraUsers, paths: Paths, mode: Mode) -> Self {
-        let (config, config_text, refusal) = Default::default();
-        Self { config, config_text, config_path, refusal, users, paths, mode }
+        let (config, texts, refusal) = Default::default();
+        Self { config, texts, config_path, refusal, users, paths, mode }
     }
 
     /// Fails only if the file is bad and has never been good.
     pub async fn load(&mut self, watch: &mut ConfigWatch) -> Result<(), ConfigError> {
         let mut copies = copy_files(&self.paths).filter_map(|file| ConfigCopy::read(&file));
         let copy = copies.find(|copy| copy.path == self.config_file());
-        let good = copy.and_then(|copy| Some((copy.parse()?, copy.text)));
-        let first = watch.first(good.as_ref().map(|(_, text)| text.as_str())).await;
+        let good = copy.and_then(|copy| Some((copy.parse()?, copy.texts)));
+        let first = watch.first(good.as_ref().map(|(_, texts)| texts)).await;
         if let Err(refusal) = self.take_config(first) {
-            (self.config, self.config_text) = good.ok_or(refusal)?;
+            (self.config, self.texts) = good.ok_or(refusal)?;
         }
         Ok(())
     }
@@ -96,15 +97,15 @@ impl Settings {
     /// Puts the file in force, if it is good.
     pub fn take_config(&mut self, loaded: Loaded) -> Result<(), ConfigError> {
         self.refusal = loaded.as_ref().err().cloned();
-        (self.config, self.config_text) = loaded?;
+        (self.config, self.texts) = loaded?;
         Ok(())
     }
 
     /// For the agent that has the lock on the state.
     pub fn keep_copy(&self) {
-        let (path, text) = (self.config_file(), self.config_text.clone());
+        let (path, texts) = (self.config_file(), self.texts.clone());
         let daemon_users = self.users.daemons.clone();
-        let copy = ConfigCopy { version: COPY_VERSION, path, text, daemon_users };
+        let copy = ConfigCopy { version: COPY_VERSION, path, texts, daemon_users };
         for file in copy_files(&self.paths).filter(|_| self.mode == Mode::Standing) {
             if let Err(error) = copy.write(&file) {
                 warn!("cannot keep a copy of the configuration in {}: {error}", file.display());
@@ -143,7 +144,7 @@ impl ConfigCopy {
     }
 
     fn parse(&self) -> Option<Config> {
-        Config::parse(&self.path, self.text.as_bytes()).ok()
+        self.texts.parse(&self.path).ok()
     }
 
     fn write(&self, file: &Path) -> io::Result<()> {
@@ -153,5 +154,23 @@ impl ConfigCopy {
         }
         file.parent().map(|directory| durable::make_directory(directory, 0o755)).transpose()?;
         durable::replace_file(file, &bytes, 0o600, None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_opens_with_fragments_and_without() {
+        for (more, offer) in
+            [("", "mem:1"), (r#", "fragments": [["a.toml", "features = 'mem:2'"]]"#, "mem:2")]
+        {
+            let stored = format!(
+                r#"{{"version": 1, "path": "/c.toml", "text": "features = 'mem:1'", "daemon_users": []{more}}}"#
+            );
+            let copy: ConfigCopy = serde_json::from_str(&stored).unwrap();
+            assert_eq!(copy.parse().unwrap().features.to_string(), offer);
+        }
     }
 }

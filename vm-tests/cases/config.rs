@@ -9,8 +9,11 @@ use test_kit::{MIB, SHARED_DIRECTORY, attempt, cases, sh, wait_until};
 cases![bad_reload_keeps_the_old_file_in_force, larger_offer_admits_a_waiting_build, sighup_reloads,];
 
 fn bad_reload_keeps_the_old_file_in_force() {
+    let folder = "/etc/buildgovernor/config.d";
+    sh(&format!("mkdir -p {folder}; echo 'features = \"fragment\"' >{folder}/a.toml"));
     agent::offer(USUAL_OFFER);
     let (pid, features) = (agent::pid(), agent::status().features);
+    assert!(features.contains(&"fragment".to_owned()));
     agent::write_config("cpu:2 mem:lots", "");
     wait_until("the agent names the line", || {
         sh(&format!("journalctl --quiet --output cat --lines 1 _PID={pid}"))
@@ -22,6 +25,7 @@ fn bad_reload_keeps_the_old_file_in_force() {
     assert_eq!((agent::pid(), &status.features), (pid, &features));
     Run.running("unharmed", "mem:512M").finish();
 
+    sh(&format!("rm -r {folder}"));
     // The second time, nothing is left in /run, as after a boot.
     for meanwhile in ["true", "rm /run/buildgovernor/state/last-good-config.json"] {
         sh(&format!("{meanwhile}; systemctl restart buildgovernor.service"));

@@ -159,6 +159,8 @@ fn leaves_the_store_and_a_persons_edits_alone() {
     let managed = format!("{}{lines}\ncores = 2\n", nix::own_config());
     fs::write(stored, &managed).unwrap();
     agent::offer(USUAL_OFFER);
+    let folder = "/etc/buildgovernor/config.d";
+    sh(&format!("mkdir {folder}; echo '# mine' >{folder}/mine.toml"));
     sh(&format!("echo MemoryMax=2G >>{slice}; systemctl daemon-reload"));
     agent::install();
     assert_eq!(
@@ -171,6 +173,7 @@ fn leaves_the_store_and_a_persons_edits_alone() {
 
     agent::uninstall();
     assert_eq!(fs::read_to_string(stored).unwrap(), managed);
+    assert_eq!(sh(&format!("cat {folder}/mine.toml; rm -r {folder}")), "# mine");
     Nix.running("ungoverned", "").finish();
     sh(&format!("grep MemoryMax {slice}.saved-1 && rm {slice}.saved-1 {stored} {}", nix::CONFIG));
     fs::write(nix::CONFIG, nix::own_config()).unwrap();

@@ -27,35 +27,51 @@ enum Discover {
     Only(Vec<String>),
 }
 
-pub(super) fn read_devices(
-    tables: &BTreeMap<Spanned<String>, DeviceTable>,
-    config: &mut Config,
-) -> Result<()> {
-    let mut listed: BTreeSet<PathBuf> = BTreeSet::new();
-    for (key, table) in tables {
-        let is_built_in = |it: &Feature| [CPU, MEM, DISK].contains(&it.name.as_str());
-        let parsed =
-            Feature::parse(key.get_ref(), &config.groups).ok().filter(|it| !is_built_in(it));
-        let Some(Feature { group: None, name, amount: None }) = parsed else {
-            let problem = format!("`{key}` cannot name a device; use a plain name such as `gpu`");
-            return mistake(key, problem);
-        };
-        let device = read_device(table, &mut listed)?;
-        let (stated, units) = (config.features.amount(&name), device.units.len() as u64);
-        if let Some(problem) = contradiction(&name, &device, stated) {
-            return mistake(key, format!("`{name}` {problem}"));
+/// What has been read so far.
+#[derive(Default)]
+pub(super) struct Devices {
+    nodes: BTreeSet<PathBuf>,
+}
+
+impl Devices {
+    /// A device that `config` has already stays as it is.
+    pub fn add(
+        &mut self,
+        tables: &BTreeMap<Spanned<String>, DeviceTable>,
+        config: &mut Config,
+    ) -> Result<()> {
+        for (key, table) in tables {
+            let is_built_in = |it: &Feature| [CPU, MEM, DISK].contains(&it.name.as_str());
+            let parsed =
+                Feature::parse(key.get_ref(), &config.groups).ok().filter(|it| !is_built_in(it));
+            let Some(Feature { group: None, name, amount: None }) = parsed else {
+                let advice = "use a plain name such as `gpu`";
+                return mistake(key, format!("`{key}` cannot name a device; {advice}"));
+            };
+            if config.devices.contains_key(&name) {
+                continue;
+            }
+            let device = read_device(table, &mut self.nodes)?;
+            let (stated, units) = (config.features.amount(&name), device.units.len() as u64);
+            if let Some(problem) = contradiction(&name, &device, stated) {
+                return mistake(key, format!("`{name}` {problem}"));
+            }
+            let count = if units > 0 { Some(units) } else { stated };
+            config.features.set(&name, count);
+            config.devices.insert(name, device);
         }
-        let count = if units > 0 { Some(units) } else { stated };
-        config.features.set(&name, count);
-        config.devices.insert(name, device);
+        Ok(())
     }
-    if config.features.amount(KVM).is_some() && !listed.contains(&PathBuf::from("/dev/kvm")) {
-        let kvm = config.devices.entry(KVM.to_owned()).or_default();
-        if *kvm == (Device { paths: kvm.paths.clone(), ..Device::default() }) {
-            kvm.shared.push("/dev/kvm".into());
+
+    pub fn add_usual_kvm(self, config: &mut Config) {
+        let node = PathBuf::from("/dev/kvm");
+        if config.features.amount(KVM).is_some() && !self.nodes.contains(&node) {
+            let kvm = config.devices.entry(KVM.to_owned()).or_default();
+            if *kvm == (Device { paths: kvm.paths.clone(), ..Device::default() }) {
+                kvm.shared.push(node);
+            }
         }
     }
-    Ok(())
 }
 
 fn read_device(table: &DeviceTable, listed: &mut BTreeSet<PathBuf>) -> Result<Device> {

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
-use super::devices::{DeviceTable, read_devices};
+use super::devices::DeviceTable;
 use super::health::{HealthTable, read_metrics_address};
 use super::source::{Result, each, line_at, mistake, optional, read_path, read_size};
 use super::{Config, Rule, WhenStopped};
@@ -33,7 +33,7 @@ pub(super) struct File {
     build_control_listen: Option<Spanned<String>>,
     metrics_listen: Option<Spanned<toml::Value>>,
     health: HealthTable,
-    nix_build_hook: bool,
+    nix_build_hook: Option<bool>,
     daemon_users: Option<Spanned<List>>,
     cgroup: Option<Spanned<PathBuf>>,
     history: Option<Spanned<PathBuf>>,
@@ -42,11 +42,11 @@ pub(super) struct File {
     max_requests: Option<Spanned<i64>>,
     tools: Option<Spanned<List>>,
     extra_tools: Option<Spanned<List>>,
-    observe_only: bool,
+    observe_only: Option<bool>,
     restart_builds: Option<bool>,
-    count_vms: bool,
-    when_stopped: WhenStopped,
-    devices: BTreeMap<Spanned<String>, DeviceTable>,
+    count_vms: Option<bool>,
+    when_stopped: Option<WhenStopped>,
+    pub devices: BTreeMap<Spanned<String>, DeviceTable>,
     rule: Vec<Spanned<RuleTable>>,
 }
 
@@ -101,45 +101,70 @@ fn words(list: &Option<Spanned<List>>) -> Vec<Spanned<String>> {
 }
 
 impl File {
-    /// `text` is what it was parsed from.
-    pub fn read(self, text: &str) -> Result<Config> {
-        let usual = Config::default();
-        let groups =
-            self.groups.as_ref().map_or(Ok(usual.groups), |_| read_groups(&self.groups))?;
-        let names = |list| words(list).into_iter().map(Spanned::into_inner).collect();
-        let mut config = Config {
-            features: read_offer(&self.features, &groups)?,
-            groups,
-            memory_reserve: optional(&self.memory_reserve, read_size)?,
-            acquire_group: self.acquire_group.unwrap_or(usual.acquire_group),
-            acquire_users: names(&self.acquire_users),
-            daemon_users: names(&self.daemon_users),
-            build_control_listen: optional(&self.build_control_listen, read_address)?,
-            metrics_listen: optional(&self.metrics_listen, read_metrics_address)?,
-            health: self.health.read()?,
-            cgroup: optional(&self.cgroup, read_path)?,
-            history: optional(&self.history, read_path)?,
-            build_directory: optional(&self.build_directory, read_path)?,
-            max_tasks: optional(&self.max_tasks, read_count)?,
-            nix_build_hook: self.nix_build_hook,
-            when_stopped: self.when_stopped,
-            observe_only: self.observe_only,
-            count_vms: self.count_vms,
-            restart_builds: self.restart_builds.unwrap_or(usual.restart_builds),
-            ..usual
-        };
+    pub fn has_groups(&self) -> bool {
+        self.groups.is_some()
+    }
+
+    pub fn add_groups(&self, groups: &mut Vec<String>) -> Result<()> {
+        for word in words(&self.groups) {
+            if !is_valid_name(word.get_ref()) || word.get_ref().contains('.') {
+                let problem = format!("`{word}` cannot name a group; use letters, digits, - and _");
+                return mistake(&word, problem);
+            } else if !groups.contains(word.get_ref()) {
+                groups.push(word.into_inner());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn extra_tools(&self) -> impl Iterator<Item = String> {
+        program_names(&self.extra_tools)
+    }
+
+    /// Lays what it states over `config`, but for groups, extra tools and devices. `text` is what it
+    /// was parsed from.
+    pub fn apply(&self, config: &mut Config, text: &str, fragment: Option<&Path>) -> Result<()> {
+        for Feature { name, amount, .. } in read_offer(&self.features, &config.groups)?.features() {
+            config.features.set(&name, amount);
+        }
+        let names = |list| words(list).into_iter().map(Spanned::into_inner);
+        config.acquire_users.extend(names(&self.acquire_users));
+        config.daemon_users.extend(names(&self.daemon_users));
+        set(&mut config.memory_reserve, optional(&self.memory_reserve, read_size)?);
+        set(&mut config.acquire_group, self.acquire_group.clone());
+        set(&mut config.build_control_listen, optional(&self.build_control_listen, read_address)?);
+        set(&mut config.metrics_listen, optional(&self.metrics_listen, read_metrics_address)?);
+        set(&mut config.cgroup, optional(&self.cgroup, read_path)?);
+        set(&mut config.history, optional(&self.history, read_path)?);
+        set(&mut config.build_directory, optional(&self.build_directory, read_path)?);
+        set(&mut config.max_tasks, optional(&self.max_tasks, read_count)?);
+        set(&mut config.nix_build_hook, self.nix_build_hook);
+        set(&mut config.when_stopped, self.when_stopped);
+        set(&mut config.observe_only, self.observe_only);
+        set(&mut config.count_vms, self.count_vms);
+        set(&mut config.restart_builds, self.restart_builds);
         if let Some(most) = &self.max_requests {
             config.max_requests = read_count(most)? as usize;
         }
         if self.tools.is_some() {
-            config.tools.clear();
+            config.tools = program_names(&self.tools).collect();
         }
-        let tools = [words(&self.tools), words(&self.extra_tools)].concat();
-        config.tools.extend(tools.iter().map(|tool| program_name(tool.get_ref())));
-        read_devices(&self.devices, &mut config)?;
-        config.rules = each(&self.rule, |rule| read_rule(rule, text, &config.groups))?;
-        Ok(config)
+        self.health.apply(&mut config.health)?;
+        // The first rule that matches counts, so a later file's go in front.
+        let rules = each(&self.rule, |rule| read_rule(rule, text, fragment, &config.groups))?;
+        config.rules.splice(..0, rules);
+        Ok(())
     }
+}
+
+fn set<Setting, Value: Into<Setting>>(setting: &mut Setting, stated: Option<Value>) {
+    if let Some(value) = stated {
+        *setting = value.into();
+    }
+}
+
+fn program_names(list: &Option<Spanned<List>>) -> impl Iterator<Item = String> {
+    words(list).into_iter().map(|tool| program_name(tool.get_ref()))
 }
 
 fn read_address(written: &Spanned<String>) -> Result<SocketAddr> {
@@ -165,19 +190,6 @@ fn read_feature(word: &Spanned<String>, groups: &[String]) -> Result<Feature> {
     Feature::parse(word.get_ref().trim(), groups).or_else(|error| mistake(word, error))
 }
 
-fn read_groups(list: &Option<Spanned<List>>) -> Result<Vec<String>> {
-    let mut groups: Vec<String> = Vec::new();
-    for word in words(list) {
-        if !is_valid_name(word.get_ref()) || word.get_ref().contains('.') {
-            let problem = format!("`{word}` cannot name a group; use letters, digits, - and _");
-            return mistake(&word, problem);
-        } else if !groups.contains(word.get_ref()) {
-            groups.push(word.into_inner());
-        }
-    }
-    Ok(groups)
-}
-
 fn read_offer(list: &Option<Spanned<List>>, groups: &[String]) -> Result<Offer> {
     let mut offer = Offer::default();
     for word in words(list) {
@@ -198,7 +210,7 @@ fn read_offer(list: &Option<Spanned<List>>, groups: &[String]) -> Result<Offer> 
     Ok(offer)
 }
 
-fn read_rule(table: &Spanned<RuleTable>, text: &str, groups: &[String]) -> Result<Rule> {
+fn read_rule(table: &Spanned<RuleTable>, text: &str, fragment: Option<&Path>, groups: &[String]) -> Result<Rule> {
     let RuleTable { name, feature, needs, priority, restart } = table.get_ref();
     if name.is_none() && feature.is_none() {
         let advice = "give it `name` or `feature` (name = \"*\" matches every build)";
@@ -221,5 +233,6 @@ fn read_rule(table: &Spanned<RuleTable>, text: &str, groups: &[String]) -> Resul
         needs: each(&words(needs), |word| read_feature(word, groups))?.into_iter().collect(),
         restart: *restart,
         line: line_at(text.as_bytes(), table.span().start),
+        fragment: fragment.map(Path::to_owned),
     })
 }

@@ -48,8 +48,7 @@ pub(super) struct HealthTable {
 }
 
 impl HealthTable {
-    pub fn read(&self) -> Result<Health> {
-        let mut health = Health::default();
+    pub fn apply(&self, health: &mut Health) -> Result<()> {
         if let Some(threshold) = &self.overload_threshold {
             health.overload_threshold = read_share(threshold)?;
         }
@@ -69,7 +68,7 @@ impl HealthTable {
                 health.max_pressure.extend(read_share(written)?.map(|max| (resource, max)));
             }
         }
-        Ok(health)
+        Ok(())
     }
 }
 

@@ -169,8 +169,8 @@ impl Config {
     /// One sentence for each rule whose builds `offer` would always refuse.
     pub fn hopeless_rules(&self, offer: &Offer) -> Vec<String> {
         let describe = |rule: &Rule| {
-            let (misfit, line) = (offer.check(&rule.needs).err()?, rule.line);
-            Some(format!("a build that matches the rule on line {line} can never run: {misfit}"))
+            let (misfit, place) = (offer.check(&rule.needs).err()?, rule.place());
+            Some(format!("a build that matches the rule on {place} can never run: {misfit}"))
         };
         self.rules.iter().filter_map(describe).collect()
     }

@@ -1,9 +1,12 @@
 //! Host rules: needs for builds that do not, or should not, declare their own.
 
+use std::path::PathBuf;
+
 use wildmatch::WildMatch;
 
 use crate::feature::{CPU, Feature, MEM, Needs};
 use crate::history::Role;
+use crate::text::label;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
@@ -13,9 +16,16 @@ pub struct Rule {
     pub priority: Option<i32>,
     pub restart: Option<bool>,
     pub line: usize,
+    /// Absent for a rule of the file itself.
+    pub fragment: Option<PathBuf>,
 }
 
 impl Rule {
+    pub fn place(&self) -> String {
+        let of = |path: &PathBuf| format!(" of {}", label(&path.to_string_lossy()));
+        format!("line {}{}", self.line, self.fragment.as_ref().map(of).unwrap_or_default())
+    }
+
     pub fn matches(&self, name: &str, declared: &Needs) -> bool {
         let is_declared = |wanted: &Feature| declared.has(wanted.group.as_deref(), &wanted.name);
         self.name.as_ref().is_none_or(|pattern| pattern.matches(name))

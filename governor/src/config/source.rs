@@ -1,4 +1,4 @@
-//! The file's text, the values in it, and errors that name the line of a wrong one.
+//! The text of the file and its fragments, the values in it, and errors that name the line of a wrong one.
 
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
@@ -7,6 +7,7 @@ use std::str::from_utf8;
 use toml::Spanned;
 
 use super::Config;
+use super::devices::Devices;
 use super::file::File;
 use crate::feature::{MEM, parse_amount};
 use crate::text::{label, steers_display};
@@ -18,27 +19,76 @@ pub(super) type Result<T> = std::result::Result<T, Spanned<String>>;
 #[error("{0}")]
 pub struct ConfigError(String);
 
+/// The file or one fragment, once it is known to have the right shape.
+struct Source<'a> {
+    path: &'a Path,
+    text: &'a str,
+    file: File,
+}
+
 impl ConfigError {
     pub fn of_whole_file(path: &Path, message: String) -> Self {
-        Self(format!("{}: {message}", path.display()))
+        Self(format!("{}: {message}", path.display()).replace(steers_display, "?"))
+    }
+
+    fn at(path: &Path, line: usize, message: &str) -> Self {
+        let message = format!("{}:{line}: {}", path.display(), message.replace('\n', "; "));
+        Self(message.replace(steers_display, "?"))
+    }
+
+    fn within(path: &Path, text: &str, mistake: Spanned<String>) -> Self {
+        Self::at(path, line_at(text.as_bytes(), mistake.span().start), mistake.get_ref())
     }
 }
 
 impl Config {
     pub fn parse(path: &Path, bytes: &[u8]) -> std::result::Result<Self, ConfigError> {
-        let fail = |line: usize, message: &str| {
-            let message = message.replace('\n', "; ").replace(steers_display, "?");
-            ConfigError(format!("{}:{line}: {message}", path.display()))
-        };
+        Self::merge([(path, bytes)])
+    }
+
+    /// The file, and then its fragments. Where two say the same thing, the later one counts.
+    pub fn merge<'a>(
+        parts: impl IntoIterator<Item = (&'a Path, &'a [u8])>,
+    ) -> std::result::Result<Self, ConfigError> {
+        let sources = parts.into_iter().map(Source::parse);
+        let sources: Vec<Source<'_>> = sources.collect::<std::result::Result<_, _>>()?;
+        let mut config = Config::default();
+        // Groups decide how the features in any of them are read, and devices are held against all features.
+        if sources.iter().any(|source| source.file.has_groups()) {
+            config.groups.clear();
+        }
+        for source in &sources {
+            source.locate(source.file.add_groups(&mut config.groups))?;
+        }
+        for (index, source) in sources.iter().enumerate() {
+            let fragment = (index > 0).then_some(source.path);
+            source.locate(source.file.apply(&mut config, source.text, fragment))?;
+        }
+        config.tools.extend(sources.iter().flat_map(|source| source.file.extra_tools()));
+        let mut devices = Devices::default();
+        for source in sources.iter().rev() {
+            source.locate(devices.add(&source.file.devices, &mut config))?;
+        }
+        devices.add_usual_kvm(&mut config);
+        Ok(config)
+    }
+}
+
+impl<'a> Source<'a> {
+    fn parse((path, bytes): (&'a Path, &'a [u8])) -> std::result::Result<Self, ConfigError> {
+        let fail = |line: usize, message: &str| ConfigError::at(path, line, message);
         if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || bytes.contains(&0) {
             return Err(fail(1, "the file is UTF-16 or binary; save it as UTF-8"));
         }
         let advice = "this line is not UTF-8; save the file as UTF-8";
         let text = from_utf8(bytes).map_err(|it| fail(line_at(bytes, it.valid_up_to()), advice))?;
         let text = text.trim_start_matches('\u{feff}');
-        let file = toml::from_str::<File>(text).map_err(|error| syntax_error(text, &error));
-        let config = file.and_then(|file| file.read(text));
-        config.map_err(|error| fail(line_at(text.as_bytes(), error.span().start), error.get_ref()))
+        let refuse = |error| ConfigError::within(path, text, syntax_error(text, &error));
+        Ok(Self { path, text, file: toml::from_str(text).map_err(refuse)? })
+    }
+
+    fn locate(&self, outcome: Result<()>) -> std::result::Result<(), ConfigError> {
+        outcome.map_err(|mistake| ConfigError::within(self.path, self.text, mistake))
     }
 }
 

@@ -89,6 +89,49 @@ fn rules_win_resource_by_resource() {
     assert_eq!(needs("ungoogled-chromium-140", "test.kvm"), "cpu:2,test.kvm");
 }
 
+fn merge(texts: &[&str]) -> Result<Config, String> {
+    let paths = ["c.toml", "c.d/1.toml", "c.d/2.toml"].map(Path::new);
+    let parts = paths.into_iter().zip(texts.iter().map(|text| text.as_bytes()));
+    Config::merge(parts).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_later_fragment_wins_and_leaves_the_rest() {
+    let merged = merge(&[
+        "features = 'cpu:2 mem:4 dongle:1'\nobserve_only = true\ncount_vms = true\nextra_tools = 'a'\n\
+        daemon_users = 'one'\n[health]\nspeed = 2\n[devices.gpu]\nunits = [['/dev/a'], ['/dev/b']]",
+        "features = 'mem:8'\nmax_tasks = 5\ntools = 'b'\n[devices.dongle]\nproxy = '/dev/d'",
+        "observe_only = false\nmax_tasks = 6\ndaemon_users = 'two'\n\
+        [health]\nmax_io_pressure = 1\n[devices.gpu]\nunits = [['/dev/a']]",
+    ]);
+    let whole = parse(
+        "features = 'cpu:2 mem:8 dongle:1'\ncount_vms = true\ntools = 'a b'\nmax_tasks = 6\n\
+        daemon_users = 'one two'\n[health]\nspeed = 2\nmax_io_pressure = 1\n\
+        [devices.gpu]\nunits = [['/dev/a']]\n[devices.dongle]\nproxy = '/dev/d'",
+    );
+    assert_eq!(merged.unwrap(), whole.unwrap());
+}
+
+#[test]
+fn a_later_fragments_rules_go_first_and_its_groups_count_everywhere() {
+    let rule = |needs| format!("[[rule]]\nname = '*'\nneeds = '{needs}'\n");
+    let last = format!("groups = 'bench'\n{}{}", rule("mem:3"), rule("mem:4"));
+    let config = merge(&[&rule("mem:1 cpu:1 bench.kvm"), &rule("mem:2 cpu:2"), &last]).unwrap();
+    let needs = config.apply_rules("p", Role::Main, &Needs::default());
+    assert_eq!(needs.base.to_string(), "cpu:2,mem:3");
+    assert!(needs.has(Some("bench"), "kvm"));
+    let warnings = config.hopeless_rules(&Offer::of("cpu:2 mem:3 kvm"));
+    assert!(matches!(&warnings[..], [only] if only.contains("line 5 of c.d/2.toml")), "{warnings:?}");
+}
+
+#[test]
+fn a_mistake_names_its_fragment_and_line() {
+    for mistake in ["\nfeatures = 'mem:lots'", "\n[", "\ngroups = 'a.b'", "\n[devices.d]"] {
+        let error = merge(&[EXAMPLE, mistake, "features = 'mem:1'"]).unwrap_err();
+        assert!(error.starts_with("c.d/1.toml:2: "), "{error}");
+    }
+}
+
 #[test]
 fn fuzz_configuration() {
     let rest = "groups = 'a b'\nmemory_reserve = '1G'\nmax_tasks = 9\nmetrics_listen = 9750\nhistory = '/a'\n\

@@ -13,11 +13,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use governor::device::Gpu;
 use governor::feature::{MEM, spell_rounded};
+use governor::text::label;
 use governor::{Host, ONLY_OBSERVING};
 
 use crate::cli::arguments::Doctor;
 use crate::cli::{Exit, complain, locate};
-use crate::config_file;
+use crate::config_file::{self, Folder};
 use crate::dbus::Client;
 use crate::device::Discovery;
 use crate::enforcer::site::unenforced_without_agent;
@@ -51,7 +52,13 @@ pub fn check_config(file: Option<&Path>) -> Result<()> {
         complain(format_args!("warning: {warning}"));
     }
     let (name, offer) = (path.display(), config.features.to_string());
-    match (path.exists(), offer.is_empty()) {
+    let Folder { fragments, ignored } = Folder::list(path)?;
+    let shown = |path: &PathBuf| label(&path.to_string_lossy());
+    fragments.iter().for_each(|it| print_line!("with the fragment {}", shown(it)));
+    for path in ignored.iter().map(shown) {
+        print_line!("without {path}, which is hidden or does not end in .toml");
+    }
+    match (path.exists() || !fragments.is_empty(), offer.is_empty()) {
         (false, _) => print_line!("{name} does not exist, so the defaults apply"),
         (true, true) => print_line!("{name} is valid; it offers the host's cpu and mem"),
         (true, false) => print_line!("{name} is valid; it offers {offer}"),
