@@ -48,6 +48,8 @@ pub(crate) struct Run {
     pub sharers: Vec<Sharer>,
     pub visits: BTreeMap<String, Visit>,
     pub job_slots: u64,
+    /// Its part of the cores that its user may have, if it declares none.
+    pub allowed_cores: Option<u64>,
     pub appetite: Appetite,
     pub reading: Reading,
     /// Between its last two readings.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::Account;
 use crate::health::Vitals;
 use crate::history::{Entry, JobSample, Point, Recent, Role, Sample};
 use crate::scheduler::{Appetite, Birth, Readings, Space};
@@ -24,6 +25,8 @@ pub enum Input {
     /// About once a second while there are builds.
     Tick,
     Surveyed(Arc<Host>),
+    /// It comes before each of that user's requests.
+    Identified(u32, Account),
     VitalsRead(Vitals),
     HistoryLoaded(Recent),
     /// Builds of other hosts that history did not have.

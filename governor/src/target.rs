@@ -76,8 +76,10 @@ pub struct Limits {
     /// Empty if it may use all.
     pub allowed_cores: Vec<u32>,
     /// Those that it sees, if they are fewer. It may move to others, as test suites and MPI
-    /// launchers do, and a quota holds it to as many.
+    /// launchers do.
     pub cores: Vec<u32>,
+    /// How many it may keep busy, whichever they are.
+    pub cpu_quota: Option<u64>,
     /// Whether those are its own.
     pub owns_cores: bool,
     pub cpu_weight: u64,

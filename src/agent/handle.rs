@@ -94,7 +94,18 @@ impl Handle {
         let (credentials, host) = (credentials.clone(), self.look(|it| it.host().clone()));
         let look_up = move || credentials.is_acquirer(&host.config);
         let is_acquirer = is_operator || spawn_blocking(look_up).await.unwrap_or(false);
+        if is_acquirer {
+            self.look_up_user(uid).await;
+        }
         Caller { uid, is_operator, is_acquirer }
+    }
+
+    async fn look_up_user(&self, uid: u32) {
+        let host = self.look(|governor| governor.host().clone());
+        if !host.config.allowances.is_empty() {
+            let found = spawn_blocking(move || host::identify(uid, &host.config)).await;
+            found.into_iter().flatten().for_each(|input| self.threads.tell(input));
+        }
     }
 
     /// Returns once the command has taken effect, and that has been announced.

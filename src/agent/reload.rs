@@ -1,5 +1,6 @@
 //! Following the configuration file and the devices that it names.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use crate::config_file::{ConfigWatch, Loaded};
 use crate::device::Discovery;
 use crate::enforcer::Order;
 use crate::history::History;
-use crate::host::PathWatch;
+use crate::host::{PathWatch, identify};
 use crate::message::Threads;
 use crate::sampler::survey::survey;
 use crate::state::{Mode, Settings, usual_history};
@@ -43,6 +44,7 @@ impl Reloader {
     pub async fn follow(mut self, mut file: ConfigWatch) {
         loop {
             self.serve_metrics();
+            self.look_up_users();
             let mut devices = self.watch_devices();
             // A node may have come between the survey and the watch.
             if devices.is_some() && self.survey(false).await {
@@ -99,6 +101,18 @@ impl Reloader {
             self.agent.threads.to_enforcer(Order::Configure(Box::new(self.host.clone())));
         }
         has_changed
+    }
+
+    /// Those of the present builds, which may have come before there were any allowances.
+    fn look_up_users(&self) {
+        let users: BTreeSet<u32> = self.agent.look(|governor| governor.users().collect());
+        let (config, threads) = (self.host.config.clone(), self.agent.threads.clone());
+        spawn_blocking(move || {
+            users
+                .into_iter()
+                .filter_map(|uid| identify(uid, &config))
+                .for_each(|it| threads.tell(it))
+        });
     }
 
     fn report_refusal(&self) {

@@ -27,9 +27,11 @@ impl Folder {
             Err(error) if is_absent(&error) => return Ok(Self::default()),
             outcome => outcome?,
         };
-        let mut paths: Vec<PathBuf> = entries.map(|it| Ok(it?.path())).collect::<io::Result<_>>()?;
+        let mut paths: Vec<PathBuf> =
+            entries.map(|it| Ok(it?.path())).collect::<io::Result<_>>()?;
         paths.sort();
-        let (fragments, ignored): (Vec<PathBuf>, _) = paths.into_iter().partition(|it| is_fragment(it));
+        let (fragments, ignored): (Vec<PathBuf>, _) =
+            paths.into_iter().partition(|it| is_fragment(it));
         if fragments.len() > MOST_FRAGMENTS {
             let problem = format!("it has more than {MOST_FRAGMENTS} fragments; join some");
             return Err(io::Error::other(problem));

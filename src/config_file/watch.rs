@@ -84,7 +84,8 @@ impl ConfigWatch {
             let paths = watched_paths(self.file());
             self.changes.iter_mut().for_each(|watch| watch.follow(paths.clone()));
             // A file that has gone is most likely about to come back, so that takes a SIGHUP.
-            let is_expected = self.cause == Some(Cause::Change) && self.filled.contains(self.file());
+            let is_expected =
+                self.cause == Some(Cause::Change) && self.filled.contains(self.file());
             let outcome = self.read(is_expected).await;
             let is_gone = outcome.as_ref().is_err_and(|Unreadable(path, error)| {
                 path == self.file() && error.kind() == ErrorKind::NotFound

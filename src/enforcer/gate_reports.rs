@@ -114,11 +114,16 @@ impl Enforcer {
         let Some(process) = untraced else { return Ok(()) };
         build.done.is_caught = true;
         let (id, tree, threads) = (build.id(), self.site.tree.clone(), self.threads.clone());
-        let sandbox = process.clone();
+        let (sandbox, surveyed) = (process.clone(), self.host.clone());
         let done = move |outcome: io::Result<bool>| {
             let stopped = outcome.context("it could not be frozen");
             match stopped.and_then(|is_in_time| Caught::read(&sandbox, &tree, is_in_time)) {
-                Ok(caught) => threads.to_enforcer(Order::Caught(id, Box::new(caught))),
+                Ok(caught) => {
+                    let user = caught.declaration.user;
+                    let account = user.and_then(|uid| host::identify(uid, &surveyed.config));
+                    account.into_iter().for_each(|input| threads.tell(input));
+                    threads.to_enforcer(Order::Caught(id, Box::new(caught)))
+                }
                 Err(_) if !sandbox.is_alive() => {}
                 Err(error) => {
                     let news = News::Failed(Denial::Never(format!("{error:#}")).to_string());

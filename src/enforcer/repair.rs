@@ -160,8 +160,10 @@ impl Build {
             limits.allowed_cores = cores.to_vec();
         }
         cgroup.apply(&limits)?;
+        if limits.cpu_quota != before.cpu_quota {
+            cgroup.limit_cpu(limits.cpu_quota)?;
+        }
         if has_moved && !(limits.cores.is_empty() && before.cores.is_empty()) {
-            cgroup.limit_cpu(Some(limits.cores.len() as u64).filter(|count| *count > 0))?;
             cgroup.move_to_cores(if limits.cores.is_empty() { cores } else { &limits.cores });
         }
         Ok(())

@@ -80,14 +80,16 @@ stored! { #[serde(default)] Ticket for Ticket {
     needs: Needs, estimate: Amounts, expires: Option<Duration>, prediction: Option<Prediction>,
     turn: Turn, waived: Option<Needs>, parent: Option<u64>, awaited_by: Vec<u64>,
     shared_limits: BTreeMap<String, Amounts>, cores: Vec<u32>, may_be_trivial: bool, is_brief: bool,
-    is_paused: bool,
+    is_paused: bool, allowances: BTreeMap<String, Amounts>,
 }}
 stored! { Needs for Needs { base: Demand, groups: BTreeMap<String, Demand> }}
 stored! { #[serde(default)] Prediction for Prediction {
     duration: Option<Duration>, cpu_time: Option<Duration>, time_alone: Option<Duration>,
     job_limit: Option<u64>, largest_job: u64,
 }}
-stored! { Turn for Turn { user: u32, priority: i32, arrived: Duration, rank: i64 }}
+stored! { Turn for Turn {
+    user: u32, #[serde(default)] weight: u32, priority: i32, arrived: Duration, rank: i64,
+}}
 stored! { Holding for Holding {
     groups: BTreeSet<String>, units: Vec<HeldUnit>, cores: Vec<u32>, since: Duration,
 }}

@@ -1,6 +1,8 @@
 //! The user database. It may be a directory service, so any of this can block.
 
-use governor::config::Config;
+use governor::Input;
+use governor::config::{Account, Config};
+use tracing::warn;
 
 /// As the kernel or the bus reports them.
 #[derive(Clone, Debug)]
@@ -39,4 +41,22 @@ pub fn groups_of(uid: u32) -> Vec<u32> {
         nix::unistd::getgrouplist(&std::ffi::CString::new(user.name).ok()?, user.gid).ok()
     };
     look_up().into_iter().flatten().map(|group| group.as_raw()).collect()
+}
+
+/// Tells the governor whose allowances are that user's. If the database fails, what it knew stands.
+pub fn identify(uid: u32, config: &Config) -> Option<Input> {
+    let account = (!config.allowances.is_empty()).then(|| account_of(uid))?;
+    let account = account.inspect_err(|error| warn!("cannot look up user {uid}: {error}"));
+    Some(Input::Identified(uid, account.ok()?))
+}
+
+pub fn has_group(name: &str) -> bool {
+    matches!(nix::unistd::Group::from_name(name), Ok(Some(_)))
+}
+
+fn account_of(uid: u32) -> nix::Result<Account> {
+    let name = nix::unistd::User::from_uid(uid.into())?.map(|user| user.name);
+    let groups = groups_of(uid).into_iter().map(|gid| nix::unistd::Group::from_gid(gid.into()));
+    let groups = groups.filter_map(|group| Some(group.ok()??.name));
+    Ok(Account { name, groups: groups.collect() })
 }

@@ -108,3 +108,19 @@ fn generate_writes_what_a_package_installs() {
     );
     assert_eq!((outcome.code, lines.len()), (Some(0), 8));
 }
+
+#[test]
+fn a_users_limit_holds_back_and_refuses_commands() {
+    let outcome = under_agent(
+        "features = 'cpu:8 mem:8'",
+        "mkfifo release; buildgovernor run --name holder --need mem:2 -- cat release & await holder
+        mkdir c.d; printf '[users.\"%s\"]\\nlimit = \"mem:2\"\\n' \"$(id -un)\" >c.d/own.toml
+        until buildgovernor run --no-wait --need mem:1 -- true 2>&1 | grep -q limit; do :; done
+        buildgovernor run --need mem:3 -- echo it is too large || true
+        buildgovernor run --name waiter --need mem:1 -- echo it runs & await waiter
+        echo it waits; : >release; wait",
+    );
+    assert_eq!(outcome.stdout, "it waits\nit runs\n");
+    assert!(outcome.stderr.contains("it needs mem:3, and the limit of user "));
+    assert!(outcome.stderr.contains(" holds 2G of 2G)"));
+}

@@ -6,7 +6,7 @@ use test_kit::agent::{self, USUAL_OFFER};
 use test_kit::bus::{GOVERNOR, GRANT, ROOT};
 use test_kit::guix::{self, GuixBuild};
 use test_kit::nix::{self, Derivation};
-use test_kit::{Build, MIB, TOOLS, as_user, attempt, cases, sh};
+use test_kit::{Build, MIB, TOOLS, as_user, attempt, cases, cgroups, sh};
 
 cases![
     paused_build_stands_still_through_a_restart(Nix).also(Old),
@@ -19,6 +19,7 @@ cases![
     only_root_steers_what_is_not_its_own,
     a_user_steers_their_own_nix_build,
     a_user_steers_their_own_guix_build,
+    a_limit_binds_who_asked_the_daemon,
     builds_yield_to_other_work,
     declared_core_is_kept_on_a_smaller_offer,
 ];
@@ -168,6 +169,31 @@ fn a_user_steers_their_own_guix_build() {
     own.client.wait().failed().said("cancelled by user");
     // The other user loses only time.
     rival.finish();
+}
+
+/// `member` is limited through a group, and `stranger` by name.
+fn a_limit_binds_who_asked_the_daemon() {
+    let tables =
+        "[unix_groups.buildgovernor]\nlimit = 'cpu:1 mem:128M'\n[users.stranger]\nmax_builds = 1";
+    let _store = guix::connect(guix::Kind::Rootless, USUAL_OFFER, tables);
+    let of_member = |name, needs| Build::of_user("member", &Derivation::new(name, needs));
+    let mut first = of_member("first", "");
+    first.wait_until_running();
+    let cgroup = cgroups::of_process(first.pid());
+    sh(&format!("read quota period </sys/fs/cgroup{cgroup}/cpu.max; [ $quota = $period ]"));
+    of_member("large", "mem:256M").refused().said("the limit of group buildgovernor is mem:128M");
+    let mut second = of_member("second", "");
+    second.client.wait_for_log("cores: group buildgovernor holds 1 of 1");
+
+    let mut own = GuixBuild::submit_as("stranger", "own");
+    own.client.wait_for_log(guix::STARTED);
+    sh("systemctl restart buildgovernor.service");
+    let mut next = Build::of_user("stranger", &Derivation::new("next", ""));
+    next.client.wait_for_log("builds at once: user stranger holds 1 of 1");
+    second.assert_waiting();
+    Nix.running("roots", "mem:256M").finish();
+    own.finish();
+    [first, second, next].into_iter().for_each(|build| drop(build.finish()));
 }
 
 /// Both spin on both cores, where equal weights would give each one.

@@ -10,6 +10,7 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
+use super::allowances::AllowanceTables;
 use super::devices::DeviceTable;
 use super::health::{HealthTable, read_metrics_address};
 use super::source::{Result, each, line_at, mistake, optional, read_path, read_size};
@@ -47,6 +48,8 @@ pub(super) struct File {
     count_vms: Option<bool>,
     when_stopped: Option<WhenStopped>,
     pub devices: BTreeMap<Spanned<String>, DeviceTable>,
+    users: AllowanceTables,
+    unix_groups: AllowanceTables,
     rule: Vec<Spanned<RuleTable>>,
 }
 
@@ -61,7 +64,7 @@ struct RuleTable {
 }
 
 /// Words, written as one string or as an array of them.
-enum List {
+pub(super) enum List {
     One(String),
     Many(Vec<Spanned<String>>),
 }
@@ -149,6 +152,7 @@ impl File {
         if self.tools.is_some() {
             config.tools = program_names(&self.tools).collect();
         }
+        config.allowances.apply(&self.users, &self.unix_groups)?;
         self.health.apply(&mut config.health)?;
         // The first rule that matches counts, so a later file's go in front.
         let rules = each(&self.rule, |rule| read_rule(rule, text, fragment, &config.groups))?;
@@ -172,7 +176,7 @@ fn read_address(written: &Spanned<String>) -> Result<SocketAddr> {
     written.get_ref().trim().parse().or(mistake(written, problem))
 }
 
-fn read_count(written: &Spanned<i64>) -> Result<u64> {
+pub(super) fn read_count(written: &Spanned<i64>) -> Result<u64> {
     match u64::try_from(*written.get_ref()) {
         Ok(count @ 1..=MAX_COUNT) => Ok(count),
         _ => mistake(written, format!("write a number from 1 to {MAX_COUNT}")),
@@ -190,7 +194,7 @@ fn read_feature(word: &Spanned<String>, groups: &[String]) -> Result<Feature> {
     Feature::parse(word.get_ref().trim(), groups).or_else(|error| mistake(word, error))
 }
 
-fn read_offer(list: &Option<Spanned<List>>, groups: &[String]) -> Result<Offer> {
+pub(super) fn read_offer(list: &Option<Spanned<List>>, groups: &[String]) -> Result<Offer> {
     let mut offer = Offer::default();
     for word in words(list) {
         let Feature { group, name, amount } = read_feature(&word, groups)?;
@@ -200,7 +204,7 @@ fn read_offer(list: &Option<Spanned<List>>, groups: &[String]) -> Result<Offer> 
             let advice = "join it to its name with a colon, as in `mem:4`";
             format!("`{word}` is an amount with no name; {advice}")
         } else if offer.names(&name) && offer.amount(&name) != amount {
-            format!("`{name}` is offered twice, with different amounts; keep one")
+            format!("`{name}` is there twice, with different amounts; keep one")
         } else {
             offer.set(&name, amount);
             continue;
@@ -210,7 +214,12 @@ fn read_offer(list: &Option<Spanned<List>>, groups: &[String]) -> Result<Offer> 
     Ok(offer)
 }
 
-fn read_rule(table: &Spanned<RuleTable>, text: &str, fragment: Option<&Path>, groups: &[String]) -> Result<Rule> {
+fn read_rule(
+    table: &Spanned<RuleTable>,
+    text: &str,
+    fragment: Option<&Path>,
+    groups: &[String],
+) -> Result<Rule> {
     let RuleTable { name, feature, needs, priority, restart } = table.get_ref();
     if name.is_none() && feature.is_none() {
         let advice = "give it `name` or `feature` (name = \"*\" matches every build)";

@@ -1,5 +1,6 @@
 //! The configuration file, judged alone. What depends on the host is filled in by `Config::offer`.
 
+mod allowances;
 mod devices;
 mod file;
 mod health;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
+pub use allowances::{Account, Allowances, EACH_USER, MAX_WEIGHT};
 pub use health::{Health, MAX_SPEED};
 pub use rule::Rule;
 pub use source::ConfigError;
@@ -31,6 +33,7 @@ pub struct Config {
     pub groups: Vec<String>,
     pub devices: BTreeMap<String, Device>,
     pub rules: Vec<Rule>,
+    pub allowances: Allowances,
     pub memory_reserve: Option<u64>,
     pub acquire_group: String,
     pub acquire_users: Vec<String>,
@@ -98,6 +101,7 @@ impl Default for Config {
             groups: vec!["test".to_owned()],
             devices: BTreeMap::new(),
             rules: Vec::new(),
+            allowances: Allowances::default(),
             memory_reserve: None,
             acquire_group: "buildgovernor".to_owned(),
             acquire_users: Vec::new(),

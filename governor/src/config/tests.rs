@@ -57,6 +57,12 @@ fn a_mistake_gets_its_line_and_its_fix() {
         ("features = 'gpu:3'\n[devices.gpu]\nunits = [['/dev/a']]", 2, "take it out of `features`"),
         ("groups =\u{a0}'a'", 1, "replace its U+00A0"),
         ("groups = ['a.b']", 1, "cannot name a group"),
+        ("[users.a]\nlimit = 'mem:1 gpu'", 2, "as in `gpu:2`"),
+        ("[users.a]\nweight = 0", 2, "from 1 to 10"),
+        ("[users.a]\nmax_builds = 0", 2, "from 1 to"),
+        ("[users.a]\nlimits = 'mem:1'", 2, "`limit`"),
+        ("\n[users.'ci-*']", 2, "write one whole name"),
+        ("[unix_groups.'*']", 1, "[users.\"*\"]"),
         ("memory_reserve = 'half'", 1, "is not a size"),
     ] {
         let error = parse(text).unwrap_err();
@@ -121,7 +127,28 @@ fn a_later_fragments_rules_go_first_and_its_groups_count_everywhere() {
     assert_eq!(needs.base.to_string(), "cpu:2,mem:3");
     assert!(needs.has(Some("bench"), "kvm"));
     let warnings = config.hopeless_rules(&Offer::of("cpu:2 mem:3 kvm"));
-    assert!(matches!(&warnings[..], [only] if only.contains("line 5 of c.d/2.toml")), "{warnings:?}");
+    assert!(
+        matches!(&warnings[..], [only] if only.contains("line 5 of c.d/2.toml")),
+        "{warnings:?}"
+    );
+}
+
+#[test]
+fn a_users_table_is_laid_over_that_of_each_user_and_of_an_earlier_file() {
+    let usual =
+        "[users.'*']\nlimit = 'mem:4'\nmax_builds = 2\n[users.a]\nweight = 2\nmax_builds = 3";
+    let later = "[users.a]\nmax_builds = 5\n[users.b]\nlimit = []\n[users.c]\nlimit = 'mme:1'";
+    let allowances = merge(&[usual, later]).unwrap().allowances;
+    let of = |name: &str| {
+        let account = Account { name: Some(name.to_owned()), ..Account::default() };
+        let limits = allowances.limits_of(1000, &account);
+        let words = crate::text::join(limits[&format!("user {name}")].words(), ",");
+        (words, allowances.weight_of(&account))
+    };
+    assert_eq!(of("a"), ("builds at once:5,mem:4".to_owned(), 2));
+    assert_eq!(of("b"), ("builds at once:2".to_owned(), 1));
+    let warnings = allowances.idle_limits(&Offer::of("mem:1"));
+    assert!(matches!(&warnings[..], [only] if only.contains("write `mem`")), "{warnings:?}");
 }
 
 #[test]
@@ -135,7 +162,8 @@ fn a_mistake_names_its_fragment_and_line() {
 #[test]
 fn fuzz_configuration() {
     let rest = "groups = 'a b'\nmemory_reserve = '1G'\nmax_tasks = 9\nmetrics_listen = 9750\nhistory = '/a'\n\
-        [health]\nspeed = 1.5\nminimum_free_disk = '1'\n[devices.gpu]\ndiscover = ['amd']\n[[rule]]\nname = '*'\npriority = 1";
+        [health]\nspeed = 1.5\nminimum_free_disk = '1'\n[devices.gpu]\ndiscover = ['amd']\n[[rule]]\nname = '*'\npriority = 1\n\
+        [users.'*']\nlimit = 'mem:1'\n[unix_groups.a]\nweight = 2\nmax_builds = 3";
     crate::fuzz::bytes(
         &[include_bytes!("../../../examples/config.toml"), rest.as_bytes()],
         |bytes| {

@@ -21,6 +21,10 @@ pub enum Misfit {
     NotOffered { wanted: Feature, offer: Offer },
     #[error("it needs {wanted}{}, and this host offers {offered}; ask for less, or raise `features`", .group.as_ref().map_or(String::new(), |group| format!(" inside its group `{group}`")))]
     TooMuch { wanted: String, group: Option<String>, offered: String },
+    #[error(
+        "it needs {wanted}, and the limit of {whose} is {most}; ask for less, or have root raise that limit"
+    )]
+    OverLimit { wanted: String, whose: String, most: String },
 }
 
 impl Offer {
@@ -42,7 +46,7 @@ impl Offer {
         Ok(())
     }
 
-    fn advice_on(&self, unknown: &str) -> String {
+    pub(crate) fn advice_on(&self, unknown: &str) -> String {
         let names = || self.features().map(|feature| feature.name);
         let distance =
             |name: &String| strsim::osa_distance(&name.to_lowercase(), &unknown.to_lowercase());

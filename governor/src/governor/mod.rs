@@ -17,6 +17,7 @@ use std::time::Duration;
 pub use life::Holdings;
 pub use report::REMINDER;
 
+use crate::config::Account;
 use crate::health::Vitals;
 use crate::history::{Recent, Usual};
 use crate::scheduler::{Action, Capacity, Disk, Event, Grant, Jobs, Scheduler, Timetable};
@@ -29,6 +30,8 @@ use crate::{
 pub struct Governor {
     host: Arc<Host>,
     steering: Steering,
+    /// By uid. They are looked up only while the configuration has allowances.
+    accounts: BTreeMap<u32, Account>,
     scheduler: Scheduler,
     builds: BTreeMap<Id, Build>,
     first_processes: BTreeSet<ProcessIdentity>,
@@ -83,6 +86,7 @@ impl Governor {
         let mut governor = Self {
             host,
             steering,
+            accounts: BTreeMap::new(),
             scheduler: Scheduler::new(Capacity::default()),
             builds: BTreeMap::new(),
             first_processes: BTreeSet::new(),
@@ -119,6 +123,7 @@ impl Governor {
         self.expire_offer();
         inputs.into_iter().for_each(|input| self.take_in(input));
         self.serve();
+        self.share_allowed_cores();
         self.share_job_slots();
         self.schedule_jobs();
         self.put_out_targets();
@@ -149,8 +154,10 @@ impl Governor {
             }
             Input::Surveyed(host) => {
                 self.host = host;
+                self.follow_allowances();
                 self.follow_offer();
             }
+            Input::Identified(uid, account) => self.identify(uid, account),
             Input::VitalsRead(vitals) => self.vitals = vitals,
             Input::HistoryLoaded(history) => {
                 self.history = history;

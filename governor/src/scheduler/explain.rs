@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::backfill::Backfill;
 use super::groups::extra_for;
 use super::queue::Queue;
-use super::{BACKFILL_DEPTH, Id, Restraint, Scheduler, Ticket};
+use super::{BACKFILL_DEPTH, Id, Reached, Restraint, Scheduler, Ticket};
 use crate::feature::{Amounts, Misfit};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +27,8 @@ pub enum Obstacle {
     Unsafe,
     Drained,
     Paused,
+    /// The other builds of its user, or of a group, leave it no room under their limit.
+    Allowance(Reached),
     /// The other builds of its daemon have all of the limit of this name.
     SharedLimit(String),
     Restrained(Restraint),
@@ -77,6 +79,7 @@ impl Scheduler {
         let obstacle = (self.offered.drained && !self.is_child(ticket))
             .then_some(Obstacle::Drained)
             .or(ticket.is_paused.then_some(Obstacle::Paused))
+            .or_else(|| self.limit_in_the_way(id, ticket).map(Obstacle::Allowance))
             .or_else(|| self.shortages(&wanted, &self.remaining()))
             .or_else(|| self.full_shared_limit(ticket).cloned().map(Obstacle::SharedLimit))
             .or_else(|| self.restraints().on(ticket).map(Obstacle::Restrained))

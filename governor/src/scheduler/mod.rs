@@ -5,8 +5,9 @@
 //! that ask for more in mid-run from deadlocking, as `nesting` does for those that wait for another.
 //! `sizing` guesses what a build will use, and `pressure` steps in when the guess is wrong. `jobs`
 //! decides which compilers run inside the builds that are admitted, and `disk` who gives way when a
-//! file system fills.
+//! file system fills. `allowances` keeps each user within their limits.
 
+mod allowances;
 mod backfill;
 mod disk;
 mod explain;
@@ -30,6 +31,7 @@ mod trials;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+pub use allowances::{BUILDS_AT_ONCE, Reached};
 pub use disk::Space;
 pub(crate) use disk::{Disk, Writer};
 pub use explain::{Obstacle, Shortage, Wait};
@@ -49,6 +51,7 @@ pub use topology::{Seat, Topology};
 
 use crate::feature::{Amounts, Feature, Misfit, is_disk};
 use crate::history::with_margin;
+use allowances::Tally;
 use backfill::Backfill;
 use pressure::{FASTEST_GROWTH_PER_SECOND, Ladder, Restraints};
 use queue::Queue;
@@ -249,12 +252,13 @@ impl Scheduler {
         room.subtract(&ticket.needs.base.counted());
         ticket.estimate.clamp_to(&room);
         self.trim_estimate_of_child(ticket);
-        self.offered.offer.check(&ticket.needs)
+        self.offered.offer.check(&ticket.needs).and_then(|()| allowances::check(ticket))
     }
 
     /// Only a request that the reservation covers keeps its place; a larger one joins the line.
     fn claim(&mut self, id: Id, ticket: Ticket, reservation: Id, actions: &mut Vec<Action>) {
         let reserved = self.grant(reservation).filter(|_| self.expiries.contains_key(&reservation));
+        let was_allowed = reserved.is_some_and(|it| it.ticket.allowances == ticket.allowances);
         if let Some(reserved) = reserved.map(|grant| grant.held.clone()) {
             let covered = self.covers(reservation, &ticket);
             self.forget(reservation);
@@ -270,7 +274,8 @@ impl Scheduler {
             // Until a sandbox has come, we do not know which disks a reservation is for.
             let is_foreseen = |name: &str| !is_disk(name) || reserved.get(name) > 0;
             fitted.estimate.clamp_to(&room.clone().only(is_foreseen));
-            let is_valid = covered && self.vet(&mut fitted).is_ok();
+            let is_allowed = was_allowed || self.is_within_allowances(&fitted);
+            let is_valid = covered && is_allowed && self.vet(&mut fitted).is_ok();
             if is_valid && self.has_space_for(&fitted, &fitted.base(), &room) {
                 return self.admit(id, fitted, actions);
             }
@@ -322,7 +327,8 @@ impl Scheduler {
 
     /// The first of each lane, in order, of those that only the host can keep waiting.
     fn contenders(&self) -> impl Iterator<Item = (Id, &Ticket)> {
-        self.queue.heads().filter(|(_, ticket)| !ticket.is_paused)
+        let mut tally = Tally::new(self);
+        self.queue.heads().filter(move |&(_, it)| !it.is_paused && tally.pass(it).is_none())
     }
 
     fn next_admissible(&self) -> Option<Id> {

@@ -35,6 +35,7 @@ impl Scheduler {
         let admissible = children.find(|(id, child)| {
             restraints.on(child).is_none_or(|it| it != Restraint::Pressure && !pool_can_move)
                 && self.has_space_for(child, &child.base(), &free)
+                && self.is_within_allowances(child)
                 && self.waiter_before_child(*id, child).is_none()
         });
         admissible.map(|(id, _)| id)

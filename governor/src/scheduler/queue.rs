@@ -19,8 +19,8 @@ const MOST_HEAD_START: Duration = Duration::from_secs(60);
 /// A build with no history could be a long one.
 const UNKNOWN_CPU_TIME: Duration = Duration::from_secs(300);
 
-/// The needs, the orders of magnitude of the estimates and of the duration, the shared limits, and
-/// how it may go out of turn or is held.
+/// The needs, the orders of magnitude of the estimates and of the duration, the limits that it
+/// shares, and how it may go out of turn or is held.
 type Lane = (Needs, Vec<Option<u32>>, Option<u32>, Vec<String>, [bool; 3]);
 
 #[derive(Debug, Default)]
@@ -46,13 +46,19 @@ impl Queue {
         let natural = micros(arrived)
             - micros(MOST_HEAD_START.min(for_length + for_size))
             - i64::from(priority) * micros(HEAD_START_PER_PRIORITY);
-        // Users take turns: it comes after one more of each other user's than its owner's last does.
-        let own_last = self.owners.get(&(priority, user)).and_then(BTreeSet::last);
+        // Users take turns. With weights of 3 and 2, it comes after two more of the other's than its
+        // owner's third last does.
+        let own = || self.owners.get(&(priority, user)).into_iter().flatten().rev();
         let others = self.owners.range((priority, 0)..=(priority, u32::MAX));
         let next_turns = others.filter(|((_, other), _)| *other != user).filter_map(|(_, line)| {
-            line.range((own_last.map_or(Unbounded, Excluded), Unbounded)).next()
+            let (_, last) = line.last()?;
+            let (own_turns, their_turns) = turns(ticket, self.get(*last)?);
+            let start = own().nth(own_turns - 1).map_or(Unbounded, Excluded);
+            line.range((start, Unbounded)).take(their_turns).last()
         });
-        next_turns.max().map_or(natural, |(rank, _)| natural.min(*rank))
+        let next_turn =
+            next_turns.max().map(|turn| own().next().map_or(turn, |last| last.max(turn)));
+        next_turn.map_or(natural, |(rank, _)| natural.min(*rank))
     }
 
     pub fn push(&mut self, id: Id, ticket: Ticket) {
@@ -128,10 +134,17 @@ impl Queue {
 
 fn lane(ticket: &Ticket) -> Lane {
     let duration = ticket.duration().map(|duration| duration.as_secs().max(1).ilog(16));
-    let shared_limits: Vec<String> = ticket.shared_limits.keys().cloned().collect();
+    let shared_limits = ticket.shared_limits.keys().chain(ticket.allowances.keys()).cloned();
     let sizes = ticket.estimate.iter().map(|(_, amount)| amount.checked_ilog2()).collect();
     let flags = [ticket.may_be_trivial, ticket.is_brief, ticket.is_paused];
-    (ticket.needs.clone(), sizes, duration, shared_limits, flags)
+    (ticket.needs.clone(), sizes, duration, shared_limits.collect(), flags)
+}
+
+/// The ratio of their weights, in its lowest terms.
+fn turns(one: &Ticket, other: &Ticket) -> (usize, usize) {
+    let [one, other] = [one, other].map(|ticket| ticket.turn.weight() as usize);
+    let common = (1..=one).rev().find(|it| one % it == 0 && other % it == 0).unwrap_or(1);
+    (one / common, other / common)
 }
 
 fn owner(ticket: &Ticket) -> (i32, u32) {

@@ -1,6 +1,6 @@
 //! Sharing the cores that no build has declared, as job slots.
 //!
-//! Those that want more get equal shares of whatever the others leave. A build that uses less than
+//! Those that want more share whatever the others leave, by weight. A build that uses less than
 //! its share keeps the right to it, so the shares may add up to more than there is: when it does
 //! take them, the next round takes them back from the borrowers.
 
@@ -18,33 +18,36 @@ impl Default for Appetite {
     }
 }
 
-/// Every build gets at least the one slot that it runs in. Older builds get the odd ones.
-pub fn share_slots(cores: u64, appetites: &[Appetite]) -> Vec<u64> {
-    let used = |appetite: &Appetite| match *appetite {
-        Appetite::Uses(slots) => Some(slots.max(1)),
+/// Each appetite comes with a weight, which is not zero. Every build gets at least the one slot that
+/// it runs in. Older builds get the odd ones.
+pub fn share_slots(cores: u64, builds: &[(Appetite, u64)]) -> Vec<u64> {
+    let used = |&(appetite, weight): &(Appetite, u64)| match appetite {
+        Appetite::Uses(slots) => Some((slots.max(1), weight)),
         Appetite::Hungry => None,
     };
-    let mut modest: Vec<u64> = appetites.iter().filter_map(used).collect();
-    modest.sort_unstable();
-    let (mut left, mut sharers) = (cores, appetites.len() as u64);
-    let fair = cores.checked_div(sharers).unwrap_or(0);
-    for used in modest {
-        if used <= left / sharers {
-            (left, sharers) = (left - used, sharers - 1);
+    let mut modest: Vec<(u64, u64)> = builds.iter().filter_map(used).collect();
+    modest.sort_unstable_by_key(|(used, weight)| used.saturating_mul(1000) / weight);
+    let all: u64 = builds.iter().map(|(_, weight)| weight).sum();
+    let (mut left, mut weights) = (cores, all);
+    for (used, weight) in modest {
+        if used <= left.saturating_mul(weight) / weights {
+            (left, weights) = (left - used, weights - weight);
         }
     }
-    let level = left.checked_div(sharers).unwrap_or(cores);
-    let mut odd = left.checked_rem(sharers).unwrap_or(0);
-    let share = |appetite: &Appetite| match *appetite {
+    let level = |weight: u64| left.saturating_mul(weight).checked_div(weights).unwrap_or(cores);
+    let content = |build: &(Appetite, u64)| used(build).filter(|(used, it)| *used <= level(*it));
+    let levels = builds.iter().filter(|it| content(it).is_none()).map(|(_, it)| level(*it));
+    let mut odd = left.saturating_sub(levels.sum());
+    let share = |build: &(Appetite, u64)| match content(build) {
         // One more than it uses, which is how it can show that it has grown hungry.
-        Appetite::Uses(used) if used <= level => fair.max(used + 1),
-        _ if odd > 0 => {
+        Some((used, weight)) => (cores.saturating_mul(weight) / all).max(used + 1),
+        None if odd > 0 => {
             odd -= 1;
-            level + 1
+            level(build.1) + 1
         }
-        _ => level,
+        None => level(build.1),
     };
-    appetites.iter().map(share).map(|slots| slots.max(1)).collect()
+    builds.iter().map(share).map(|slots| slots.max(1)).collect()
 }
 
 #[cfg(test)]
@@ -53,6 +56,16 @@ mod tests {
 
     use super::Appetite::{Hungry, Uses};
     use super::*;
+
+    fn share_slots(cores: u64, appetites: &[Appetite]) -> Vec<u64> {
+        super::share_slots(cores, &Vec::from_iter(appetites.iter().map(|it| (*it, 1))))
+    }
+
+    #[test]
+    fn weights_share_what_the_modest_leave() {
+        assert_eq!(super::share_slots(8, &[(Hungry, 1), (Hungry, 3)]), [2, 6]);
+        assert_eq!(super::share_slots(9, &[(Hungry, 1), (Hungry, 3), (Uses(1), 5)]), [2, 6, 5]);
+    }
 
     #[test]
     fn a_lone_build_gets_every_core_and_rivals_share() {

@@ -28,6 +28,8 @@ pub struct Ticket {
     pub awaited_by: Vec<Id>,
     /// By name: the limits of its daemon, which it shares with that daemon's other builds.
     pub shared_limits: BTreeMap<String, Amounts>,
+    /// By whose they are: the limits of its user, and of that user's groups.
+    pub allowances: BTreeMap<String, Amounts>,
     /// The cores that its daemon may use. Empty if that is all of them.
     pub cores: Vec<u32>,
     /// Whether it may be tried out of turn, and whether there is a sign that it will soon be over.
@@ -53,6 +55,8 @@ pub struct Prediction {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Turn {
     pub user: u32,
+    /// That user's. Zero counts as one.
+    pub weight: u32,
     pub priority: i32,
     pub arrived: Duration,
     /// The moment at which it counts as having arrived, in microseconds.
@@ -61,6 +65,12 @@ pub struct Turn {
 
 /// The line is in this order.
 pub(super) type Position = (i64, Id);
+
+impl Turn {
+    pub fn weight(&self) -> u64 {
+        self.weight.max(1).into()
+    }
+}
 
 impl Ticket {
     /// The builds that cannot end before it has.

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::allowances::fits_beside;
 use super::pressure::CoreUse;
 use super::{BACKFILL_DEPTH, Id, Scheduler, Ticket};
 use crate::feature::{Amounts, CPU, MEM};
@@ -128,8 +129,17 @@ impl Rehearsal<'_> {
         self.running.sort_by(|one, other| appetite(one).total_cmp(&appetite(other)));
         let mut cores = self.idle_cores.cores_for_builds();
         let mut weights: f64 = self.running.iter().map(Runner::weight).sum();
+        let mut sharers: BTreeMap<&String, f64> = BTreeMap::new();
+        for whose in self.running.iter().flat_map(|it| it.ticket.allowances.keys()) {
+            *sharers.entry(whose).or_default() += 1.0;
+        }
         for runner in &mut self.running {
-            runner.share = runner.work.cores.min(cores * runner.weight() / weights);
+            let limits = runner.ticket.allowances.iter();
+            let limits = limits.filter(|_| runner.ticket.needs.base.amount(CPU).is_none());
+            let parts = limits
+                .filter_map(|(whose, most)| Some(most.stated(CPU)? as f64 / sharers.get(whose)?));
+            let most = parts.fold(runner.work.cores, f64::min);
+            runner.share = most.min(cores * runner.weight() / weights);
             (cores, weights) = (cores - runner.share, weights - runner.weight());
         }
     }
@@ -141,6 +151,10 @@ impl Rehearsal<'_> {
         let (mut lacking, mut place) = (Vec::<String>::new(), 0);
         while let Some((id, ticket, base)) = self.line.get(place).filter(|_| place < BACKFILL_DEPTH)
         {
+            if !fits_beside(ticket, self.running.iter().map(|it| it.ticket)) {
+                place += 1;
+                continue;
+            }
             let short = self.shortages(ticket, base, capacity);
             let wants_core = ticket.is_pooled() && ticket.needs.base.amount(CPU).is_none();
             if wants_core && cores.is_full() {

@@ -15,8 +15,13 @@ impl Admitted<'_> {
         self.run.terms.overrides.in_force().stated(CPU).or(self.run.ticket.job_limit())
     }
 
+    /// That, or what its user's limit leaves it.
+    pub fn most_cores(&self) -> Option<u64> {
+        self.core_limit().into_iter().chain(self.run.allowed_cores).min()
+    }
+
     fn appetite(&self) -> Appetite {
-        let reached = self.core_limit().filter(|limit| self.run.job_slots >= *limit);
+        let reached = self.most_cores().filter(|limit| self.run.job_slots >= *limit);
         match self.run.appetite {
             Appetite::Hungry => reached.map_or(Appetite::Hungry, Appetite::Uses),
             modest => modest,
@@ -42,10 +47,11 @@ impl Governor {
             }
         }
         cores -= (cores as f64 * self.scheduler.plan().withheld).round().min(cores as f64) as u64;
-        let appetites: Vec<Appetite> = sharing.iter().map(Admitted::appetite).collect();
+        let weighed = sharing.iter().map(|it| (it.appetite(), it.run.ticket.turn.weight()));
+        let appetites: Vec<(Appetite, u64)> = weighed.collect();
         slots.extend(sharing.into_iter().zip(share_slots(cores, &appetites)));
         let changed = slots.into_iter().filter_map(|(admitted, slots)| {
-            let slots = slots.min(admitted.core_limit().unwrap_or(slots));
+            let slots = slots.min(admitted.most_cores().unwrap_or(slots));
             (slots != admitted.run.job_slots).then_some((admitted.id, slots))
         });
         for (id, slots) in changed.collect::<Vec<(Id, u64)>>() {

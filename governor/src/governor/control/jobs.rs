@@ -169,8 +169,9 @@ impl Governor {
             let age = self.now.awake.saturating_sub(grant.holding.since);
             let tenant = Tenant {
                 user: run.ticket.turn.user,
+                weight: run.ticket.turn.weight(),
                 own_cores,
-                most_cores: admitted.core_limit(),
+                most_cores: admitted.most_cores(),
                 own_room: grant.cap(MEM).map(|cap| usable(cap).saturating_sub(floor)),
                 is_frozen: run.is_frozen(),
                 has_other_work: run.reading.floor_cores >= LEAST_OTHER_WORK && !run.is_frozen(),

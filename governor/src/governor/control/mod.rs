@@ -1,5 +1,6 @@
 //! Changing what the host offers, and what running builds have.
 
+mod allowances;
 mod disks;
 mod groups;
 mod job_slots;

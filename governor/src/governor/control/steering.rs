@@ -35,6 +35,12 @@ impl Governor {
             let rule = "only root may enlarge a build while others wait, or the host is drained";
             return Err(Denial::Busy(rule.to_owned()));
         }
+        let reached = self.scheduler.limit_on_growth(id, &amounts);
+        if let Some(limit) = reached.filter(|_| !caller.is_operator) {
+            return Err(Denial::Busy(format!(
+                "only root may enlarge a build past a limit ({limit})"
+            )));
+        }
         let mut overrides = run.terms.overrides.clone();
         overrides.set(&amounts, self.end_of(time));
         self.apply_overrides(id, overrides, &format!("set by user {}", caller.uid))?;

@@ -1,6 +1,8 @@
 //! From a request to a ticket, and who may make one.
 
-use crate::feature::{CPU, Feature, MAX_WORDS, MEM, Needs};
+use std::collections::BTreeMap;
+
+use crate::feature::{Amounts, CPU, Feature, MAX_WORDS, MEM, Needs};
 use crate::history::{Role, Sample, package_of};
 use crate::scheduler::{Ticket, Turn};
 use crate::text::{join, label};
@@ -13,10 +15,12 @@ use crate::{
 const MAX_REQUESTS: usize = 50_000;
 
 impl Governor {
-    /// What would become of `request` if it came now.
+    /// What would become of `request` if it came now, from a user who has no limits.
     pub fn fits(&self, request: &Request) -> Result<Verdict, Denial> {
         let origin = self.origin_of(Id::MAX, request, 0);
-        Ok(self.judge(&self.ticket_for(request, &origin, 0, true)?))
+        let mut ticket = self.ticket_for(request, &origin, 0, true)?;
+        ticket.allowances.clear();
+        Ok(self.judge(&ticket))
     }
 
     /// How many requests `caller` may have at once.
@@ -126,9 +130,13 @@ impl Governor {
         will_run: bool,
     ) -> Result<Ticket, Denial> {
         let (config, offer) = (&self.host.config, &self.scheduler.offered().offer);
+        let (allowances, weight) = self.allowances_of(user);
         let declared = match request.is_derivation {
             true => Needs::parse_declared(&request.needs, &config.groups, offer)?,
-            false => self.add_hints(Needs::parse(&request.needs, &config.groups)?, &request.hints),
+            false => {
+                let needs = Needs::parse(&request.needs, &config.groups)?;
+                self.add_hints(needs, &request.hints, &allowances)
+            }
         };
         // A derivation's bare word that we do not know is its daemon's business.
         let is_ours =
@@ -148,7 +156,7 @@ impl Governor {
             needs = needs.always_inside(group).ok_or_else(|| Denial::Invalid(undeclared()))?;
         }
         let priority = config.priority(&origin.name, &declared);
-        let turn = Turn { user, priority, arrived: self.now.awake, rank: 0 };
+        let turn = Turn { user, weight, priority, arrived: self.now.awake, rank: 0 };
         let mut ticket = match will_run {
             _ if config.observe_only => self.scheduler.waive(needs, turn),
             true => self.scheduler.size(needs, turn, self.samples_of(origin, user)),
@@ -167,6 +175,7 @@ impl Governor {
             ticket.estimate.set(MEM, hinted.max(own));
         }
         bind_to_daemon(&mut ticket, &origin.daemon_limits);
+        ticket.allowances = allowances;
         ticket.is_paused = self.is_held_by_pause(&ticket, false);
         Ok(ticket)
     }
@@ -175,12 +184,18 @@ impl Governor {
         origin.key(user).map_or(&[], |key| self.history.samples(&key))
     }
 
-    /// Adds as much of each hint as the host has for good. A need of `cpu` or `mem` is a cap, so a
-    /// hint only raises one that is there.
-    fn add_hints(&self, mut needs: Needs, hints: &[String]) -> Needs {
+    /// Adds as much of each hint as the host has for good, and the user may have. A need of `cpu` or
+    /// `mem` is a cap, so a hint only raises one that is there.
+    fn add_hints(
+        &self,
+        mut needs: Needs,
+        hints: &[String],
+        allowances: &BTreeMap<String, Amounts>,
+    ) -> Needs {
         for Feature { name, amount, .. } in readable(hints) {
             let mut lasting = self.scheduler.in_service();
             lasting.clamp_to(&self.steering.overrides.lasting);
+            allowances.values().for_each(|most| lasting.clamp_to(most));
             let most = self.host.offer().amount(&name).into_iter().chain(lasting.stated(&name));
             let amount = amount.map(|hinted| most.fold(hinted, u64::min));
             let would_cap =

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::{replace, take};
 use std::path::PathBuf;
 
+use crate::config::MAX_WEIGHT;
 use crate::device::{Access, GrantedNode};
 use crate::feature::{CPU, MEM};
 use crate::history::with_margin;
 use crate::scheduler::tripwire;
 use crate::{
     Admitted, Build, Confinement, FORMAT, Goal, Governor, GrantFile, HostTarget, Id, LeftGroup,
-    Limits, Location, Pool, Record, Sampling, Stage, Target,
+    Limits, Location, Pool, Record, Run, Sampling, Stage, Target,
 };
 
 impl Governor {
@@ -84,7 +85,10 @@ impl Governor {
         let access = self.access(admitted, &left);
         let offered_cores = Some(self.scheduler.offered_cores().len() as u64)
             .filter(|offered| *offered < self.host.resources.cores.len() as u64);
-        let build_cores = grant.cap(CPU).or(grant.ticket.job_limit()).or(offered_cores);
+        let allowed = run.ticket.allowances.values().filter_map(|most| most.stated(CPU));
+        let allowed = allowed.filter(|cores| *cores < self.host.resources.cores.len() as u64);
+        let shared_cores = grant.ticket.job_limit().or(offered_cores).into_iter().chain(allowed);
+        let build_cores = grant.cap(CPU).or(shared_cores.min());
         let visits = run.visits.iter();
         let answers =
             visits.filter_map(|(name, it)| Some((name.clone(), (it.number, it.entrance?))));
@@ -130,11 +134,13 @@ impl Governor {
         if !allowed_cores.is_empty() {
             allowed_cores.extend(&cores);
         }
+        let seen = (!cores.is_empty()).then_some(cores.len() as u64);
         let own_tasks = (!run.is_only_observed()).then(|| self.host.tasks_for_one_build());
         Limits {
             memory_bytes: grant.cap(MEM),
             owns_cores: own.is_some(),
-            cpu_weight: cpu_weight(own.map_or(0, |_| cores.len())),
+            cpu_weight: self.cpu_weight(run, own.map_or(0, |_| cores.len())),
+            cpu_quota: seen.into_iter().chain(run.allowed_cores).min(),
             allowed_cores: allowed_cores.into_iter().collect(),
             cores,
             tasks: run.sharers.iter().filter_map(|it| it.most_tasks).chain(own_tasks).min(),
@@ -202,7 +208,7 @@ impl Governor {
                 guaranteed = guaranteed.saturating_add(cap);
             } else if build.origin.process.is_some() {
                 estimated += grant.held.get(MEM);
-                weight += cpu_weight(grant.holding.cores.len());
+                weight += self.cpu_weight(run, grant.holding.cores.len());
             }
         }
         let memory_bytes = offered.map(|bytes| bytes.saturating_sub(guaranteed).max(estimated));
@@ -212,14 +218,14 @@ impl Governor {
     fn copies_of_daemon_limits(&self) -> HostTarget {
         let mut target = HostTarget::default();
         let (mut in_pool, mut in_copy) = (0usize, BTreeMap::<&[PathBuf], usize>::new());
-        for Admitted { build, grant, .. } in self.with_processes() {
+        for Admitted { build, run, grant, .. } in self.with_processes() {
             let Some(at @ (Location::Own | Location::Pool)) = build.location() else { continue };
             in_pool += usize::from(at == Location::Pool);
             let cgroups = &build.origin.daemon_limits.cgroups;
             for copied in (1..=cgroups.len()).map(|depth| &cgroups[..depth]) {
                 let tenants = target.copies.entry((at, copied.to_vec())).or_default();
                 tenants.memory_bytes = tenants.memory_bytes.saturating_add(grant.held.get(MEM));
-                tenants.cpu_weight += cpu_weight(grant.holding.cores.len());
+                tenants.cpu_weight += self.cpu_weight(run, grant.holding.cores.len());
                 *in_copy.entry(copied).or_default() += usize::from(at == Location::Pool);
             }
         }
@@ -244,12 +250,13 @@ impl Governor {
             is_room_awaited: self.scheduler.is_anyone_waiting() || !plan.frozen.is_empty(),
         }
     }
-}
 
-/// A declared core outweighs a hundred builds that declare none, which makes it a guarantee and
-/// still lets them use it while it is idle.
-fn cpu_weight(own_cores: usize) -> u64 {
-    (1000 * own_cores as u64).clamp(10, 10_000)
+    /// A declared core outweighs a hundred builds that declare none, which makes it a guarantee and
+    /// still lets them use it while it is idle. So users' weights are scaled to stay below that.
+    fn cpu_weight(&self, run: &Run, own_cores: usize) -> u64 {
+        let unit = u64::from(MAX_WEIGHT / self.host.config.allowances.heaviest());
+        (1000 * own_cores as u64).min(10_000).max(unit * run.ticket.turn.weight())
+    }
 }
 
 /// As many cores as were `chosen`, out of those `allowed`. An empty list stands for all.

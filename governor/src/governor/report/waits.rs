@@ -100,6 +100,7 @@ impl Governor {
             Obstacle::Paused => {
                 ("resume", "its user has paused their builds until `buildgovernor resume`".into())
             }
+            Obstacle::Allowance(limit) => ("its user's limit", limit.to_string()),
             Obstacle::SharedLimit(name) => {
                 ("its daemon's limit", format!("other builds fill the limit of {name}"))
             }

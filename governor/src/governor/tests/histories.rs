@@ -5,10 +5,20 @@ use std::collections::{BTreeMap, VecDeque};
 use proptest::prelude::*;
 
 use super::*;
+use crate::feature::Amounts;
 use crate::history::{Outcome, Sample};
+use crate::scheduler::{BUILDS_AT_ONCE, Ticket};
 use crate::{DaemonLimits, Declaration, Entrance, Origin, Verdict};
 
 const OFFERS: [&str; 2] = ["cpu:4 mem:8 gpu:2 licence:3 kvm", "cpu:64 mem:8 gpu:2 licence:3 kvm"];
+
+/// Users 1 and 2 are in the group `team`. Root has no limit, since forecasts are held against its builds.
+const ALLOWANCES: [&str; 3] = [
+    "",
+    "[users.'*']\nlimit = 'mem:4 gpu:1'\nmax_builds = 2\n[users.u1]\nweight = 3",
+    "[unix_groups.team]\nlimit = 'cpu:3 mem:6 licence:2'\nweight = 2\n[users.u2]\nmax_builds = 1",
+];
+const RULE: &str = "[[rule]]\nname = 'p0'\npriority = 1";
 
 /// A build that enters and leaves each of its groups in turn, and then ends.
 #[derive(Debug)]
@@ -45,11 +55,13 @@ enum Step {
     Reserve(String),
     Claim(usize),
     Restart,
+    Allow(usize),
 }
 
 impl Play {
-    fn new(offer: &str) -> Self {
-        let mut world = World::configured(offer, "[[rule]]\nname = 'p0'\npriority = 1");
+    fn new(offer: &str, allowances: &str) -> Self {
+        let mut world = World::configured(offer, &format!("{RULE}\n{allowances}"));
+        [1, 2].into_iter().for_each(|uid| world.identify(uid, &["team"]));
         world.refuses_restarts = true;
         for package in (0..14).step_by(2) {
             let (peak_bytes, duration_ms) =
@@ -135,7 +147,36 @@ impl Play {
         true
     }
 
+    /// Only an operator, a new limit or a child takes a user past a limit. No other admission does.
+    fn check_allowances(&self, earlier: &[Id]) {
+        let granted = || {
+            let records = self.world.targets.values().map(|target| &target.record);
+            let granted = records.filter(|record| record.holding.is_some());
+            granted.filter_map(|record| Some((record.origin.id, record.ticket.as_ref()?)))
+        };
+        let declared = |ticket: &Ticket| {
+            let mut sum = ticket.needs.base.counted();
+            ticket.needs.groups.values().for_each(|demand| sum.add(&demand.counted()));
+            sum.clamp_to(&self.offer.counted());
+            sum.raise_to(&[(BUILDS_AT_ONCE, 1), ("cpu", 1)].into_iter().collect());
+            sum
+        };
+        let is_counted = |(id, it): &(Id, &Ticket)| earlier.contains(id) || it.parent.is_none();
+        for (_, new) in granted().filter(is_counted).filter(|(id, _)| !earlier.contains(id)) {
+            for (whose, most) in &new.allowances {
+                let mut held = Amounts::default();
+                let under = granted().filter(is_counted).map(|(_, ticket)| ticket);
+                under
+                    .filter(|it| it.allowances.contains_key(whose))
+                    .for_each(|it| held.add(&declared(it)));
+                let held = held.only(|name| declared(new).get(name) > 0);
+                assert!(held.fits_in(most), "{whose} holds {held:?}");
+            }
+        }
+    }
+
     fn take(&mut self, step: Step) {
+        let earlier = Vec::from_iter(self.world.readings.keys().copied());
         let among = |ids: Vec<Id>, pick: usize| ids.get(pick % ids.len().max(1)).copied();
         let running = |pick| among(self.world.readings.keys().copied().collect(), pick);
         let any = |pick| among(self.world.targets.keys().copied().collect(), pick);
@@ -187,7 +228,9 @@ impl Play {
             }
             Step::Claim(pick) => self.claim(pick),
             Step::Restart => self.restart(),
+            Step::Allow(which) => self.world.reconfigure(&format!("{RULE}\n{}", ALLOWANCES[which])),
         }
+        self.check_allowances(&earlier);
         let guaranteed = self.world.guaranteed();
         assert!(guaranteed.fits_in(&self.offer.counted()), "over capacity: {guaranteed:?}");
     }
@@ -210,6 +253,7 @@ impl Play {
     fn restart(&mut self) {
         let before = self.world.targets.clone();
         self.world.restart();
+        [1, 2].into_iter().for_each(|uid| self.world.identify(uid, &["team"]));
         for (id, target) in before.iter().filter(|(_, it)| it.record.holding.is_some()) {
             let after = &self.world.targets[id].record;
             assert_eq!(
@@ -267,12 +311,13 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => "(mem:[1-3] )?(cpu:[12] )?(licence:1)?".prop_map(Step::Reserve),
         2 => pick().prop_map(Step::Claim),
         1 => Just(Step::Restart),
+        1 => (0..ALLOWANCES.len()).prop_map(Step::Allow),
     ];
     prop::collection::vec(step, 0..60)
 }
 
-fn play(offer: usize, steps: Vec<Step>) -> Play {
-    let mut play = Play::new(OFFERS[offer]);
+fn play(host: usize, steps: Vec<Step>) -> Play {
+    let mut play = Play::new(OFFERS[host % 2], ALLOWANCES[host / 2]);
     steps.into_iter().for_each(|step| play.take(step));
     play.restore_host();
     play
@@ -282,8 +327,8 @@ proptest! {
     #![proptest_config(crate::seeded(200))]
 
     #[test]
-    fn never_over_capacity_never_deadlocked_and_all_free_at_the_end(offer in 0..2usize, steps in steps()) {
-        let mut play = play(offer, steps);
+    fn never_over_capacity_never_deadlocked_and_all_free_at_the_end(host in 0..6usize, steps in steps()) {
+        let mut play = play(host, steps);
         while play.advance_in_turn() {}
         prop_assert!(play.world.targets.is_empty(), "stuck: {:?}", play.world.governor.status(play.world.now()).grants);
         prop_assert_eq!(play.world.governor.host_view().remaining, play.offer.counted());
@@ -291,8 +336,8 @@ proptest! {
 
     /// The rivals never run out, so only the governor's fairness lets the build finish.
     #[test]
-    fn nobody_starves(offer in 0..2usize, steps in steps(), victim in needs(), rivals in prop::collection::vec(needs(), 1..4)) {
-        let mut play = play(offer, steps);
+    fn nobody_starves(host in 0..6usize, steps in steps(), victim in needs(), rivals in prop::collection::vec(needs(), 1..4)) {
+        let mut play = play(host, steps);
         let victim = play.submit(None, &victim, false);
         for rival in rivals.iter().cycle().take(2000) {
             if !play.world.targets.contains_key(&victim) {

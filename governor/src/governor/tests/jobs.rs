@@ -218,6 +218,22 @@ fn there_is_a_job_for_each_core_and_users_take_turns() {
 }
 
 #[test]
+fn a_users_weight_and_limit_decide_their_part_of_the_jobs() {
+    for (table, own) in [("weight = 3", 6), ("limit = 'cpu:3'", 3)] {
+        let mut play = Play::new("cpu:8 mem:64");
+        play.world.reconfigure(&format!("[users.u7]\n{table}"));
+        play.world.identify(7, &[]);
+        let builds =
+            [7, 7, 8].map(|user| play.world.acquire(member(user), request("p", "")).unwrap());
+        builds.iter().for_each(|id| _ = play.start(*id, &[(10, 20); 32]));
+        (0..30).for_each(|_| play.pass());
+        let of_other =
+            play.running().into_iter().filter(|it| play.processes[it].build == builds[2]);
+        assert_eq!((play.running().len(), of_other.count()), (8, 8 - own), "{table}");
+    }
+}
+
+#[test]
 fn a_large_link_is_not_starved_by_a_stream_of_small_jobs() {
     let mut play = Play::new("cpu:8 mem:1");
     let [wide, linking] = ["wide", "linking"].map(|name| play.world.nix(name, ""));

@@ -1,5 +1,6 @@
 //! The whole governor, driven through `step` as the loop drives it.
 
+mod allowances;
 mod disks;
 mod histories;
 mod jobs;

@@ -50,6 +50,16 @@ fn builds_that_share_the_cores_take_longer_than_they_did_alone() {
 }
 
 #[test]
+fn a_users_limits_put_their_builds_off() {
+    for (table, times) in [("max_builds = 1", [100, 200]), ("limit = 'cpu:2'", [400, 400])] {
+        let mut world = World::configured("cpu:8 mem:32", &format!("[users.'*']\n{table}"));
+        learn(&mut world, "wide", 100, 400);
+        ["wide-1", "wide-2"].into_iter().for_each(|name| _ = world.nix_of(7, name, ""));
+        assert_eq!(times_left(&world), times.map(Some), "{table}");
+    }
+}
+
+#[test]
 fn a_build_that_mostly_waits_is_timed_by_the_clock() {
     let mut world = World::new("cpu:2 mem:32");
     learn(&mut world, "download", 100, 1);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::*;
-use crate::config::Config;
+use crate::config::{Account, Config};
 use crate::device::{Device, DeviceNumber, Node, Unit};
 use crate::feature::Amounts;
 use crate::history::{Entry, Outcome, Recent, Sample};
@@ -39,6 +39,11 @@ pub struct World {
     last_id: Id,
 }
 
+fn config_of(features: &str, rest: &str) -> Config {
+    let text = format!("features = '{features}'\ngroups = 'test bench'\n{rest}");
+    Config::parse(Path::new("test"), text.as_bytes()).unwrap()
+}
+
 impl World {
     /// It has as many cores as it offers, and `gpu` comes in units.
     pub fn new(features: &str) -> Self {
@@ -46,8 +51,7 @@ impl World {
     }
 
     pub fn configured(features: &str, rest: &str) -> Self {
-        let text = format!("features = '{features}'\ngroups = 'test bench'\n{rest}");
-        let config = Config::parse(Path::new("test"), text.as_bytes()).unwrap();
+        let config = config_of(features, rest);
         let cpu = config.features.amount("cpu").unwrap_or(4);
         let resources = Resources {
             cores: (0..cpu as u32).collect(),
@@ -86,6 +90,18 @@ impl World {
             host,
             last_id: 0,
         }
+    }
+
+    pub fn reconfigure(&mut self, rest: &str) {
+        let config = config_of(&self.host.config.features.to_string(), rest);
+        self.host = Arc::new(Host { config, ..Host::clone(&self.host) });
+        self.step(vec![Input::Surveyed(self.host.clone())]);
+    }
+
+    /// User 7 is called `u7`.
+    pub fn identify(&mut self, uid: u32, groups: &[&str]) {
+        let groups = groups.iter().map(|it| it.to_string()).collect();
+        self.step(vec![Input::Identified(uid, Account { name: Some(format!("u{uid}")), groups })]);
     }
 
     pub fn now(&self) -> Now {

@@ -30,6 +30,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Tenant {
     pub user: u32,
+    /// That user's.
+    pub weight: u64,
     /// Those that it declares. Otherwise it shares the host's.
     pub own_cores: Option<u64>,
     pub most_cores: Option<u64>,

@@ -1,6 +1,6 @@
 //! The order in which waiting jobs are offered a core.
 //!
-//! Users take turns. A user's builds share by how much each has left, so that they end together
+//! Users take turns, by their weights. A user's builds share by how much each has left, so that they end together
 //! and none is left to end alone. Large jobs go before all that, since few of them can overlap, and
 //! a gap between two is lost for good. The small ones are saved to run beside them.
 
@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Id, Job, PATIENCE, Supply};
+use super::{Id, Job, PATIENCE, Supply, Tenant};
 
 /// A job is large if it takes more than its room divided by this.
 const LARGE_PART: u64 = 4;
@@ -37,7 +37,8 @@ pub(super) fn in_order_of_starting<'a>(
     let mut of_user: BTreeMap<u32, u64> = BTreeMap::new();
     cores.iter().for_each(|(id, count)| *of_user.entry(tenant(*id).user).or_default() += count);
     sort_by_turn(&mut line, |job| {
-        let turn = next(of_user.entry(tenant(job.build).user).or_default());
+        let Tenant { user, weight, .. } = tenant(job.build);
+        let turn = next(of_user.entry(user).or_default()) * 1000 / weight.max(1);
         let overdue_since =
             job.passed_over.filter(|_| job.is_overdue(now)).unwrap_or(Duration::MAX);
         // A parent keeps its memory until its child is through.

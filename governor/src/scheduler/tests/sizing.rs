@@ -22,7 +22,7 @@ fn submit(
 fn order_of(tickets: &[(u32, i32)]) -> Vec<Id> {
     let mut scheduler = Scheduler::new(capacity("licence:1"));
     for (id, (user, priority)) in (0..).zip([&(9, 0)].into_iter().chain(tickets).copied()) {
-        let turn = Turn { user, priority, arrived: Duration::from_secs(id), rank: 0 };
+        let turn = Turn { user, priority, arrived: Duration::from_secs(id), ..Turn::default() };
         submit(&mut scheduler, id, "licence:1", turn, &[]);
     }
     let next = |id: &Id| match scheduler.handle(Event::Ended(*id), Duration::ZERO)[..] {

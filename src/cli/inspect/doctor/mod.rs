@@ -11,6 +11,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use governor::config::EACH_USER;
 use governor::device::Gpu;
 use governor::feature::{MEM, spell_rounded};
 use governor::text::label;
@@ -48,7 +49,9 @@ fn note(finding: impl Display) {
 pub fn check_config(file: Option<&Path>) -> Result<()> {
     let (config, path) = (config_file::load(file)?, config_file::path(file));
     // Whatever the file leaves to the host is taken to be plenty.
-    for warning in config.hopeless_rules(&config.offer(u64::MAX, u64::MAX)) {
+    let plenty = config.offer(u64::MAX, u64::MAX);
+    for warning in [config.hopeless_rules(&plenty), config.allowances.idle_limits(&plenty)].concat()
+    {
         complain(format_args!("warning: {warning}"));
     }
     let (name, offer) = (path.display(), config.features.to_string());
@@ -118,7 +121,12 @@ fn examine_offer(host: &Host, problems: &mut Problems) {
     }
     let faults = inventory.faults().into_iter().chain(config.hopeless_rules(&offer));
     faults.for_each(|fault| problems.add(fault));
-    for user in config.daemon_users.iter().chain(&config.acquire_users) {
+    config.allowances.idle_limits(&offer).into_iter().for_each(note);
+    for group in config.allowances.unix_groups.keys().filter(|it| !crate::host::has_group(it)) {
+        problems.add(format!("there is no group `{group}`; correct the configuration"));
+    }
+    let allowed = config.allowances.users.keys().filter(|name| *name != EACH_USER);
+    for user in config.daemon_users.iter().chain(&config.acquire_users).chain(allowed) {
         if crate::host::uids_of(std::slice::from_ref(user)).is_empty() {
             problems.add(format!("there is no user `{user}`; correct the configuration"));
         }
