@@ -13,6 +13,8 @@ let
     devices = "devices";
     features = "features";
     rule = "rules";
+    unix_groups = "unixGroups";
+    users = "users";
   };
 
   # Each gives the unit a mount namespace. Hardening profiles tend to set them on every service.
@@ -83,6 +85,10 @@ in
       assertion = !(cfg.settings ? ${key});
       message = "Set ${option name} instead of ${option "settings.${key}"}.";
     }) optionForKey
+    ++ map (name: {
+      assertion = builtins.match "[[:alnum:]][[:alnum:]_.+-]*" name != null;
+      message = "${option "fragments"} has `${name}`; use letters, digits and - _ . +, and start with a letter or digit.";
+    }) (builtins.attrNames cfg.fragments)
     ++ map (rule: {
       assertion = rule.name != null || rule.feature != null;
       message = "The entry of ${option "rules"} that needs ${list rule.needs} has no `name` or `feature` to match.";

@@ -68,6 +68,32 @@ let
     };
   };
 
+  allowance.options = {
+    limit = mkOption {
+      type = types.nullOr (types.listOf feature);
+      default = null;
+      example = [
+        "mem:16"
+        "cpu:8"
+      ];
+      description = "The most that their builds may hold together, estimates included.";
+    };
+
+    maxBuilds = mkOption {
+      type = types.nullOr types.int;
+      default = null;
+      example = 4;
+      description = "The most builds that they may run at once.";
+    };
+
+    weight = mkOption {
+      type = types.nullOr types.int;
+      default = null;
+      example = 2;
+      description = "From 1 to 10. It multiplies their turns in line, and their share of busy cores.";
+    };
+  };
+
   rule.options = {
     name = mkOption {
       type = types.nullOr types.nonEmptyStr;
@@ -149,6 +175,40 @@ in
         }
       ];
       description = "Needs that this host assigns to builds, which leaves their store paths alone.";
+    };
+
+    users = mkOption {
+      type = types.attrsOf (types.submodule allowance);
+      default = { };
+      example = {
+        "*".limit = [ "mem:16" ];
+        ci.weight = 2;
+      };
+      description = ''
+        Limits and weights, by the name of the user who asks for a build. `"*"` fills in what a
+        user's own entry leaves out, and does not limit root.
+      '';
+    };
+
+    unixGroups = mkOption {
+      type = types.attrsOf (types.submodule allowance);
+      default = { };
+      example = {
+        students.maxBuilds = 8;
+      };
+      description = "Limits for all members of a group together, and a weight for each of them.";
+    };
+
+    fragments = mkOption {
+      type = types.attrsOf (pkgs.formats.toml { }).type;
+      default = { };
+      example = {
+        "50-matlab".features = [ "matlab:2" ];
+      };
+      description = ''
+        Files for {file}`/etc/buildgovernor/config.d`, by name without `.toml`. They are laid over
+        the other options in the order of their names. Files that you put there yourself count too.
+      '';
     };
 
     settings = mkOption {

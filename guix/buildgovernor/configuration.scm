@@ -20,6 +20,9 @@
             buildgovernor-rule
             buildgovernor-rule?
 
+            buildgovernor-allowance
+            buildgovernor-allowance?
+
             buildgovernor-configuration
             buildgovernor-configuration?
             buildgovernor-configuration-buildgovernor
@@ -29,7 +32,8 @@
             buildgovernor-configuration-log-file
 
             buildgovernor-configuration->toml
-            buildgovernor-configuration-file))
+            buildgovernor-configuration-file
+            buildgovernor-fragment-files))
 
 (define (feature? value)
   ;; Only the shape: 'buildgovernor check-config' has the last word.
@@ -55,11 +59,18 @@
 (define (stopped-policy? value)
   (memq value '(open closed)))
 
+(define fragments?
+  (list-of (match-lambda
+             (((? string? name) (? file-like?))
+              (string-match "^[[:alnum:]][[:alnum:]_.+-]*$" name))
+             (_ #f))))
+
 (define-maybe/no-serialization boolean)
 (define-maybe/no-serialization integer)
 (define-maybe/no-serialization string)
 (define-maybe/no-serialization feature)
 (define-maybe/no-serialization absolute-file)
+(define-maybe/no-serialization list-of-features)
 
 (define-configuration/no-serialization buildgovernor-device
   (name
@@ -102,6 +113,23 @@ wildcards.")
    maybe-boolean
    "Whether a matching build may be restarted when memory runs out."))
 
+(define-configuration/no-serialization buildgovernor-allowance
+  (name
+   string
+   "The user or the group.  The user @code{\"*\"} fills in what a user's own
+record leaves out, and does not limit root.")
+  (limit
+   maybe-list-of-features
+   "The most that their builds may hold together, estimates included.")
+  (max-builds
+   maybe-integer
+   "The most builds that they may run at once.")
+  (weight
+   maybe-integer
+   "From 1 to 10.  It multiplies their turns in line, and their share of busy
+cores."))
+
+(define list-of-allowances? (list-of buildgovernor-allowance?))
 (define list-of-devices? (list-of buildgovernor-device?))
 (define list-of-rules? (list-of buildgovernor-rule?))
 
@@ -121,6 +149,18 @@ for.")
    (list-of-rules '())
    "The @code{buildgovernor-rule} records by which this host assigns needs to
 builds, which leaves their store file names alone.")
+  (users
+   (list-of-allowances '())
+   "A @code{buildgovernor-allowance} record for each user who has limits or a
+weight.")
+  (unix-groups
+   (list-of-allowances '())
+   "The same for groups.  A limit is for all members together.")
+  (fragments
+   (fragments '())
+   "Files for @file{/etc/buildgovernor/config.d}, as two-element lists of a name
+without @file{.toml} and a file-like object.  They are laid over the other
+fields in the order of their names.")
   (group
    (string "buildgovernor")
    "The group whose members may acquire resources, with @command{buildgovernor
@@ -156,6 +196,10 @@ makes its subtree @file{buildgovernor}.")
                  (member value '(#f () #())))))
           table))
 
+(define (drop-unspecified table)
+  ;; For keys whose false or empty value says something.
+  (filter (compose maybe-value-set? cdr) table))
+
 (define (device->entry device)
   (match-record device <buildgovernor-device>
       (name units shared proxy paths discover)
@@ -182,21 +226,32 @@ set 'units', 'shared', 'proxy' or 'discover'")
               (G_ "the buildgovernor rule that needs ~s \
 has no 'name' or 'feature' to match")
               needs)))
-    (drop-unset `((name . ,name)
-                  (feature . ,feature)
-                  (needs . ,(list->vector needs))
-                  (priority . ,priority)
-                  (restart . ,restart?)))))
+    (append (drop-unset `((name . ,name)
+                          (feature . ,feature)
+                          (needs . ,(list->vector needs))
+                          (priority . ,priority)))
+            (drop-unspecified `((restart . ,restart?))))))
+
+(define (allowance->entry allowance)
+  (match-record allowance <buildgovernor-allowance>
+      (name limit max-builds weight)
+    (cons name
+          (drop-unspecified
+           `((limit . ,(if (list? limit) (list->vector limit) limit))
+             (max_builds . ,max-builds)
+             (weight . ,weight))))))
 
 (define (buildgovernor-configuration->toml config)
   "Return the text of the agent's configuration file for CONFIG."
   (match-record config <buildgovernor-configuration>
-      (features devices rules group daemon-users distcc cgroup when-stopped
-                extra-settings)
+      (features devices rules users unix-groups group daemon-users distcc cgroup
+                when-stopped extra-settings)
     (define from-fields
       `((features . ,(list->vector features))
         (devices . ,(map device->entry devices))
         (rule . ,(list->vector (map rule->table rules)))
+        (users . ,(map allowance->entry users))
+        (unix_groups . ,(map allowance->entry unix-groups))
         (acquire_group . ,group)
         (acquire_users . ,(if distcc (vector %distcc-user) #()))
         (daemon_users . ,(list->vector (delete-duplicates daemon-users)))
@@ -214,15 +269,30 @@ buildgovernor-configuration; take it out of 'extra-settings'")
               extra-settings)
     (table->toml (append (drop-unset from-fields) extra-settings))))
 
+(define (buildgovernor-fragment-files config)
+  "Return each fragment of CONFIG as a list of its name, relative to the
+configuration file, and its file-like object."
+  (map (match-lambda
+         ((name file) (list (string-append "config.d/" name ".toml") file)))
+       (buildgovernor-configuration-fragments config)))
+
 (define (buildgovernor-configuration-file config)
   "Return the agent's configuration file for CONFIG.  It fails to build if the
-agent would refuse it."
+agent would refuse it, together with the fragments."
   (let ((file (plain-file "buildgovernor-unchecked.toml"
                           (buildgovernor-configuration->toml config)))
         (package (buildgovernor-configuration-buildgovernor config)))
     (computed-file
      "buildgovernor.toml"
-     #~(if (zero? (system* #+(file-append package "/bin/buildgovernor")
-                           "check-config" #$file))
-           (copy-file #$file #$output)
-           (exit 1)))))
+     #~(let ((directory (mkdtemp (string-append (or (getenv "TMPDIR") "/tmp")
+                                                "/buildgovernor-XXXXXX"))))
+         (define (inside name) (string-append directory "/" name))
+
+         (mkdir (inside "config.d"))
+         (for-each (lambda (entry) (symlink (cadr entry) (inside (car entry))))
+                   '(("config.toml" #$file)
+                     #$@(buildgovernor-fragment-files config)))
+         (if (zero? (system* #+(file-append package "/bin/buildgovernor")
+                             "check-config" (inside "config.toml")))
+             (copy-file #$file #$output)
+             (exit 1))))))

@@ -8,8 +8,10 @@
   #:use-module (gnu services shepherd)
   #:use-module (gnu system shadow)
   #:use-module (guix gexp)
+  #:use-module (ice-9 match)
   #:use-module (srfi srfi-1)
-  #:re-export (buildgovernor-configuration
+  #:re-export (buildgovernor-allowance
+               buildgovernor-configuration
                buildgovernor-device
                buildgovernor-distcc
                buildgovernor-rule)
@@ -100,7 +102,10 @@
 (define (buildgovernor-etc-files config)
   ;; In /etc so that the running agent, and 'buildgovernor doctor', see the new
   ;; file after a reconfiguration.
-  `(("buildgovernor/config.toml" ,(buildgovernor-configuration-file config))))
+  (map (match-lambda
+         ((name file) (list (string-append "buildgovernor/" name) file)))
+       `(("config.toml" ,(buildgovernor-configuration-file config))
+         ,@(buildgovernor-fragment-files config))))
 
 (define (buildgovernor-accounts config)
   (append

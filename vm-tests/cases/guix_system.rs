@@ -31,10 +31,9 @@ impl Shepherd {
         sh(&format!("[ -d {DIRECTORY} ] || {} {DIRECTORY}", guile("render-shepherd.scm")));
         // Guix System mounts its store read-only, and the daemon's service counts on that.
         sh(&format!(
-            "install -D -m 644 {DIRECTORY}/{kind:?}/config.toml {}
+            "cp -r {DIRECTORY}/{kind:?}/etc/buildgovernor /etc
             rm -rf {DIRECTORY}/control {DIRECTORY}/pid; mkdir -m 700 {DIRECTORY}/control
-            mount --bind -o ro /gnu/store /gnu/store",
-            agent::CONFIG
+            mount --bind -o ro /gnu/store /gnu/store"
         ));
         let process = Process::spawn(
             "shepherd",
@@ -111,7 +110,8 @@ fn shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it() {
 fn check_builds_are_governed() {
     let config: toml::Table = sh(&format!("cat {}", agent::CONFIG)).parse().unwrap();
     assert_eq!(config["rule"][1]["name"].as_str(), Some("a \"quoted\" \\ näme\n*"));
-    assert_eq!(agent::status().capacity["mem"], 512 * MIB);
+    assert_eq!(config["users"]["root"]["limit"][0].as_str(), Some("cpu=2"));
+    assert_eq!(agent::status().capacity["mem"], 512 * MIB, "the fragment's amount counts");
 
     let first = GuixBuild::running("first", Features("mem=512M"));
     assert_eq!(

@@ -110,6 +110,7 @@ impl Drop for System {
             systemctl stop buildgovernor-builds.scope
             umount --lazy /run/buildgovernor/gate
             cd {}; find etc ! -type d -printf '/%p\\n' | xargs rm -f
+            rmdir /etc/buildgovernor/config.d
             rm -rf /var/lib/buildgovernor-fleet
             rm -rf /run/buildgovernor /run/buildgovernor-nix-settings.seen /etc/systemd/system/buildgovernor*
             systemctl daemon-reload; systemctl reset-failed",
@@ -130,6 +131,8 @@ fn bad_values_fail_at_evaluation() {
         (own("devices.gpu = { }"), "devices.gpu has no node"),
         (own(r#"rules = [ { needs = [ "mem:4" ]; } ]"#), "has no `name` or `feature`"),
         (own(r#"settings.features = "kvm""#), "Set services.buildgovernor.features instead"),
+        (own(r#"users.ci.limit = [ "mem:0" ]"#), "users.ci.limit"),
+        (own(r#"fragments."../a" = { }"#), "fragments has `../a`"),
         (own("governDistcc = true"), "needs services.distccd.enable"),
         (own("governGuix = true"), "needs services.guix.enable"),
         (format!("{LIX} {}", own("buildHook = true")), "Lix cannot speak"),
@@ -149,6 +152,9 @@ fn a_file_that_the_agent_would_refuse_fails_the_build() {
     try_build_system(r#"services.buildgovernor.settings.memory_reserv = "1G";"#)
         .failed()
         .said("memory_reserv");
+    try_build_system("services.buildgovernor.fragments.heavy.users.ci.weight = 11;")
+        .failed()
+        .said("config.d/heavy.toml:");
 }
 
 fn every_option_renders_and_text_stays_text() {
@@ -164,6 +170,8 @@ fn every_option_renders_and_text_stays_text() {
           devices.card.discover = [ "amd" ];
           rules = [ { name = "it's \"a\" \\ $(näme) *"; needs = [ "mem:24" ]; } { feature = "kvm"; priority = -2; restart = false; } ];
           settings.groups = [ "test" "bench" ];
+          users = { "*" = { limit = [ "mem:8" ]; maxBuilds = 2; }; ci.limit = [ ]; };
+          unixGroups."domain users".weight = 3;
         };"#,
     );
     let expected = toml::toml! {
@@ -172,6 +180,8 @@ fn every_option_renders_and_text_stays_text() {
         acquire_users = ["distcc"]
         groups = ["test", "bench"]
         rule = [{ name = "it's \"a\" \\ $(näme) *", needs = ["mem:24"] }, { feature = "kvm", priority = -2, restart = false }]
+        users = { "*" = { limit = ["mem:8"], max_builds = 2 }, ci = { limit = [] } }
+        unix_groups = { "domain users" = { weight = 3 } }
         [devices]
         gpu = { units = [["/dev/a \"b\""]], shared = ["/dev/kfd"], paths = ["/run/opengl-driver"] }
         dongle = { proxy = "/dev/ttyUSB0" }
@@ -248,7 +258,7 @@ fn the_bare_switch_governs_and_a_later_switch_loses_no_build() {
     // `big-parallel` is the user's own feature, and the kit's shell comes by the user's own sandbox paths.
     let mut survivor = Nix.running("survivor", "mem:64M big-parallel");
     system.changing_nix_settings(|system| {
-        system.switch(r#"services.buildgovernor.features = [ "licence:1" ];"#)
+        system.switch(r#"services.buildgovernor.fragments.more.features = [ "licence:1" ];"#)
     });
     assert_eq!(agent::pid(), agent_pid);
 

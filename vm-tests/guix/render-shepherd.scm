@@ -1,7 +1,7 @@
 ;;; Usage: guile render-shepherd.scm DIRECTORY
 ;;;
 ;;; Writes what Guix System would run with each kind of daemon: shepherd.scm
-;;; and config.toml, in DIRECTORY/Root and in DIRECTORY/Rootless.
+;;; and etc/buildgovernor, in DIRECTORY/Root and in DIRECTORY/Rootless.
 
 (use-modules (buildgovernor daemon)
              (buildgovernor service)
@@ -29,7 +29,12 @@
    (govern-guix-daemon
     (cons (service buildgovernor-service-type
                    (buildgovernor-configuration
-                    (features '("cpu=2" "mem=512M"))
+                    (features '("cpu=2" "mem=256M"))
+                    (fragments `(("more" ,(plain-file "more.toml"
+                                                      "features = 'mem=512M'"))))
+                    (users (list (buildgovernor-allowance
+                                  (name "root")
+                                  (limit '("cpu=2")))))
                     (distcc %distcc)
                     (rules (list (buildgovernor-rule
                                   (name "ruled-*")
@@ -59,11 +64,13 @@
                           %under-test)))
 
   (mkdir-p directory)
-  (match (assoc "buildgovernor/config.toml"
-                (folded-value services etc-service-type))
-    ((_ file)
-     (copy-file (lower-into directory file)
-                (string-append directory "/config.toml"))))
+  (for-each (match-lambda
+              ((name file)
+               (when (string-prefix? "buildgovernor/" name)
+                 (let ((copy (string-append directory "/etc/" name)))
+                   (mkdir-p (dirname copy))
+                   (copy-file (lower-into directory file) copy)))))
+            (folded-value services etc-service-type))
   (call-with-output-file (string-append directory "/shepherd.scm")
     (lambda (port)
       (write `(register-services

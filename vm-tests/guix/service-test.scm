@@ -150,6 +150,26 @@
         (group "domain users")
         (extra-settings '((groups . #("test" "bench"))))))
 
+(test-equal "what is false or empty is written where it says something"
+  '("\"rule\" = [{ \"name\" = \"a\", \"restart\" = false }]"
+    "\"users\" = { \"*\" = { \"limit\" = [\"mem=8\"], \"max_builds\" = 2 }, \
+\"ci\" = { \"limit\" = [] } }"
+    "\"unix_groups\" = { \"staff\" = { \"weight\" = 3 } }")
+  (take (string-split
+         (toml (rules (list (buildgovernor-rule (name "a") (restart? #f))))
+               (users (list (buildgovernor-allowance (name "*")
+                                                     (limit '("mem=8"))
+                                                     (max-builds 2))
+                            (buildgovernor-allowance (name "ci") (limit '()))))
+               (unix-groups (list (buildgovernor-allowance (name "staff")
+                                                           (weight 3)))))
+         #\newline)
+        3))
+
+(test-refusal "field 'limit'"
+              (buildgovernor-allowance (name "ci") (limit '("mem=0"))))
+(test-refusal "field 'fragments'"
+              (toml (fragments `(("../a" ,(plain-file "a" ""))))))
 (test-refusal "field 'features'" (toml (features '("mem=0"))))
 (test-refusal "field 'features'" (toml (features "mem=4")))
 (test-refusal "field 'when-stopped'" (toml (when-stopped 'ajar)))
