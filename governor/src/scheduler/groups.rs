@@ -83,7 +83,13 @@ impl Scheduler {
         let extra = extra_for(grant, group);
         let mut after = grant.held.clone();
         after.add(&extra);
-        if !after.fits_in(&self.limits) {
+        // An estimate gives way to a group, but one group does not to another.
+        let (needs, inside) = (&grant.ticket.needs, &grant.holding.groups);
+        let mut declared = needs.base.counted();
+        let entered =
+            needs.groups.iter().filter(|(name, _)| *name == group || inside.contains(*name));
+        entered.for_each(|(_, demand)| declared.add(&demand.counted()));
+        if !after.fits_in(&self.limits) || !declared.fits_in(&self.limits) {
             return Err(Barred::TooLarge);
         }
         let fits = extra.fits_in(&self.free_for_entry(id));

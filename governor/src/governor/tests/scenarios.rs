@@ -204,3 +204,11 @@ fn a_smaller_offer_takes_back_no_reservation() {
     let claimants = [world.acquire(ROOT, claim).unwrap(), world.nix("sandbox", "cpu:2")];
     assert_eq!(world.runnable(), claimants);
 }
+
+#[test]
+fn two_groups_that_do_not_fit_together_are_not_entered_on_an_estimate() {
+    let mut world = World::new("cpu:4 mem:8");
+    let id = world.nix("p", "bench.mem:3 test.mem:6");
+    ["bench", "test"].into_iter().for_each(|it| world.tell(id, News::Entering(it.into(), 1)));
+    assert_eq!(world.view(id).groups, ["bench"]);
+}
