@@ -52,12 +52,12 @@ pub(crate) struct Run {
     pub allowed_cores: Option<u64>,
     pub appetite: Appetite,
     pub reading: Reading,
-    /// Between its last two readings.
+    /// How much its floor has lately grown between two readings.
     pub floor_growth: u64,
     pub jobs: JobHistory,
     pub pace: Pace,
     pub shortages: Shortages,
-    /// In which it has had jobs, and none of them running.
+    /// The time for which it has had jobs, and none of them running.
     pub time_stalled: Duration,
     pub stall_explained: Duration,
     pub relief: Relief,
@@ -81,7 +81,7 @@ pub(crate) struct Restarting {
     pub kill: Option<MemoryKill>,
 }
 
-/// The latest to one group.
+/// A build's latest visit to one group.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Visit {
     pub number: u64,
@@ -94,7 +94,7 @@ pub(crate) struct Visit {
 /// without it, and its first sample does again what is still needed.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Relief {
-    /// And since when.
+    /// Why it is frozen, and since when.
     pub frozen: Option<(FreezeCause, Duration)>,
     pub frozen_before: Duration,
     pub is_swapped_out: bool,
@@ -111,7 +111,7 @@ impl Stage {
         }
     }
 
-    /// Also of a build that has been killed.
+    /// A build that has been killed still has one.
     pub fn run(&self) -> Option<&Run> {
         match self {
             Stage::Starting(run) | Stage::Running(run) => Some(run),

@@ -85,7 +85,7 @@ pub enum News {
     /// rest of the build must not run, or it could finish without that process.
     MemoryAlarm(bool),
     OutOfMemory(MemoryKill),
-    /// Why not. It has not been touched.
+    /// With the reason. The build has not been touched.
     CannotBeRestarted(String),
     SharerEnded(ProcessIdentity),
     LeaseClosed,
@@ -134,7 +134,7 @@ pub struct ClientProcess {
 #[derive(Clone, Debug, Default)]
 pub struct MemoryKill {
     pub victim: String,
-    /// And not in the pool around it, or on the whole host.
+    /// Whether the build's own limit was reached, and not the pool's or the host's.
     pub was_at_own_limit: bool,
     /// The kernel of cgroup v1 kills one process, and that of v2 the whole build.
     pub has_spared_first_process: bool,

@@ -1,7 +1,7 @@
 //! The governor: all builds, the scheduler, and the one entry through which they change.
 //!
 //! `life` takes a build from its request to its end, `control` changes what running builds and the
-//! host may have, and `report` says what follows from the state and changes none of it.
+//! host may have, and `report` derives targets, log lines and views from the state.
 
 mod control;
 mod life;
@@ -279,7 +279,7 @@ impl Governor {
         self.scheduler.grants().filter_map(|(id, _)| self.admitted(id))
     }
 
-    /// Those that are admitted, and are more than a count.
+    /// The admitted builds that have processes, unlike leases and reservations.
     fn with_processes(&self) -> impl Iterator<Item = Admitted<'_>> {
         self.all_admitted().filter(|it| it.build.origin.process.is_some())
     }

@@ -1,4 +1,4 @@
-//! Why something is not running yet, in numbers. The agent puts them into words.
+//! Why something is not running yet, in numbers. `governor/report` puts them into words.
 
 use std::cmp::Reverse;
 

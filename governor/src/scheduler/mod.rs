@@ -80,8 +80,8 @@ pub enum Event {
     TimePassed,
 }
 
-/// Two are about a request that has been forgotten: `Expire` for a reservation that ran out, and
-/// `Strand` for a child that would have waited for its parent.
+/// `Expire` is for a reservation that ran out, and `Strand` for a child that would have waited for
+/// its parent. After either, the scheduler has forgotten the request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Admit(Id),
@@ -111,7 +111,7 @@ pub struct Scheduler {
     used: Amounts,
     free_on_disks: Amounts,
     leaving_disks: Amounts,
-    /// It takes nothing from a declared build, unless the pool has to shrink around running ones.
+    /// What ended builds left in a tmpfs. It delays a declared build only while the pool is in use.
     left_in_pool: u64,
     /// Builds are admitted by their floors, and must leave this much to the jobs that are there.
     kept_for_jobs: u64,

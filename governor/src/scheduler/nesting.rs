@@ -41,7 +41,8 @@ impl Scheduler {
         admissible.map(|(id, _)| id)
     }
 
-    /// Whatever stands behind a waiter for a parent may be waiting for that one, so is passed too.
+    /// The waiter that this child must not pass. It may pass the first that waits for a parent to
+    /// end, and all behind that one, since they may be waiting for it in turn.
     pub(super) fn waiter_before_child(&self, id: Id, child: &Ticket) -> Option<Id> {
         let blocked = self.blocked();
         if self.offered.drained || self.entering.iter().any(|entry| blocked.contains(&entry.0)) {
@@ -61,7 +62,7 @@ impl Scheduler {
         backfill.delayed_by(id, child)
     }
 
-    /// One that its own ancestors leave no room, or the last if the parents leave room for none.
+    /// A child that has no room beside its ancestors. If none fits beside all parents, the last.
     pub(super) fn stranded_child(&self) -> Option<Id> {
         // A larger one waits for a device or an operator, as any request would.
         let fits_host = |(_, child): &(Id, &Ticket)| self.could_finish_in(child, &self.capacity());
@@ -107,7 +108,7 @@ impl Scheduler {
         self.queue.children().filter(|(_, ticket)| self.is_child(ticket))
     }
 
-    /// As far as they are still running.
+    /// Its parents, theirs and so on, as far as they are still running.
     pub(super) fn ancestors(&self, ticket: &Ticket) -> BTreeSet<Id> {
         let (mut found, mut unvisited) = (BTreeSet::new(), Vec::from_iter(ticket.parents()));
         while let Some(id) = unvisited.pop() {

@@ -12,6 +12,7 @@ use super::ticket::Position;
 use super::{Id, Ticket, Turn};
 use crate::feature::Needs;
 
+/// Each point of priority counts as this long in line.
 const HEAD_START_PER_PRIORITY: Duration = Duration::from_secs(600);
 /// Among builds that come together the long ones go first, or one of them would end last, alone.
 const CPU_SECONDS_PER_SECOND_OF_HEAD_START: u32 = 100;

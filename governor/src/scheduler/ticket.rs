@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Id;
 use crate::feature::{Amounts, MEM, MIB, Needs};
 
+/// A package whose history is within both of these may always start out of turn.
 const MOST_TRIVIAL_BYTES: u64 = 64 * MIB;
 const LONGEST_TRIVIAL: Duration = Duration::from_secs(5);
 
@@ -96,7 +97,7 @@ impl Ticket {
         self.prediction?.job_limit
     }
 
-    /// Of a build in the pool.
+    /// Zero for a build outside the pool.
     pub fn largest_job(&self) -> u64 {
         self.prediction.filter(|_| self.is_pooled()).map_or(0, |it| it.largest_job)
     }
@@ -105,7 +106,7 @@ impl Ticket {
         self.prediction?.cpu_time
     }
 
-    /// For the first try of a build that can be restarted.
+    /// Decides whether it may start out of turn. Only for the first try of a restartable build.
     pub fn allow_trial(&mut self, is_said_to_be_brief: bool) {
         let is_small = self.estimate.get(MEM) + self.largest_job() <= MOST_TRIVIAL_BYTES;
         let is_brief = self.prediction.map_or(is_said_to_be_brief, |known| {

@@ -121,7 +121,7 @@ impl Governor {
         Origin { id, name, package, source, uid, arrived, ..Origin::default() }
     }
 
-    /// What has no processes, and `will_run` none, takes no memory that it does not declare.
+    /// Unless it `will_run` processes, it gets no estimates, and takes only what it declares.
     pub(super) fn ticket_for(
         &self,
         request: &Request,

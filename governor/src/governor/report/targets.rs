@@ -15,7 +15,7 @@ use crate::{
 };
 
 impl Governor {
-    /// Ends a step.
+    /// Adds what has changed to the step's effects. It is called at the end of each step.
     pub(crate) fn put_out_targets(&mut self) {
         let host = HostTarget {
             steering: self.steering.clone(),

@@ -32,7 +32,7 @@ pub(crate) struct Tenant {
     pub user: u32,
     /// That user's.
     pub weight: u64,
-    /// Those that it declares. Otherwise it shares the host's.
+    /// The cores that it declares. Otherwise it shares the host's.
     pub own_cores: Option<u64>,
     pub most_cores: Option<u64>,
     /// What its floor leaves of the memory that it declares. Otherwise it shares the pool's.
