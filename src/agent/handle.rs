@@ -1,4 +1,5 @@
-//! How the ways in reach the agent. They change things by a `Command`, and look without the loop.
+//! How D-Bus and the metrics server reach the agent. They change things by sending a `Command` to
+//! the loop, and read the governor directly, under a lock.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -20,7 +21,8 @@ use crate::message::{Message, Threads};
 use crate::sampler::Task;
 use crate::state::{Ids, Paths, lack_of_room};
 
-/// For the details that only the system can give. An answer goes without them after that.
+/// How long a reply waits for open handles to be counted or users to be looked up. After that it is
+/// sent without them.
 const DETAIL_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -31,7 +33,7 @@ pub struct Handle {
     pub(super) threads: Threads,
 }
 
-/// The loop has it only during a step.
+/// The loop holds the lock on this only during a step.
 pub(super) struct Shared {
     pub governor: Governor,
     pub subscribers: Subscribers,
@@ -128,7 +130,8 @@ impl Handle {
         self.look(|governor| governor.may_acquire(&caller))?;
         let task = |reply| Task::Acquire(caller, id, Box::new(request), pidfd, reply);
         let (issued, agent) = (ask(|reply| self.threads.to_sampler(task(reply))), self.clone());
-        // It goes on if the client goes, and then drops the lease, which ends the grant.
+        // This task goes on if the client disconnects. It then drops the lease, which ends the
+        // grant.
         let lease = tokio::spawn(async move {
             if let Some(Issued::Grant(outer)) =
                 issued.await.or(Err(Denial::Stopping))??.filter(|it| *it != Issued::Grant(id))

@@ -19,7 +19,7 @@ use crate::message::Threads;
 use crate::sampler::survey::survey;
 use crate::state::{Mode, Settings, usual_history};
 
-/// Its daemon starts after us.
+/// A store cannot list a device's closure until its daemon runs, and that starts after the agent.
 const ASK_STORE_AGAIN: Duration = Duration::from_secs(10);
 
 pub(super) struct Reloader {
@@ -88,7 +88,7 @@ impl Reloader {
         info!("reloaded the configuration: offering {offer}{hint}");
     }
 
-    /// True if the host is not as it was. Only then is the enforcer told, unless `is_asked_for`.
+    /// Returns whether the host has changed. The enforcer is told if so, or if `is_asked_for`.
     async fn survey(&mut self, is_asked_for: bool) -> bool {
         let (config, earlier) = (self.settings.config(), self.host.inventory.clone());
         let surveyed = spawn_blocking(move || survey(config, &earlier)).await;

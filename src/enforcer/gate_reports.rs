@@ -17,6 +17,7 @@ use crate::host::{self, Process};
 use crate::sampler::requests;
 use crate::sandbox::{self, restart::Pinned};
 
+/// How many users are warned about for building without root's daemon.
 const MOST_STRANGERS: usize = 8;
 
 /// What is read from a sandbox that has stopped at its `exec`.
@@ -141,7 +142,7 @@ impl Enforcer {
                 self.site.store.try_saving_beginning(id, &pinned.beginning);
                 build.beginning = Some(pinned);
             }
-            // An earlier agent was in time.
+            // An earlier agent has recorded its beginning.
             Err(_) if build.beginning.is_some() => {}
             Err(obstacle) => declaration.restart_obstacle = Some(format!("{obstacle:#}")),
         }

@@ -41,7 +41,8 @@ impl Enforcer {
                 Ok(())
             }
         };
-        // The sampler must see to it even if it failed on the way, or it would never end.
+        // The sampler must follow the build even after a failure, or its end would never be
+        // noticed.
         build.have_followed();
         build.report_failure(&self.site, outcome);
         build.save(&mut self.site.store);
@@ -53,7 +54,7 @@ impl Enforcer {
     fn confine(&mut self, build: &mut Build, wanted: &Confinement) -> Result<()> {
         let cgroup = build.cgroup(&self.site);
         if !build.is_saved() {
-            // It can be given nothing that the next agent would not know of.
+            // Until it is stored it gets nothing new, since the next agent would not know of that.
             return if build.done.is_started { build.relieve(&cgroup, wanted) } else { Ok(()) };
         }
         let is_sandbox = build.record.origin.source.is_sandbox();
@@ -95,7 +96,7 @@ impl Enforcer {
             anyhow::Ok(is_shown)
         })?;
         build.give_job_slots(&mut self.site.gate, wanted.job_slots);
-        // Otherwise it starts when the next gate has given it its directory.
+        // If the gate has died, it starts when the next gate has given it its directory.
         if is_shown && !build.done.is_started {
             build.save(&mut self.site.store);
             build.start(&self.site, wanted, is_sandbox && has_not_run)?;
@@ -126,7 +127,8 @@ impl Enforcer {
                 set_cores();
             }
             None => freezer::return_to_daemon(&process, &lobby)?,
-            // The governor must hear of that end first, and then puts this one back in line.
+            // The parent has ended. The governor must hear of that first, and then puts this build
+            // back in line.
             Some((parent, None)) => {
                 self.threads.to_sampler(Task::Alert(parent, Alert::MayHaveChanged));
                 let news = News::Failed("killed, because its parent has ended".to_owned());

@@ -75,7 +75,8 @@ impl PathWatch {
         let mut watched = self.entries.get(&event.wd).into_iter().flatten();
         let found = watched.find(|(_, wanted)| wanted.as_deref().is_none_or(|it| it == name));
         let Some((directory, _)) = found else { return Ok(false) };
-        // A new file is still empty, and only a file's close follows a write that matters.
+        // For a plain file, the close after a write counts, and its creation does not, since it is
+        // still empty. For anything else, such as a device node, a write does not count.
         let is_file = directory.join(name).symlink_metadata().is_ok_and(|entry| entry.is_file());
         Ok(!event.mask.contains(if is_file { EventMask::CREATE } else { EventMask::CLOSE_WRITE }))
     }

@@ -131,7 +131,8 @@ pub fn remove_lasting_copy() {
     paths::lasting_directory().inspect(|it| drop(fs::remove_file(it.join(COPY_FILE))));
 }
 
-/// The second outlives the boot, and the first is there even if the disk is full.
+/// There are two copies. The one in /run can be written when the disk is full, and the other
+/// outlives the boot.
 fn copy_files(paths: &Paths) -> impl Iterator<Item = PathBuf> + use<> {
     let directories = [Some(paths.state()), paths::lasting_directory()];
     directories.into_iter().flatten().map(|directory| directory.join(COPY_FILE))
