@@ -58,7 +58,7 @@ impl Enforcer {
             return if build.done.is_started { build.relieve(&cgroup, wanted) } else { Ok(()) };
         }
         let is_sandbox = build.record.origin.source.is_sandbox();
-        let has_not_run = build.fittings.mounts.values().all(Vec::is_empty);
+        let has_not_run = build.has_no_mounts();
         if !build.done.is_started {
             match self.copy_daemon_limits(&build.record) {
                 Err(error) if !is_sandbox => {

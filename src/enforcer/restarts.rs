@@ -162,7 +162,7 @@ impl Build {
     /// The chores ask again.
     pub(super) fn waits_for_its_ports(&self) -> bool {
         let origin = &self.record.origin;
-        let has_not_run = !self.done.is_started && self.fittings.mounts.is_empty();
+        let has_not_run = !self.done.is_started && self.has_no_mounts();
         let waits = origin.retry.is_some()
             && has_not_run
             && !origin.is_download
@@ -190,6 +190,8 @@ impl Build {
         (successor.log, successor.fittings.log) = (self.log.replace(None), self.fittings.log);
         successor.save(store);
         store.forget(self.id());
+        // The next try gets the same project, whose limit this would lift if it were dropped later.
+        self.done.quota = None;
         self.done.is_restarted = true;
         successor
     }

@@ -44,6 +44,7 @@ pub use process::{
 pub use signals::{is_signalled, stop_signal};
 pub use topology::read_topology;
 pub use users::{Credentials, groups_of, has_group, identify, uids_of, user_name};
+pub use vitals::STORES;
 pub use vitals::read_vitals;
 
 const USUAL_PID_MAX: u64 = 32_768;

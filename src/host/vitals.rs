@@ -4,7 +4,7 @@ use governor::feature::MIB;
 use governor::health::{Vitals, normalise_load};
 use procfs::{CpuPressure, Current, IoPressure, LoadAverage, MemoryPressure};
 
-const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
+pub const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
 
 pub fn read_vitals(cores: usize) -> Vitals {
     let free_in = |path: &str| super::disk_space(path.as_ref()).ok().map(|space| space.free);

@@ -12,7 +12,6 @@ use super::inside::{find, is_mount, kind, look, root_of};
 use crate::host::{self, Process};
 
 /// Each is a mount of its own in some daemons' sandboxes.
-const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
 /// Each level costs a descriptor.
 const DEEPEST: usize = 256;
 const BLOCK_BYTES: u64 = 512;
@@ -48,7 +47,8 @@ impl Written {
             (path != Path::new("/") && is_mount(&look(&directory, "").ok()?)).then_some(directory)
         };
         let build_directory = mount(&workplace.build_directory);
-        let mut outputs = Vec::from_iter(STORES.iter().filter_map(|store| mount(store.as_ref())));
+        let mut outputs =
+            Vec::from_iter(crate::host::STORES.iter().filter_map(|store| mount(store.as_ref())));
         outputs.push(root);
         Ok(Self { build_directory, outputs })
     }

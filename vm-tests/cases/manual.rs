@@ -3,9 +3,9 @@
 use std::fs;
 
 use super::nixos::build_system;
-use test_kit::{agent, assert_contains, cases, sh};
+use test_kit::{agent, assert_contains, attempt, cases, nix, sh};
 
-cases![dbus_examples, nix_examples];
+cases![dbus_examples, nix_examples, walkthrough];
 
 pub fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
     let after_fences = Vec::from_iter(page.split(&format!("```{language}\n")).skip(1));
@@ -30,4 +30,17 @@ fn nix_examples() {
             build_system(block);
         }
     }
+}
+
+fn walkthrough() {
+    let rule = blocks(include_str!("../../docs/walkthrough.md"), "toml")[1];
+    agent::configure(agent::USUAL_OFFER, rule);
+    nix::restart_daemon_if_stale();
+    fs::write("/tmp/batch.nix", include_str!("../../examples/batch.nix")).unwrap();
+    let options = format!("--argstr version {} --argstr seconds 0", std::process::id());
+    attempt(&format!("NIX_REMOTE=daemon nix-build --no-out-link -k /tmp/batch.nix {options}"))
+        .failed()
+        .said("sh was killed at the declared mem:64M");
+    agent::history(6);
+    assert_contains(&sh("buildgovernor history"), "In the rule for \"browser-*\", raise mem:64M");
 }

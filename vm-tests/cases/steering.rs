@@ -61,8 +61,8 @@ fn cancelled_builds_are_told_why(via: Via) {
     let (running, waiting) = (via.running("job-1", "mem:512M"), via.waiting("job-2", "mem:512M"));
     attempt("buildgovernor cancel job").failed().said("no build is called `job`");
     sh("buildgovernor cancel job-2; buildgovernor cancel 'job-*'");
-    waiting.refused().said("cancelled by user 0");
-    running.outcome().failed().said("cancelled by user 0");
+    waiting.refused().said("cancelled by root");
+    running.outcome().failed().said("cancelled by root");
 }
 
 fn lowering_the_offer_kills_nothing() {
@@ -146,7 +146,7 @@ fn a_user_steers_their_own_nix_build() {
     let _rival = nix::build_as("member", &derivation);
     own.client.wait_for_log("the pause is over: another user waits for this build too");
     by("stranger", "cancel held").succeeded();
-    held.refused().said("cancelled by user");
+    held.refused().said("cancelled by its user");
     by("stranger", "resume").succeeded();
     own.finish();
 }
@@ -166,7 +166,7 @@ fn a_user_steers_their_own_guix_build() {
     own.client.wait_for_log("the pause is over: another user waits for this build too");
     by("member", "cancel own").failed().said("only root");
     by("stranger", "cancel own").succeeded();
-    own.client.wait().failed().said("cancelled by user");
+    own.client.wait().failed().said("cancelled by its user");
     // The other user loses only time.
     rival.finish();
 }

@@ -3,13 +3,16 @@
 //! A build's last duration says little on its own, since it depends on what runs beside it. So the
 //! line is played forward: running builds share the cores, and each end lets in what then fits.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::allowances::fits_beside;
 use super::pressure::CoreUse;
 use super::{BACKFILL_DEPTH, Id, Scheduler, Ticket};
 use crate::feature::{Amounts, CPU, MEM};
+
+/// The loop waits while a timetable is made. So the end of a very long line is left without times.
+const MOST_STEPS: usize = 200_000;
 
 /// What a build has still to do.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +53,8 @@ struct Rehearsal<'a> {
     now: Duration,
     /// How many more known builds than unknown ones have ended.
     confidence: i64,
+    /// How often a build has been looked at.
+    steps: usize,
     table: Timetable,
 }
 
@@ -70,8 +75,17 @@ impl Scheduler {
         let is_whole = line.len() == self.queue.len();
         let cores = self.offered_cpu().unwrap_or(self.offered.cores.len() as u64).max(1);
         let (idle_cores, table) = (self.ladder.core_use(cores), Timetable::default());
-        let rehearsal =
-            Rehearsal { works, free, idle_cores, running, line, now, confidence: 0, table };
+        let rehearsal = Rehearsal {
+            works,
+            free,
+            idle_cores,
+            running,
+            line,
+            now,
+            confidence: 0,
+            steps: 0,
+            table,
+        };
         let table = rehearsal.play(&capacity);
         Timetable { last_end: table.last_end.filter(|_| is_whole), ..table }
     }
@@ -100,16 +114,19 @@ impl<'a> Runner<'a> {
 impl Rehearsal<'_> {
     /// Those that wait do so for a reason, so nothing starts before the first end.
     fn play(mut self, capacity: &Amounts) -> Timetable {
-        while self.end_next().is_some() {
+        while self.steps < MOST_STEPS && self.end_next().is_some() {
             self.admit(capacity);
         }
-        let is_foreseen =
-            self.line.is_empty() && self.confidence >= 0 && !self.table.ends.is_empty();
+        let is_foreseen = self.line.is_empty()
+            && self.running.is_empty()
+            && self.confidence >= 0
+            && !self.table.ends.is_empty();
         Timetable { last_end: is_foreseen.then_some(self.now), ..self.table }
     }
 
     fn end_next(&mut self) -> Option<()> {
         self.share_cores();
+        self.steps += self.running.len();
         let times = self.running.iter().map(Runner::seconds_left).enumerate();
         let (first, seconds) = times.min_by(|one, other| one.1.total_cmp(&other.1))?;
         self.now = self.now.checked_add(Duration::try_from_secs_f64(seconds).ok()?)?;
@@ -148,19 +165,20 @@ impl Rehearsal<'_> {
     fn admit(&mut self, capacity: &Amounts) {
         let mut cores = self.idle_cores;
         self.running.iter().for_each(|runner| runner.count_in(&mut cores));
-        let (mut lacking, mut place) = (Vec::<String>::new(), 0);
-        while let Some((id, ticket, base)) = self.line.get(place).filter(|_| place < BACKFILL_DEPTH)
+        let (mut lacking, mut place) = (BTreeSet::<String>::new(), 0);
+        while let Some((id, ticket, base)) =
+            self.line.get(place).filter(|_| place < BACKFILL_DEPTH && self.steps < MOST_STEPS)
         {
-            if !fits_beside(ticket, self.running.iter().map(|it| it.ticket)) {
+            let wants_core = ticket.is_pooled() && ticket.needs.base.amount(CPU).is_none();
+            lacking.extend((wants_core && cores.is_full()).then(|| MEM.to_owned()));
+            let is_passable = lacking.iter().all(|name| base.stated(name).is_none());
+            self.steps += if is_passable { self.running.len().max(1) } else { 1 };
+            if !is_passable || !fits_beside(ticket, self.running.iter().map(|it| it.ticket)) {
                 place += 1;
                 continue;
             }
             let short = self.shortages(ticket, base, capacity);
-            let wants_core = ticket.is_pooled() && ticket.needs.base.amount(CPU).is_none();
-            if wants_core && cores.is_full() {
-                lacking.push(MEM.to_owned());
-            }
-            if !short.is_empty() || lacking.iter().any(|name| base.stated(name).is_some()) {
+            if !short.is_empty() {
                 lacking.extend(short);
                 place += 1;
                 continue;

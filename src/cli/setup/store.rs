@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-const STORES: [&str; 2] = ["/nix/store", "/gnu/store"];
 /// As in the kernel.
 const MOST_LINKS: usize = 40;
 
@@ -31,7 +30,7 @@ fn follow(path: &Path, links_left: &mut usize) -> PathBuf {
 pub fn store_of(path: &Path) -> Option<&'static str> {
     let paths = [real_path(path), real_path(path.parent()?)];
     let has = |store: PathBuf| paths.iter().any(|path| path.starts_with(&store));
-    STORES.into_iter().find(|store| has(real_path(Path::new(store))))
+    crate::host::STORES.into_iter().find(|store| has(real_path(Path::new(store))))
 }
 
 /// Fails if `path` leads into a store. `remedy` says what to change in the configuration that put

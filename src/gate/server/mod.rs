@@ -14,6 +14,7 @@ mod state;
 mod terminal;
 mod throttle;
 
+use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
@@ -65,7 +66,7 @@ pub async fn serve(mount_point: &Path, private: bool) -> io::Result<()> {
     let mut stand_in = mounted.ok().flatten();
     doorbell::agent_left(&shared);
     tokio::select! {
-        Err(error) = accept(&listener, &shared, private) => return Err(error),
+        never = accept(&listener, &shared, private) => match never {},
         Some(never) = async { Some(stand_in.as_mut()?.keep(&shared).await) } => match never {},
         _ = terminated.recv() => {}
         () = shared.finished.notified() => return Ok(()),
@@ -101,9 +102,17 @@ fn start_file_system(
     Ok(stand_in)
 }
 
-async fn accept(listener: &UnixListener, shared: &Arc<Shared>, private: bool) -> io::Result<()> {
+async fn accept(listener: &UnixListener, shared: &Arc<Shared>, private: bool) -> Infallible {
     loop {
-        let ((stream, _), shared) = (listener.accept().await?, shared.clone());
+        let (stream, shared) = match listener.accept().await {
+            Ok((stream, _)) => (stream, shared.clone()),
+            // Builds may have used up our descriptors for a while, and they still need the mount.
+            Err(error) => {
+                warn!("the gate cannot accept the agent: {error}");
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                continue;
+            }
+        };
         tokio::spawn(async move {
             if let Err(error) = serve_connection(stream, &shared).await {
                 warn!("the gate lost the agent: {error}");

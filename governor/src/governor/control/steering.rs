@@ -50,7 +50,11 @@ impl Governor {
 
     pub(crate) fn cancel(&mut self, caller: &Caller, id: Id) -> Done {
         caller.may_steer(self.builds.get(&id).ok_or(Denial::NoSuchGrant(id))?.owner())?;
-        self.kill(id, KillCause::Cancelled, format!("cancelled by user {}", caller.uid));
+        self.kill(
+            id,
+            KillCause::Cancelled,
+            format!("cancelled by {}", if caller.uid == 0 { "root" } else { "its user" }),
+        );
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::history::{Outcome, Sample};
-use crate::{Activity, Status};
+use crate::{Activity, Declaration, Origin, ProcessIdentity, Source, Status};
 
 fn learn(world: &mut World, package: &str, wall_seconds: u64, cpu_seconds: u64) {
     let (duration_ms, cpu_ms) = (wall_seconds * 1000, cpu_seconds * 1000);
@@ -88,6 +88,23 @@ fn no_time_is_given_that_history_cannot_tell() {
     world.command(ROOT, Command::Drain(None, true)).unwrap();
     world.nix("known-2", "mem:1");
     assert_eq!((times_left(&world), status(&world).seconds_left), (vec![Some(60), None], None));
+}
+
+#[test]
+fn a_very_long_line_has_times_only_at_its_front() {
+    let mut world = World::new("cpu:2 mem:1");
+    learn(&mut world, "small", 10, 10);
+    let arrive = |id: Id| {
+        let (source, process) =
+            (Source::Nix, Some(ProcessIdentity { pid: id as u32, start_ticks: 0 }));
+        let origin = Origin { id, name: "small-1".into(), source, process, ..Origin::default() };
+        let declared =
+            Declaration { source, needs: vec!["mem:1".into()], ..Declaration::default() };
+        [Input::Arrived(origin.into()), Input::Build(id, News::Declared(declared.into()))]
+    };
+    world.step((1..=4000).flat_map(arrive).collect());
+    let times = times_left(&world);
+    assert_eq!((times[999], times[3999], status(&world).seconds_left), (Some(10_000), None, None));
 }
 
 proptest! {

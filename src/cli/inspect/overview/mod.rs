@@ -42,10 +42,13 @@ impl Overview {
 
     pub fn headline(&self) -> String {
         let Status { host, seconds_left, without_history, .. } = &self.status;
+        let lacks =
+            |it: &&GrantView| [Activity::Frozen, Activity::Restarting].contains(&it.activity);
+        let lacking = self.status.grants.iter().find(lacks);
         let verdict = match self.warnings().len() {
             _ if host.drained => "The host is drained.".to_owned(),
             _ if host.paused => "The host is paused.".to_owned(),
-            0 => "All is well.".to_owned(),
+            0 => lacking.map_or("All is well.".to_owned(), |it| format!("Short of {}.", it.cause)),
             count => format!("{}.", counted(count, "warning")),
         };
         let stopped = [Activity::Frozen, Activity::Paused].map(|it| (self.count(it), it.name()));
@@ -59,7 +62,7 @@ impl Overview {
             (Some(left), 0) => format!("; {left} left in all"),
             (Some(left), unknown) => format!("; {left} left in all ({unknown} guessed)"),
             (None, 0) => String::new(),
-            (None, unknown) => format!("; {unknown} with no history to tell the time by"),
+            (None, unknown) => format!("; no time yet ({unknown} with no history)"),
         };
         format!("{verdict} {counts}{time}.")
     }

@@ -128,6 +128,16 @@ fn a_busy_host_is_well_and_only_dispatchers_hear_of_its_load() {
 }
 
 #[test]
+fn a_frozen_build_is_called_so_in_the_first_line() {
+    let mut overview = overview(3, 0.0);
+    let grant = &mut overview.status.grants[1];
+    (grant.activity, grant.cause) = (Activity::Frozen, "memory".to_owned());
+    let lines = render(&overview, Space { columns: 80, rows: 24 }, false);
+    assert!(lines[0].starts_with("Short of memory. 1 running, 1 frozen, 1 waiting;"));
+    assert!(lines.concat().contains("  frozen: memory  "));
+}
+
+#[test]
 fn a_pipe_gets_every_build_with_its_whole_name() {
     let lines = render(&overview(300, 0.0), Space { columns: usize::MAX, rows: usize::MAX }, false);
     assert_eq!(
