@@ -10,7 +10,7 @@ let
   cfg = config.services.buildgovernor;
 
   # As `export hydra-builder` has it.
-  gibPerStep = 2;
+  mibPerStep = 2048;
 
   # Only the running host knows an amount that `features` leaves out.
   stated =
@@ -18,8 +18,12 @@ let
     map (parts: builtins.fromJSON (lib.head parts)) (
       lib.filter (parts: parts != null) (map (builtins.match pattern) cfg.features)
     );
+  steps = suffix: mib: map (count: count * mib / mibPerStep) (stated "mem[:=]0*([0-9]+)${suffix}");
   bounds =
-    stated "cpu[:=]0*([0-9]+)" ++ map (gib: gib / gibPerStep) (stated "mem[:=]0*([0-9]+)([Gg][[:alpha:]]*)?");
+    stated "cpu[:=]0*([0-9]+)"
+    ++ steps "[Mm][[:alpha:]]*" 1
+    ++ steps "([Gg][[:alpha:]]*)?" 1024
+    ++ steps "[Tt][[:alpha:]]*" 1048576;
   health = cfg.settings.health or { };
   pressure = health.max_memory_pressure or 0.5;
 
