@@ -61,12 +61,12 @@ groups:
           description: "`buildgovernor top` shows who holds it. Lower that `mem`, or leave it to history."
 
       - alert: BuildgovernorLeftDrained
-        expr: buildgovernor_drained == 1
+        expr: buildgovernor_drained == 1 or buildgovernor_paused == 1
         for: 4h
         labels: { severity: info }
         annotations:
-          summary: "{{ $labels.instance }} has started no build for four hours, because it is drained."
-          description: "If that is forgotten, run `buildgovernor undrain`."
+          summary: "{{ $labels.instance }} has started no build for four hours, because it is drained or paused."
+          description: "If that is forgotten, run `buildgovernor undrain` or `resume`."
 
       - alert: BuildgovernorShortOfDisk
         expr: buildgovernor_free_disk_bytes < buildgovernor_minimum_free_disk_bytes

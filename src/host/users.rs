@@ -57,6 +57,6 @@ pub fn has_group(name: &str) -> bool {
 fn account_of(uid: u32) -> nix::Result<Account> {
     let name = nix::unistd::User::from_uid(uid.into())?.map(|user| user.name);
     let groups = groups_of(uid).into_iter().map(|gid| nix::unistd::Group::from_gid(gid.into()));
-    let groups = groups.filter_map(|group| Some(group.ok()??.name));
-    Ok(Account { name, groups: groups.collect() })
+    let names = groups.filter_map(|group| group.map(|it| Some(it?.name)).transpose());
+    Ok(Account { name, groups: names.collect::<nix::Result<_>>()? })
 }

@@ -46,6 +46,7 @@ impl Families {
             ("accepting", "1 if dispatchers should send work.", host.accepting.into()),
             ("overloaded", "1 if the load has reached its threshold.", host.overloaded.into()),
             ("drained", "1 if nothing is admitted.", host.drained.into()),
+            ("paused", "Whether root has paused the host.", host.paused.into()),
             ("observe_only", "1 if builds are only observed.", is_observing.into()),
             ("load_ratio", "The one-minute load over the cores, at most 1.", host.load),
             ("free_disk_bytes", "Free space in the fullest store.", host.free_disk as f64),
@@ -117,11 +118,16 @@ impl Families {
                 sample.set(such.count() as f64);
             }
         }
-        let waiters = status.grants.iter().filter(|grant| grant.state == State::Waiting);
+        let waiters =
+            status.grants.iter().filter(|it| it.state == State::Waiting && it.cause != "resume");
         let longest_wait = waiters.map(|grant| grant.age_seconds).max().unwrap_or(0);
         let frozen = sum_of(status, |it| it.frozen.into());
         for (name, help, value) in [
-            ("longest_wait_seconds", "The age of the oldest in line.", longest_wait as f64),
+            (
+                "longest_wait_seconds",
+                "The age of the oldest in line, unless it is paused.",
+                longest_wait as f64,
+            ),
             ("frozen", "Builds that are frozen for want of memory or disk.", frozen),
         ] {
             self.gauge(name, help, &[])?.get_metric_with_label_values(&UNLABELLED)?.set(value);

@@ -100,7 +100,7 @@ fn each_alert_fires_for_its_cause_and_for_no_other() {
     let gone = [idle[0].clone(), [("up".to_owned(), "0".to_owned())].into()];
     let restarts = |count| with(idle.clone(), "buildgovernor_restarts_total", count);
     let three_hours = |scrapes| with(scrapes, "buildgovernor_longest_wait_seconds", 10_800);
-    let expectations: [(&[Scrape; 2], u32, &[&str]); 17] = [
+    let expectations: [(&[Scrape; 2], u32, &[&str]); 18] = [
         (&idle, 300, &[]),
         (&observing, 30, &[]),
         (&gone, 3, &[]),
@@ -116,6 +116,7 @@ fn each_alert_fires_for_its_cause_and_for_no_other() {
         (&three_hours(held.clone()), 5, &["LongWait"]),
         (&three_hours(drained.clone()), 60, &[]),
         (&drained, 250, &["LeftDrained"]),
+        (&scrapes("", "buildgovernor pause; scrape"), 250, &["LeftDrained"]),
         (&full, 40, &["ShortOfDisk"]),
         (&[idle[0].clone(), missing[1].clone()], 20, &["DeviceMissing", "NotEnforcing"]),
     ];

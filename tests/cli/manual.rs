@@ -44,6 +44,12 @@ fn blocks(language: &str) -> Vec<String> {
 }
 
 #[test]
+fn it_stays_short() {
+    let words: usize = pages().iter().map(|(_, text)| text.split_whitespace().count()).sum();
+    assert!(words < 18_000, "it has {words} words");
+}
+
+#[test]
 fn its_commands_parse() {
     let scripts = [blocks("sh"), blocks("console")].concat().concat();
     let lines = scripts.lines().filter(|line| !line.contains("VM_SHELL"));

@@ -232,7 +232,7 @@ fn the_daemons_lose_nothing_that_they_were_given() {
 fn hydras_builder_is_promised_what_can_run() {
     let settings = evaluate_system(
         r#"services.hydra-builder.enable = true;
-        services.buildgovernor = { features = [ "cpu:64" "mem=32GiB" ]; settings.health.speed = 2; };"#,
+        services.buildgovernor = { features = [ "cpu:64" "mem=32768MiB" ]; settings.health.speed = 2; };"#,
         "[ config.services.hydra-builder.settings config.systemd.services.hydra-builder.after ]",
     );
     let limits = serde_json::json!({"maxJobs": 16, "memPsiThreshold": 50.0, "speedFactor": 2});

@@ -56,6 +56,7 @@ pub struct Governor {
     pool_cap: Option<u64>,
     /// Up to a tick old.
     timetable: Timetable,
+    began: Duration,
     pauses_reviewed: Duration,
     /// Since this governor began: how many builds were restarted, and the CPU time that they lost.
     restarts: (u64, Duration),
@@ -104,6 +105,7 @@ impl Governor {
             problems: BTreeMap::new(),
             pool_cap: None,
             timetable: Timetable::default(),
+            began: now.awake,
             pauses_reviewed: now.awake,
             restarts: Default::default(),
             totals: Totals::default(),

@@ -14,7 +14,9 @@ impl Governor {
     }
 
     pub(crate) fn identify(&mut self, uid: u32, account: Account) {
-        if self.accounts.insert(uid, account.clone()) != Some(account) {
+        // A directory service that is down says that there is no such user.
+        let is_outage = account.name.is_none() && self.accounts.contains_key(&uid);
+        if !is_outage && self.accounts.insert(uid, account.clone()) != Some(account) {
             self.follow_allowances();
         }
     }
@@ -45,25 +47,25 @@ impl Governor {
         }
     }
 
-    /// Under each limit, the builds that declare no cores get equal parts of what the others leave.
+    /// Under each limit, the builds that declare no cores share what the others leave.
     pub(crate) fn share_allowed_cores(&mut self) {
-        let mut limits: BTreeMap<&String, (u64, Vec<Id>)> = BTreeMap::new();
+        let mut limits: BTreeMap<&String, (u64, Vec<(Id, f64)>)> = BTreeMap::new();
         for Admitted { id, build, run, grant } in self.all_admitted() {
             for (whose, most) in &run.ticket.allowances {
                 let Some(most) = most.stated(CPU) else { continue };
                 let (left, sharers) = limits.entry(whose).or_insert((most, Vec::new()));
                 match grant.cap(CPU) {
                     Some(declared) => *left = left.saturating_sub(declared),
-                    None if build.origin.process.is_some() && !run.is_frozen() => sharers.push(id),
+                    None if build.origin.process.is_some() && !run.is_frozen() => {
+                        sharers.push((id, run.reading.cores))
+                    }
                     None => {}
                 }
             }
         }
         let mut allowed: BTreeMap<Id, u64> = BTreeMap::new();
         for (left, sharers) in limits.into_values() {
-            let count = sharers.len() as u64;
-            for (index, id) in (0..).zip(sharers) {
-                let part = (left / count + u64::from(index < left % count)).max(1);
+            for (id, part) in divide(left, &sharers) {
                 allowed.entry(id).and_modify(|least| *least = part.min(*least)).or_insert(part);
             }
         }
@@ -75,4 +77,21 @@ impl Governor {
             self.change_run(id, |run| run.allowed_cores = cores);
         }
     }
+}
+
+/// Each build has a right to an equal part. Those that use all of theirs also get what the others,
+/// such as downloads, leave unused. Each comes with the cores that it keeps busy.
+fn divide(cores: u64, builds: &[(Id, f64)]) -> Vec<(Id, u64)> {
+    let part = |all: u64, count: usize, index: usize| {
+        (all / count as u64 + u64::from((index as u64) < all % count as u64)).max(1)
+    };
+    let parts = builds
+        .iter()
+        .enumerate()
+        .map(|(index, (id, busy))| (*id, busy.round() as u64, part(cores, builds.len(), index)));
+    let (modest, hungry): (Vec<_>, Vec<_>) = parts.partition(|(_, busy, own)| busy < own);
+    let left = cores.saturating_sub(modest.iter().map(|(_, busy, _)| busy).sum());
+    let more =
+        hungry.iter().enumerate().map(|(index, (id, ..))| (*id, part(left, hungry.len(), index)));
+    modest.iter().map(|(id, _, own)| (*id, *own)).chain(more).collect()
 }

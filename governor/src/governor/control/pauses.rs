@@ -147,7 +147,9 @@ impl Governor {
 
     /// Whether another user waits for anything, which may be what `paused` holds.
     fn obstructs(&self, paused: &Build) -> bool {
-        let mut others = self.builds.values().filter(|it| it.requester() != paused.requester());
+        let is_anothers =
+            |it: &&Build| it.requester() != paused.requester() || it.is_wanted_by_another;
+        let mut others = self.builds.values().filter(is_anothers);
         others.any(|Build { origin, stage, .. }| match stage {
             Stage::Waiting(ticket) => !ticket.is_paused,
             Stage::Running(run) => {

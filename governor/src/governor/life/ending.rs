@@ -21,7 +21,9 @@ impl Governor {
             return Ok(None);
         };
         let offered = self.offered_memory();
-        let more = had.saturating_mul(2).next_multiple_of(RETRY_STEP).min(offered);
+        let allowed = ticket.allowances.values().filter_map(|most| most.stated(MEM));
+        let most = allowed.fold(offered, u64::min);
+        let more = had.saturating_mul(2).next_multiple_of(RETRY_STEP).min(most);
         let mut larger = ticket.needs.clone();
         larger.insert(Feature { group: None, name: MEM.to_owned(), amount: Some(more) });
         let is_declared = ticket.needs.base.amount(MEM).is_some();
@@ -29,6 +31,11 @@ impl Governor {
         if *had >= offered || (!is_declared && had_all(*had, offered)) {
             let offered = spell_amount(MEM, offered);
             Err(Denial::Invalid(format!("it had all of mem:{offered} that this host offers")))
+        } else if *had >= most {
+            Err(Denial::Invalid(format!(
+                "it had all of its user's mem:{}",
+                spell_amount(MEM, most)
+            )))
         } else if after_rules.base.amount(MEM) != Some(more) {
             Err(Denial::Invalid("a [[rule]] sets its mem; raise it there".to_owned()))
         } else {

@@ -6,13 +6,18 @@ use crate::feature::MEM;
 use crate::history::{Entry, Outcome, Point, Sample};
 use crate::{Admitted, Build, Governor, Id, Location, Stage};
 
+/// In this time a new agent has found out which builds ended while there was none.
+const TAKEOVER: Duration = Duration::from_secs(5);
+
 impl Governor {
     /// `used` is what the sampler has measured.
     pub(super) fn record_end(&mut self, id: Id, used: Option<(Sample, Vec<Point>)>) {
         let Some(build) = self.builds.get(&id) else { return };
         let entry = match (self.admitted(id), used) {
             (Some(ended), Some((sample, profile))) => self.entry_of_run(ended, sample, profile),
-            _ if never_started(build) => self.entry_of_wait(build, self.now.awake),
+            _ if never_started(build) && !self.may_have_run_unseen(build) => {
+                self.entry_of_wait(build, self.now.awake)
+            }
             _ => return,
         };
         let (source, outcome) = (build.origin.source, entry.sample.outcome);
@@ -25,6 +30,13 @@ impl Governor {
             self.history.add(&entry);
             self.output.effects.finished.push(entry);
         }
+    }
+
+    /// The caretaker lets waiting builds run, and tells nobody.
+    fn may_have_run_unseen(&self, build: &Build) -> bool {
+        let is_inherited =
+            build.origin.arrived < self.began && self.now.awake < self.began + TAKEOVER;
+        is_inherited && !matches!(build.stage, Stage::Killed { .. })
     }
 
     /// All that is known of a build that has waited until then.

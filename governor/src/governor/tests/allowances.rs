@@ -105,6 +105,44 @@ fn builds_that_declare_no_cores_divide_what_the_limit_leaves() {
 }
 
 #[test]
+fn a_busy_build_gets_the_cores_that_its_users_downloads_leave() {
+    let mut world = world("cpu:16 mem:64", "[users.u7]\nlimit = 'cpu:8'");
+    let builds = [(); 4].map(|()| world.nix_of(7, "p", ""));
+    for (busy, quotas) in
+        [([2.0, 0.0, 0.1, 1.0], [7, 2, 2, 2]), ([7.0, 0.0, 2.0, 0.0], [4, 2, 4, 2])]
+    {
+        builds.iter().zip(busy).for_each(|(id, it)| world.readings.get_mut(id).unwrap().cores = it);
+        world.pass(seconds(1));
+        assert_eq!(builds.map(|id| quota(&world, id)), quotas.map(Some));
+    }
+}
+
+#[test]
+fn an_outage_of_the_user_database_loses_no_build() {
+    let mut world =
+        world("cpu:8 mem:8", "[users.'*']\nlimit = 'mem:1'\n[users.u7]\nlimit = 'mem:8'");
+    let [first, second] = [(); 2].map(|()| world.nix_of(7, "p", "mem:8"));
+    world.step(vec![Input::Identified(7, Default::default())]);
+    world.end(first, Outcome::Succeeded);
+    assert_eq!(world.runnable(), [second]);
+}
+
+#[test]
+fn another_try_asks_for_no_more_than_the_limit() {
+    let mut world = world("cpu:8 mem:64", "[users.u7]\nlimit = 'mem:16'");
+    for (had, next) in [(10, Some(Some(16 * GIB))), (16, None)] {
+        let id = world.acquire(member(7), request("p", &format!("mem:{had}"))).unwrap();
+        let kill = crate::MemoryKill {
+            peak_bytes: had * GIB,
+            was_at_own_limit: true,
+            ..Default::default()
+        };
+        world.tell(id, News::OutOfMemory(kill));
+        assert_eq!(world.governor.next_try(id).ok(), next);
+    }
+}
+
+#[test]
 fn a_child_does_not_wait_for_its_own_parents_place() {
     let mut world = world("cpu:8 mem:8", "[users.u7]\nmax_builds = 1");
     let parent = world.acquire(member(7), request("parent", "mem:1")).unwrap();

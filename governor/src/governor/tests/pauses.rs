@@ -63,6 +63,16 @@ fn a_users_pause_ends_once_others_have_waited_for_ten_minutes() {
 }
 
 #[test]
+fn a_users_pause_ends_too_if_another_wants_a_build_that_waits_behind_it() {
+    let mut world = World::new("cpu:4 gpu:1");
+    let [own, next] = ["own", "next"].map(|name| world.nix_of(7, name, "gpu:1"));
+    assert!(pause(&mut world, stranger(7), own, true));
+    world.tell(next, News::WantedBy(vec![8]));
+    world.idle(seconds(600));
+    assert_eq!(world.runnable(), [own]);
+}
+
+#[test]
 fn a_users_pause_does_not_hold_what_another_wants_too() {
     let mut world = World::new("cpu:4");
     let running = world.nix_of(7, "running", "");

@@ -212,3 +212,15 @@ fn two_groups_that_do_not_fit_together_are_not_entered_on_an_estimate() {
     ["bench", "test"].into_iter().for_each(|it| world.tell(id, News::Entering(it.into(), 1)));
     assert_eq!(world.view(id).groups, ["bench"]);
 }
+
+#[test]
+fn a_waiter_that_ended_while_the_agent_was_away_is_not_said_to_have_never_started() {
+    let mut world = World::new("licence:1");
+    let [_, ran_unseen, gives_up] = ["a", "b", "c"].map(|name| world.nix(name, "licence:1"));
+    world.idle(seconds(60));
+    world.restart();
+    world.tell(ran_unseen, News::Ended(None));
+    world.idle(seconds(60));
+    world.tell(gives_up, News::Ended(None));
+    assert_eq!(Vec::from_iter(world.finished.iter().map(|entry| &*entry.name)), ["c"]);
+}
