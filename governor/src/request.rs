@@ -119,7 +119,7 @@ impl Caller {
         if self.is_operator || owner == Some(self.uid) {
             return Ok(());
         }
-        Err(Denial::Forbidden("only root may steer what is not its own".to_owned()))
+        Err(Denial::Forbidden("only root may steer the host, or another user's build".to_owned()))
     }
 }
 

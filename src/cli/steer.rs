@@ -50,14 +50,21 @@ pub async fn resume(name: Option<&str>) -> Result<()> {
     let grants = match name {
         Some(name) => chosen(&client, name, is_running).await?,
         None => {
-            let before = client.status().await?.grants;
+            let before = client.status().await?;
             client.call(|agent| agent.pause_all(false)).await?;
             ensure!(
                 !client.host().await?.paused,
                 "root has paused the host, and only root may resume it"
             );
-            print_line!("new builds may start");
-            before.into_iter().filter(|it| it.paused && is_own(it)).collect()
+            let paused = before.grants.into_iter().filter(|it| it.paused && is_own(it));
+            let paused: Vec<GrantView> = paused.collect();
+            let is_own = |user: &u32| [0, *user].contains(&own_uid());
+            if before.host.paused || before.paused_users.iter().any(is_own) {
+                print_line!("new builds may start");
+            } else if paused.is_empty() {
+                print_line!("nothing of yours is paused");
+            }
+            paused
         }
     };
     steer_each(&client, grants, GrantProxy::resume, "resumed").await
@@ -146,8 +153,9 @@ async fn chosen(
     let mut grants = client.status().await?.grants;
     let (is_id, pattern) = (name.parse::<u64>().is_ok(), WildMatch::new(name));
     grants.retain(|it| if is_id { it.id.to_string() == name } else { pattern.matches(&it.name) });
-    let (name, advice) = (label(name), "give its id, its whole name or a pattern with *");
-    ensure!(!grants.is_empty(), "no build is called `{name}`; {advice}");
+    let name = label(name);
+    let advice = "`buildgovernor status` lists them; give an id, a whole name or a pattern";
+    ensure!(!grants.is_empty(), "no running or waiting build matches `{name}`; {advice}");
     if grants.iter().any(is_own) {
         grants.retain(is_own);
     }

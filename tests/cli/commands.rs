@@ -49,11 +49,11 @@ fn pause_with_no_name_keeps_new_builds_from_starting() {
         "",
         "buildgovernor pause; buildgovernor run -- echo it runs >out & await '1 waiting'
         buildgovernor status --json | grep -Eo '\"paused\": ?true' | tr -d ' '
-        cat out; buildgovernor resume; wait $!; cat out",
+        cat out; buildgovernor resume; wait $!; cat out; buildgovernor resume",
     );
     assert_eq!(
         outcome.stdout,
-        "no new build starts until `buildgovernor resume`\n\"paused\":true\nnew builds may start\nit runs\n"
+        "no new build starts until `buildgovernor resume`\n\"paused\":true\nnew builds may start\nit runs\nnothing of yours is paused\n"
     );
     assert!(outcome.stderr.contains("waiting for resume (root has paused the host until"));
 }

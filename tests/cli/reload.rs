@@ -100,7 +100,7 @@ fn check_config_tells_which_fragments_count() {
     );
     let lines: Vec<&str> = outcome.stdout.lines().collect();
     assert_eq!(lines[..2], ["with the fragment c.d/10.toml", "with the fragment c.d/9.toml"]);
-    assert_eq!(lines.iter().filter(|line| line.starts_with("without c.d/")).count(), 5);
+    assert_eq!(lines.iter().filter(|line| line.starts_with("ignoring c.d/")).count(), 5);
     assert_eq!(lines[7..], ["c.toml is valid; it offers cpu:1,kvm,mem:9"]);
     assert!(outcome.stderr.contains("c.d/5.toml:2: "));
     assert!(outcome.stderr.contains("c.d/5.toml: cannot read it"));

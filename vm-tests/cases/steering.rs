@@ -59,7 +59,7 @@ fn drained_host_finishes_what_runs_and_admits_nothing() {
 fn cancelled_builds_are_told_why(via: Via) {
     agent::offer(USUAL_OFFER);
     let (running, waiting) = (via.running("job-1", "mem:512M"), via.waiting("job-2", "mem:512M"));
-    attempt("buildgovernor cancel job").failed().said("no build is called `job`");
+    attempt("buildgovernor cancel job").failed().said("no running or waiting build matches `job`");
     sh("buildgovernor cancel job-2; buildgovernor cancel 'job-*'");
     waiting.refused().said("cancelled by root");
     running.outcome().failed().said("cancelled by root");

@@ -103,6 +103,10 @@ pub async fn history(arguments: &arguments::History) -> Result<()> {
         &all,
         &agent.rules().await?,
     );
+    if arguments.rules && rules.is_empty() {
+        crate::cli::complain("there is no rule to suggest");
+        return Ok(());
+    }
     let is_overview = !arguments.rules && arguments.name.is_none();
     let has_verdict = is_overview && is_observing(&agent).await?;
     let verdict = if has_verdict { join(verdict(&all, true), "\n") } else { String::new() };

@@ -41,7 +41,7 @@ impl Daemon {
         }
         if self.job_slots.is_none() && slots > 1 {
             installer.say(format_args!(
-                "guix-daemon runs one build at a time for each client; add --max-jobs={slots} to {SERVICE} to use more of the host"
+                "advice: guix-daemon runs one build at a time for each client; to use more of the host, you can add --max-jobs={slots} to {SERVICE}"
             ));
         }
         let drop_in = format!(
@@ -63,7 +63,7 @@ impl Daemon {
         installer.add_build_users(group, USER_PREFIX, clients * slots)?;
         if stated > slots {
             installer.say(format_args!(
-                "guix-daemon fails a build when no build user is free; for {clients} busy clients, lower its --max-jobs to {slots}"
+                "advice: guix-daemon fails a build when no build user is free; for {clients} busy clients, lower its --max-jobs to {slots}"
             ));
         }
         Ok(slots)

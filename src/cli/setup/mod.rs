@@ -198,6 +198,9 @@ async fn undo(installer: &mut Installer) -> Result<()> {
     installer.restore_everything()?;
     installer.systemctl(&["daemon-reload"])?;
     reload_bus(installer);
+    for fragment in crate::config_file::Folder::list(Path::new(DEFAULT_PATH))?.fragments {
+        print_line!("keep {}", label(&fragment.to_string_lossy()));
+    }
     Ok(())
 }
 

@@ -31,7 +31,7 @@ pub(super) async fn examine(config: &Config, problems: &mut Problems) -> Result<
     examine_limits(problems);
     let Some(nix) = Nix::read() else { return Ok(()) };
     note(
-        "Nix builds that a user makes without the daemon, as in a store of their own, are governed only for `daemon_users`",
+        "builds that bypass nix-daemon, as with `--store DIR`, are governed only if root or one of `daemon_users` starts them",
     );
     if let Some(problem) = problem_in_settings(&nix) {
         problems.add(problem);
@@ -44,7 +44,7 @@ pub(super) async fn examine(config: &Config, problems: &mut Problems) -> Result<
             Outcome::Unseen => problems.add("the agent did not see a small Nix build; see `journalctl -u buildgovernor`, and check that nix-daemon has no settings of its own"),
             Outcome::Unlimited => problems.add("a small Nix build did not get its limit; see `journalctl -u buildgovernor`, and check that nix-daemon has no settings of its own"),
             Outcome::Failed(why) if host::is_root() => problems.add(format!("a small Nix build that asks for mem failed ({why}); check that nix-daemon has no settings of its own")),
-            Outcome::Failed(_) => note("Nix is connected, and a small build failed; run this as root"),
+            Outcome::Failed(why) => note(format_args!("Nix is connected, but a small build failed for this user ({why}); to try its limits, run this as root")),
             Outcome::Unknown(why) => note(format_args!("Nix is connected, and its limits were not tried: {why}")),
         }
     }

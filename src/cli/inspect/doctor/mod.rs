@@ -59,7 +59,7 @@ pub fn check_config(file: Option<&Path>) -> Result<()> {
     let shown = |path: &PathBuf| label(&path.to_string_lossy());
     fragments.iter().for_each(|it| print_line!("with the fragment {}", shown(it)));
     for path in ignored.iter().map(shown) {
-        print_line!("without {path}, which is hidden or does not end in .toml");
+        print_line!("ignoring {path}, which is hidden or does not end in .toml");
     }
     match (path.exists() || !fragments.is_empty(), offer.is_empty()) {
         (false, _) => print_line!("{name} does not exist, so the defaults apply"),
