@@ -63,6 +63,7 @@ pub enum Command {
     /// A paused build keeps what it holds.
     Pause(Builds),
     /// Let paused builds go on
+    #[command(alias = "unpause")]
     Resume(Builds),
     /// Kill a running build, or take a waiting one out of the line
     Cancel {

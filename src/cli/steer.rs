@@ -152,9 +152,12 @@ async fn chosen(
 ) -> Result<Vec<GrantView>> {
     let mut grants = client.status().await?.grants;
     let (is_id, pattern) = (name.parse::<u64>().is_ok(), WildMatch::new(name));
+    let near = grants.iter().find(|it| it.name.contains(name)).map(|it| it.name.clone());
     grants.retain(|it| if is_id { it.id.to_string() == name } else { pattern.matches(&it.name) });
     let name = label(name);
-    let advice = "`buildgovernor status` lists them; give an id, a whole name or a pattern";
+    let advice = near.map_or("`buildgovernor status` lists them".to_owned(), |near| {
+        format!("give a pattern or a whole name, such as `{near}`")
+    });
     ensure!(!grants.is_empty(), "no running or waiting build matches `{name}`; {advice}");
     if grants.iter().any(is_own) {
         grants.retain(is_own);

@@ -51,8 +51,9 @@ fn it_stays_short() {
 
 #[test]
 fn its_commands_parse() {
-    let scripts = [blocks("sh"), blocks("console")].concat().concat();
-    let lines = scripts.lines().filter(|line| !line.contains("VM_SHELL"));
+    let (scripts, sessions) = (blocks("sh").concat(), blocks("console").concat());
+    let typed = sessions.lines().filter(|line| line.starts_with("$ "));
+    let lines = scripts.lines().chain(typed).filter(|line| !line.contains("VM_SHELL"));
     let commands: Vec<&str> =
         lines.filter_map(|line| Some(line.split_once("buildgovernor ")?.1)).collect();
     assert!(commands.len() > 10, "the examples were not found: {commands:?}");

@@ -40,7 +40,7 @@ fn walkthrough() {
     let options = format!("--argstr version {} --argstr seconds 0", std::process::id());
     attempt(&format!("NIX_REMOTE=daemon nix-build --no-out-link -k /tmp/batch.nix {options}"))
         .failed()
-        .said("sh was killed at the declared mem:64M");
+        .said("sh was killed at the declared mem:64M; raise it in the host's [[rule]] on line");
     agent::history(6);
     assert_contains(&sh("buildgovernor history"), "In the rule for \"browser-*\", raise mem:64M");
 }

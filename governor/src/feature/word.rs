@@ -31,7 +31,9 @@ pub enum Flaw {
     NoAmount,
     #[error("is not a size; write whole GiB, or add K, M, G or T, as in `mem:4` or `mem:512M`")]
     NotASize,
-    #[error("is not a count; write a whole number, as in `cpu:2`")]
+    #[error(
+        "is not a count; write a whole number, as in `cpu:2`, since only `mem` and `disk` take a size"
+    )]
     NotANumber,
     #[error("is zero; write at least 1, or leave the feature out")]
     Zero,

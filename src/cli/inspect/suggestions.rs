@@ -28,6 +28,14 @@ pub(super) fn suggest_rules(
     let names: BTreeSet<(&str, &str)> =
         all.iter().map(|entry| (entry.name.as_str(), entry.package.as_str())).collect();
     let mut rules: Vec<(String, String)> = Vec::new();
+    for (pattern, _) in configured {
+        let is_idle = names.iter().all(|(name, _)| name != pattern);
+        if let Some((name, _)) = names.iter().find(|(_, package)| is_idle && package == pattern) {
+            let (old, new) = (label(pattern), pattern_for(name));
+            let text = format!("# The rule for {old:?} does not match {name}. Write {new:?}.");
+            rules.push((new, text));
+        }
+    }
     for package in packages {
         let Some((cap, cores)) = fitting_size(package) else { continue };
         let Entry { name, package: own, offered_cores, .. } = package.last;
@@ -42,7 +50,7 @@ pub(super) fn suggest_rules(
         if let Some((its_pattern, bytes)) = configured_amount(configured, package.last, MEM) {
             let (its_pattern, old, new) = (label(its_pattern), mem(bytes), mem(cap));
             let text = format!(
-                "# {name} reached {peak}. In the rule for {its_pattern:?}, raise {old} to {new}."
+                "# {own} has reached {peak}. In the rule for {its_pattern:?}, raise {old} to {new}."
             );
             rules.extend(
                 (bytes < cap && is_too_little(bytes, package.last)).then_some((pattern, text)),
@@ -152,7 +160,7 @@ mod tests {
         assert_eq!(advice(&built, "llvm-*", "cpu:4"), r#"needs = ["mem:15"]"#);
         assert_eq!(advice(&built, "llvm-*", "mem:15"), "");
         assert_eq!(advice(&built, "*", "mem:12"), "");
-        let raise = r#"# llvm-19 reached 10G. In the rule for "ll*", raise mem:8 to mem:15."#;
+        let raise = r#"# llvm has reached 10G. In the rule for "ll*", raise mem:8 to mem:15."#;
         assert_eq!(advice(&built, "ll*", "mem:8"), raise);
 
         let declared = |entry| Entry { was_declared: true, granted_bytes: 4 * GIB, ..entry };
@@ -167,6 +175,14 @@ mod tests {
         assert_eq!(advice(&observed, "gcc-*", "mem:1"), r#"needs = ["mem:1472M"]"#);
         observed.sample.outcome = Outcome::OutOfMemory;
         assert_eq!(advice(&observed, "gcc-*", "mem:1"), "");
+    }
+
+    #[test]
+    fn a_rule_that_lacks_the_version_is_pointed_out() {
+        let all = [entry("hello-2.12", MIB, Outcome::Succeeded)];
+        let advice = |pattern: &str| suggest_rules(&[], &all, &[(pattern.to_owned(), Vec::new())]);
+        assert!(advice("hello").ends_with(r#"does not match hello-2.12. Write "hello-*"."#));
+        assert_eq!(advice("hello-*") + &advice("hello-2.12") + &advice("other"), "");
     }
 
     #[test]

@@ -201,6 +201,7 @@ async fn undo(installer: &mut Installer) -> Result<()> {
     for fragment in crate::config_file::Folder::list(Path::new(DEFAULT_PATH))?.fragments {
         print_line!("keep {}", label(&fragment.to_string_lossy()));
     }
+    print_line!("builds are no longer governed");
     Ok(())
 }
 

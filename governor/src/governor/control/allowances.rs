@@ -7,6 +7,9 @@ use crate::feature::{Amounts, CPU};
 use crate::scheduler::{Event, Ticket};
 use crate::{Admitted, Build, Governor, Id};
 
+/// A build, and the cores that it keeps busy.
+type Load = (Id, f64);
+
 impl Governor {
     /// Those who have asked for the present builds.
     pub fn users(&self) -> impl Iterator<Item = u32> {
@@ -49,7 +52,7 @@ impl Governor {
 
     /// Under each limit, the builds that declare no cores share what the others leave.
     pub(crate) fn share_allowed_cores(&mut self) {
-        let mut limits: BTreeMap<&String, (u64, Vec<(Id, f64)>)> = BTreeMap::new();
+        let mut limits: BTreeMap<&String, (u64, Vec<Load>)> = BTreeMap::new();
         for Admitted { id, build, run, grant } in self.all_admitted() {
             for (whose, most) in &run.ticket.allowances {
                 let Some(most) = most.stated(CPU) else { continue };
@@ -80,8 +83,8 @@ impl Governor {
 }
 
 /// Each build has a right to an equal part. Those that use all of theirs also get what the others,
-/// such as downloads, leave unused. Each comes with the cores that it keeps busy.
-fn divide(cores: u64, builds: &[(Id, f64)]) -> Vec<(Id, u64)> {
+/// such as downloads, leave unused.
+fn divide(cores: u64, builds: &[Load]) -> Vec<(Id, u64)> {
     let part = |all: u64, count: usize, index: usize| {
         (all / count as u64 + u64::from((index as u64) < all % count as u64)).max(1)
     };

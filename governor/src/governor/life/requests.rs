@@ -213,7 +213,7 @@ impl Governor {
             return Ok(());
         }
         Err(Denial::Forbidden(format!(
-            "only root and the group `{group}` may acquire; join that group, and log in again"
+            "only root and the group `{group}` may acquire resources, as `run` does; join that group, and log in again"
         )))
     }
 

@@ -22,9 +22,11 @@ impl Governor {
         let reader = build.requester();
         let reason = |cause: &str, line: String| Some(Reason { cause: cause.to_owned(), line });
         let Some(run) = build.stage.run() else {
-            let start = self.timetable.starts.get(&id);
-            let time = start.map(|at| format!(", {}", roughly(at.saturating_sub(self.now.awake))));
             let wait = self.scheduler.wait_for_admission(id)?;
+            // The timetable may be from before a person stopped the line.
+            let is_stopped = matches!(wait.obstacle, Obstacle::Drained | Obstacle::Paused);
+            let start = self.timetable.starts.get(&id).filter(|_| !is_stopped);
+            let time = start.map(|at| format!(", {}", roughly(at.saturating_sub(self.now.awake))));
             return Some(self.describe_wait(&wait, &time.unwrap_or_default(), reader));
         };
         if let Some(uid) = run.terms.paused_by {

@@ -74,9 +74,21 @@ impl Governor {
         let had = size(admitted.run.reading.disk_bytes.iter().sum());
         let cap = spell_amount(DISK, admitted.disk_cap().unwrap_or(0));
         format!(
-            "out of disk: it has written {had}, most of it to {}, past the declared disk:{cap}; raise it, or add a [[rule]]",
-            label(fullest)
+            "out of disk: it has written {had}, most of it to {}, past the declared disk:{cap}; {}",
+            label(fullest),
+            self.how_to_raise(admitted.id, DISK)
         )
+    }
+
+    fn how_to_raise(&self, id: Id, resource: &str) -> String {
+        let rule = self.admitted(id).and_then(|Admitted { build, run, .. }| {
+            let (name, needs) = (&build.origin.name, &run.ticket.needs);
+            let mut matching = self.host.config.rules.iter().filter(|it| it.matches(name, needs));
+            matching.find(|rule| rule.needs.base.amount(resource) == needs.base.amount(resource))
+        });
+        rule.map_or("raise it, or add a [[rule]]".to_owned(), |rule| {
+            format!("raise it in the host's [[rule]] on {}", rule.place())
+        })
     }
 
     pub(crate) fn explain_full_disk(&self, mount_point: &str) -> String {
@@ -94,7 +106,7 @@ impl Governor {
                 "before it was admitted, because the host itself ran out".into()
             }
             (Some(cap), ..) if kill.was_at_own_limit => {
-                format!("at the declared mem:{cap}; raise it, or add a [[rule]]")
+                format!("at the declared mem:{cap}; {}", self.how_to_raise(id, MEM))
             }
             (_, Some((name, limit)), _) => {
                 format!("at the limit of {} on {name}; raise it there", size(*limit))

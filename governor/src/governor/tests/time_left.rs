@@ -37,6 +37,15 @@ fn a_waiter_is_told_the_cause_first_and_then_the_time() {
 }
 
 #[test]
+fn a_wait_for_a_person_has_no_time() {
+    let mut world = World::new("cpu:8 mem:32");
+    learn(&mut world, "llvm", 240, 240);
+    let [_, waiter] = ["llvm-1", "llvm-2"].map(|name| world.nix(name, "mem:24"));
+    world.command(ROOT, Command::PauseAll(true)).unwrap();
+    assert!(world.last_said(waiter).starts_with("waiting for resume (root"));
+}
+
+#[test]
 fn builds_that_share_the_cores_take_longer_than_they_did_alone() {
     let mut world = World::new("cpu:2 mem:32");
     learn(&mut world, "wide", 100, 200);
