@@ -34,7 +34,7 @@ fn build_three(derivation: impl Fn(&str) -> Derivation, options: &str) {
     let names = ["job-1", "job-2", "job-3"];
     let shells = names.map(Shell::listen);
     let mut client = nix::build(&names.map(derivation).each_ref(), options);
-    client.wait_for_log("buildgovernor: waiting for memory (needs 256M");
+    client.wait_for_log("buildgovernor: waiting for memory");
     release_two_at_a_time(shells.into());
     client.wait().succeeded();
 }

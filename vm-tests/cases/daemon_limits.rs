@@ -53,7 +53,7 @@ fn memory_and_cores() {
     }
     sh("systemctl set-property --runtime nix-daemon.service CPUQuota=");
     let mut next = Nix.waiting("next", "mem:128M");
-    next.client.wait_for_log("its daemon's other builds fill the limit");
+    next.client.wait_for_log("waiting for its daemon's limit");
     // Otherwise the agent would keep the room for 20 s, in case it grows.
     sh("buildgovernor pause hog");
     let mut command = Run.running("command", "");
@@ -160,6 +160,7 @@ fn firewall_rule_keeps_a_download_with_its_daemon() {
 /// cgroup v1 has a list of devices, where v2 has a program that can be attached twice.
 fn limit_that_cannot_be_copied_keeps_builds_with_their_daemon() {
     let _limited = Limited::with("DevicePolicy=closed");
+    sh("systemctl start nix-daemon.service");
     attempt("buildgovernor doctor").failed().said("devices.list of /system.slice/nix-daemon");
     sh(&format!("rm -f {SHARED_DIRECTORY}/kvm; mknod -m 666 {SHARED_DIRECTORY}/kvm c 10 232"));
     let (mut first, second) = (Nix.running("first", "mem:64M"), Nix.waiting("second", ""));

@@ -214,7 +214,7 @@ fn the_load_decides_whether_a_host_accepts() {
         sh("unshare --mount sh -ec 'mount --bind /tmp/loadavg /proc/loadavg
             buildgovernor daemon --config /dev/null -- buildgovernor run --no-wait -- buildgovernor status --all'")
     };
-    assert_contains(&status("0.25"), "\naccepting; ");
+    assert_contains(&status("0.25"), "Dispatchers are told: accepting; ");
     assert_contains(
         &status("2.00"),
         "not accepting: overloaded (load 1.00, and the threshold is 0.8)",

@@ -149,7 +149,7 @@ fn too_large_alone_gets_fewer_cores_and_then_the_reason() {
     let script = "echo cores $NIX_BUILD_CORES; for n in $(seq $NIX_BUILD_CORES); do probe work 280 200 0.5 & done; wait";
     let wide = tries::build(Daemon::Nix, &[("wide".to_owned(), script.to_owned())], 1);
     assert_eq!(wide.lost, 0);
-    for line in ["cores 2", "needs more than mem:512M with this many cores", "cores 1"] {
+    for line in ["cores 2", "needs more than 512M with this many cores", "cores 1"] {
         assert_contains(&wide.log, line);
     }
     let huge = tries::build(Daemon::Nix, &[mix::package("huge", 600, 9999, 0.0)], 1);
