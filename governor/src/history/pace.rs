@@ -18,6 +18,8 @@ pub(crate) struct Progress {
 pub(crate) struct Pace {
     last: Progress,
     alone: Duration,
+    /// The CPU time that rewinds have thrown away.
+    pub rewound: Duration,
 }
 
 impl Pace {
@@ -31,9 +33,9 @@ impl Pace {
         self.alone += passed.min(busy + idle);
     }
 
-    /// For a build that has ended at this age.
+    /// For a build that has ended at this age. A job is rewound when few fit, so each counts whole.
     pub fn time_alone(&self, age: Duration) -> Duration {
-        self.alone + age.saturating_sub(self.last.age)
+        (self.alone + age.saturating_sub(self.last.age)).saturating_sub(self.rewound)
     }
 }
 

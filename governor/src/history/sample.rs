@@ -22,6 +22,7 @@ pub struct Sample {
     pub vms: u64,
     /// The cores that it was given.
     pub cores: u64,
+    /// Without what rewinds threw away, which the next build need not do.
     pub cpu_ms: u64,
     /// From admission to the end, and the part of that in which it was frozen.
     pub duration_ms: u64,

@@ -43,6 +43,7 @@ impl Governor {
                 let (id, call, lost) = (job.build, job.birth.call.clone(), job.progress());
                 job.end_rewind(cpu_time);
                 if has_lost_work {
+                    self.change_run(id, |run| run.pace.rewound += lost);
                     self.say(id, format!("{call} will begin again after {:.1} s, since memory ran short; its output does not change", lost.as_secs_f64()));
                 }
             }

@@ -67,6 +67,7 @@ impl Governor {
         sample.frozen_ms = run.relief.time_frozen(self.now.awake).as_millis() as u64;
         let age = Duration::from_millis(sample.duration_ms);
         sample.alone_ms = ended.run.pace.time_alone(age).as_millis() as u64;
+        sample.cpu_ms = sample.cpu_ms.saturating_sub(run.pace.rewound.as_millis() as u64);
         if let Stage::Killed { memory_had, .. } = &build.stage {
             sample.outcome = memory_had.map_or(Outcome::Stopped, |_| Outcome::OutOfMemory);
         }

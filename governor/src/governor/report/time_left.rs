@@ -83,7 +83,7 @@ impl Governor {
         let age = now.saturating_sub(grant.holding.since);
         let done = match whole.cores < LEAST_BUSY {
             true => age.saturating_sub(run.relief.time_frozen(now)).as_secs_f64() * whole.cores,
-            false => run.reading.cpu_time.as_secs_f64(),
+            false => run.reading.cpu_time.saturating_sub(run.pace.rewound).as_secs_f64(),
         };
         let least = if whole.is_known { (done - whole.cpu_seconds) * OVERRUN } else { done };
         let cpu_seconds = (whole.cpu_seconds - done).max(least).max(0.0);

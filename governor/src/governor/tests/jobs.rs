@@ -301,6 +301,18 @@ fn swap_that_takes_nothing_does_not_stand_in_for_a_rewind() {
 }
 
 #[test]
+fn work_that_was_rewound_is_not_learnt() {
+    let mut play = Play::new("cpu:4 mem:1");
+    let id = play.world.nix("p", "");
+    play.start(id, &[(900, 100); 2]);
+    play.finish();
+    let used = crate::history::Sample { cpu_ms: 60_000, duration_ms: 60_000, ..Default::default() };
+    play.world.tell(id, News::Ended(Some(Box::new((used, Vec::new())))));
+    let learnt = play.world.finished[0].sample;
+    assert!(play.rewound > 0 && learnt.cpu_ms < 60_000 && learnt.alone_ms < 60_000, "{learnt:?}");
+}
+
+#[test]
 fn unknown_jobs_that_cannot_be_rewound_fit_into_a_declaration() {
     let mut play = Play::new("cpu:64 mem:64");
     let id = play.world.nix("p", "mem:4");
