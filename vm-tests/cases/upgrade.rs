@@ -51,7 +51,12 @@ fn no_build_and_no_history_is_lost() {
     sh(&format!("cmp /share/buildgovernor /proc/{}/exe", agent::pid()));
     agent::wait_for("all are known", |status| status.grants.len() == before.len());
     assert_eq!(grants(agent::status()), before);
-    assert_eq!(agent::history(3), history);
+    let kept = agent::history(3);
+    assert_eq!(kept.len(), history.len());
+    // A later version may add fields.
+    for (old, new) in history.iter().zip(&kept) {
+        old.as_object().unwrap().iter().for_each(|(key, it)| assert_eq!(new[key], *it, "{key}"));
+    }
     assert_eq!(bus.state(&lease), "granted");
     paused.assert_blocked();
     sh("buildgovernor resume paused");
