@@ -160,10 +160,14 @@ impl Run {
     /// Whether the whole build should be frozen. Nothing else decides that.
     pub fn is_frozen(&self) -> bool {
         self.terms.paused_by.is_some()
-            || self.relief.frozen.is_some()
-            || self.awaited_disk.is_some()
+            || self.is_frozen_for_room()
             || self.has_memory_alarm
             || self.restarting.is_some()
+    }
+
+    /// For want of memory or disk.
+    pub fn is_frozen_for_room(&self) -> bool {
+        self.relief.frozen.is_some() || self.awaited_disk.is_some()
     }
 
     pub fn is_only_observed(&self) -> bool {

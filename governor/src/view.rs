@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::feature::Amounts;
-use crate::{Id, Source};
+use crate::{Id, ONLY_OBSERVING, Source};
 
 pub const FORMAT: u32 = 1;
 
@@ -210,6 +210,12 @@ pub struct Status {
     pub without_history: usize,
     pub units: Vec<UnitView>,
     pub grants: Vec<GrantView>,
+}
+
+impl Status {
+    pub fn is_observing(&self) -> bool {
+        self.unenforced.iter().any(|warning| warning == ONLY_OBSERVING)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -58,8 +58,7 @@ pub async fn resume(name: Option<&str>) -> Result<()> {
             );
             let paused = before.grants.into_iter().filter(|it| it.paused && is_own(it));
             let paused: Vec<GrantView> = paused.collect();
-            let is_own = |user: &u32| [0, *user].contains(&own_uid());
-            if before.host.paused || before.paused_users.iter().any(is_own) {
+            if before.host.paused || before.paused_users.into_iter().any(may_act_for) {
                 print_line!("new builds may start");
             } else if paused.is_empty() {
                 print_line!("nothing of yours is paused");
@@ -121,7 +120,11 @@ fn own_uid() -> u32 {
 
 /// To root, all are.
 fn is_own(grant: &GrantView) -> bool {
-    [0, grant.user].contains(&own_uid())
+    may_act_for(grant.user)
+}
+
+fn may_act_for(user: u32) -> bool {
+    [0, user].contains(&own_uid())
 }
 
 /// A client may give up its other builds as soon as one is cancelled.

@@ -5,8 +5,7 @@
 use governor::feature::{Amounts, CPU, DISK, KVM, MEM, counts_bytes};
 use governor::history::Outcome;
 use governor::{
-    KillCause, ONLY_OBSERVING, RestartsView, Source, State, Status, Totals, UsageView,
-    WAIT_BOUNDS_SECONDS, Waits,
+    KillCause, RestartsView, Source, State, Status, Totals, UsageView, WAIT_BOUNDS_SECONDS, Waits,
 };
 use prometheus::proto::{Bucket, Histogram, Metric, MetricFamily, MetricType};
 use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, Result, TextEncoder};
@@ -40,14 +39,13 @@ impl Families {
     }
 
     fn of_host(&self, status: &Status) -> Result<()> {
-        let (host, is_observing) =
-            (&status.host, status.unenforced.iter().any(|it| it == ONLY_OBSERVING));
+        let host = &status.host;
         for (name, help, value) in [
             ("accepting", "1 if dispatchers should send work.", host.accepting.into()),
             ("overloaded", "1 if the load has reached its threshold.", host.overloaded.into()),
             ("drained", "1 if nothing is admitted.", host.drained.into()),
             ("paused", "Whether root has paused the host.", host.paused.into()),
-            ("observe_only", "1 if builds are only observed.", is_observing.into()),
+            ("observe_only", "1 if builds are only observed.", status.is_observing().into()),
             ("load_ratio", "The one-minute load over the cores, at most 1.", host.load),
             ("free_disk_bytes", "Free space in the fullest store.", host.free_disk as f64),
             (

@@ -4,9 +4,8 @@ use std::cmp::Reverse;
 use std::fmt;
 
 use anyhow::Result;
-use governor::ONLY_OBSERVING;
 use governor::history::{Entry, Episode, Findings};
-use governor::text::{briefly, join, size};
+use governor::text::{briefly, counted, join, size};
 
 use super::history::moment;
 use crate::dbus::Client;
@@ -18,7 +17,7 @@ const MOST_NAMED: usize = 3;
 pub struct Point(pub String, pub Vec<String>);
 
 pub async fn is_observing(agent: &Client) -> Result<bool> {
-    Ok(agent.status().await?.unenforced.iter().any(|warning| warning == ONLY_OBSERVING))
+    Ok(agent.status().await?.is_observing())
 }
 
 /// The first is its heading. There is none for a host that has not observed.
@@ -122,10 +121,6 @@ fn advice(findings: &Findings<'_>) -> Point {
 
 fn lasting(milliseconds: u64) -> String {
     if milliseconds < 1000 { "a moment".to_owned() } else { briefly(milliseconds) }
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn a_few(names: impl ExactSizeIterator<Item = String>) -> String {

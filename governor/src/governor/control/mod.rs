@@ -7,6 +7,7 @@ mod job_slots;
 mod jobs;
 mod observing;
 mod offer;
+mod pace;
 mod pauses;
 mod pressure;
 mod restarts;

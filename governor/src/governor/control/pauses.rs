@@ -153,8 +153,7 @@ impl Governor {
         others.any(|Build { origin, stage, .. }| match stage {
             Stage::Waiting(ticket) => !ticket.is_paused,
             Stage::Running(run) => {
-                run.relief.frozen.is_some()
-                    || run.awaited_disk.is_some()
+                run.is_frozen_for_room()
                     || self.scheduler.waits_for_groups(origin.id).next().is_some()
             }
             _ => false,

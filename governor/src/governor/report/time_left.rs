@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::feature::{CPU, MEM};
-use crate::history::Progress;
-use crate::scheduler::{Job, Ticket, Timetable, Work};
+use crate::feature::CPU;
+use crate::scheduler::{Ticket, Timetable, Work};
 use crate::{Build, Governor, Id, Stage};
 
 /// A build that keeps fewer cores busy mostly waits, so the clock tells how far it is.
@@ -39,31 +38,6 @@ impl Governor {
     pub(crate) fn add_to_timetable(&mut self, id: Id) {
         if self.scheduler.place_of(id).is_some() && self.scheduler.waiting() <= SHORT_LINE {
             self.update_timetable();
-        }
-    }
-
-    /// So that history can tell how long it takes alone.
-    pub(crate) fn note_pace(&mut self, id: Id, demand: Duration) {
-        let Some(it) = self.admitted(id) else { return };
-        let mut room = it
-            .grant
-            .cap(MEM)
-            .unwrap_or(self.offered_memory())
-            .saturating_sub(it.run.reading.floor());
-        let fits =
-            |job: &&Job| room.checked_sub(job.expected_peak()).map(|left| room = left).is_some();
-        let jobs =
-            self.jobs.of(id).filter(|job| !job.runs() || !job.reading.is_asleep).filter(fits);
-        let width = (jobs.count() as u64).min(it.own_cores().unwrap_or(self.offered_cpu()));
-        let age = self.now.awake.saturating_sub(it.grant.holding.since);
-        let progress = Progress {
-            age,
-            cpu_time: it.run.reading.cpu_time,
-            demand,
-            is_frozen: it.run.is_frozen(),
-        };
-        if let Some(run) = self.builds.get_mut(&id).and_then(|build| build.stage.live_run()) {
-            run.pace.note(progress, width);
         }
     }
 

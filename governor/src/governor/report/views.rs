@@ -122,7 +122,7 @@ impl Governor {
             cores: (run.reading.cores * 100.0).round() / 100.0,
             running_seconds: now.awake.saturating_sub(grant.holding.since).as_secs(),
             seconds_left,
-            frozen: run.relief.frozen.is_some() || run.awaited_disk.is_some(),
+            frozen: run.is_frozen_for_room(),
             running_jobs: self.jobs.of(id).filter(|job| job.runs()).count(),
             held_jobs: self.jobs.of(id).filter(|job| !job.runs()).count(),
             disk_bytes: run.reading.disk_bytes.iter().sum(),
@@ -259,9 +259,7 @@ fn activity_of(build: &Build) -> Activity {
         Stage::Running(_) if build.origin.process.is_none() => Activity::Holding,
         Stage::Running(run) if run.terms.paused_by.is_some() => Activity::Paused,
         Stage::Running(run) if run.restarting.is_some() => Activity::Restarting,
-        Stage::Running(run) if run.relief.frozen.is_some() || run.awaited_disk.is_some() => {
-            Activity::Frozen
-        }
+        Stage::Running(run) if run.is_frozen_for_room() => Activity::Frozen,
         Stage::Running(_) => Activity::Running,
     }
 }
