@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::fs;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
+use super::head_start::HeadStart;
 use super::{Build, SHARED_DIRECTORY, TOOLS, agent, sh, wait_until};
 
 const JOBS: usize = 300;
@@ -82,14 +82,9 @@ impl Project {
     #[track_caller]
     pub fn settle_at(&mut self, build: &str, count: usize) {
         let id = agent::status().grant(build).id;
-        let is_falling = self.running() > count;
-        let load = Arc::new(());
-        // The agent is first to a returned token only while no core is idle, and then not always.
-        for _ in 0..if is_falling { 2 } else { 0 } {
-            let busy = Arc::downgrade(&load);
-            std::thread::spawn(move || while busy.strong_count() > 0 {});
-        }
+        let head_start = HeadStart::new();
         for _ in 0..JOBS / 2 {
+            head_start.over_client_in(&self.directory);
             self.end_one_job();
             wait_until("a job runs", || self.running() > 0);
             // By the count alone, a job that is slow to start looks like a token that was taken back.
@@ -100,7 +95,7 @@ impl Project {
                 break;
             }
         }
-        drop(load);
+        drop(head_start);
         self.assert_runs(count);
     }
 

@@ -16,6 +16,7 @@ mod fixture;
 pub mod forecast;
 pub mod guix;
 pub mod harness;
+mod head_start;
 mod jobs;
 pub mod mix;
 pub mod nix;

@@ -134,11 +134,16 @@ pub fn assume_daemon_is_fresh() {
 
 pub fn restart_daemon_if_stale() {
     if fs::read_to_string(DAEMON_SETTINGS).ok() != Some(settings()) {
-        // Cases restart it faster than systemd's rate limit allows.
-        sh("systemctl reset-failed nix-daemon.service nix-daemon.socket 2>/dev/null || true
-            systemctl restart nix-daemon.service");
-        assume_daemon_is_fresh();
+        restart_daemon();
     }
+}
+
+/// `doctor` asks for this after any change to the offer, even one that an earlier case has undone.
+pub fn restart_daemon() {
+    // Cases restart it faster than systemd's rate limit allows.
+    sh("systemctl reset-failed nix-daemon.service nix-daemon.socket 2>/dev/null || true
+        systemctl restart nix-daemon.service");
+    assume_daemon_is_fresh();
 }
 
 fn settings() -> String {

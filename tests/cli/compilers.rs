@@ -37,10 +37,11 @@ fn real_tools_are_held_behind_their_wrappers() {
         done
         chmod +x bin/*
         is_held() {
-            take_the_core; $2 -o made & job=$!
+            # A short job can end before it is held, so it is repeated until it has been.
+            take_the_core; touch again; (while [ -e again ]; do rm -f made; $2 -o made; done) & job=$!
             await "running (f951.* 1 held ($1"
             until pgrep --pgroup 0 --runstates t >/dev/null; do sleep 0.02; done
-            kill $hog; wait $job; rm made; echo held
+            rm again; kill $hog; wait $job; rm made; echo held
         }
         for from in '' bin/; do
             is_held cc1 "${from}gcc -O2 -c a.c"
@@ -65,10 +66,10 @@ fn a_traced_or_timed_compiler_does_not_wait() {
 #[test]
 #[ignore = "needs root"]
 fn a_tool_with_a_leak_sanitizer_passes() {
-    let script = "echo 'int main(void) { for (volatile long n = 0; n < 20000000; n++); }' >b.c
-        gcc -fsanitize=leak b.c -o cc1; take_the_core
+    let script = r#"echo 'int main(void) { while (access("go", 0)); for (volatile long n = 0; n < 20000000; n++); }' >b.c
+        gcc -include unistd.h -fsanitize=leak b.c -o cc1; take_the_core
         seq 24 | xargs -n 1 -P 8 ./cc1 & all=$!
-        await ' 8 held'; kill $hog; wait $all";
+        await ' 8 held'; touch go; kill $hog; wait $all"#;
     assert!(!in_a_build("", script).stderr.contains("Sanitizer"));
 }
 

@@ -114,7 +114,7 @@ fn observe_only_limits_nothing_and_ends_in_a_verdict() {
     second.finish();
     let first = &agent::history(2)[0];
     assert!(first["peak_bytes"].as_u64().unwrap() > 550 * MIB && first["was_declared"] == true);
-    test_kit::nix::restart_daemon_if_stale();
+    nix::restart_daemon();
     assert_contains(&sh("buildgovernor doctor"), "Nix's builds are observed");
 
     let mut wide = Nix.running("wide-1", "");
