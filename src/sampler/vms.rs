@@ -12,6 +12,8 @@ use crate::host::vms::{self, Event};
 pub(super) struct Vms {
     /// By the thread that made them.
     counts: BTreeMap<u32, u64>,
+    /// Those from before this agent, by the process that has them open. Their makers are unknown.
+    found: BTreeMap<u32, u64>,
     pub most: u64,
 }
 
@@ -19,12 +21,20 @@ impl Vms {
     /// For a build that may have run under the last agent.
     pub fn found_in(cgroup: &Cgroup) -> Self {
         let counts = cgroup.members().into_iter().map(|pid| (pid, vms::count_open(pid)));
-        let counts: BTreeMap<u32, u64> = counts.filter(|(_, count)| *count > 0).collect();
-        Self { most: counts.values().sum(), counts }
+        let found: BTreeMap<u32, u64> = counts.filter(|(_, count)| *count > 0).collect();
+        Self { most: found.values().sum(), found, ..Self::default() }
     }
 
     pub fn now(&self) -> u64 {
-        self.counts.values().sum()
+        self.counts.values().chain(self.found.values()).sum()
+    }
+
+    fn forget_one_of(&mut self, thread: u32) {
+        self.counts.entry(thread).and_modify(|count| *count -= 1);
+        self.found.iter_mut().for_each(|(pid, count)| *count = vms::count_open(*pid).min(*count));
+        for counts in [&mut self.counts, &mut self.found] {
+            counts.retain(|_, count| *count > 0);
+        }
     }
 }
 
@@ -49,10 +59,7 @@ impl Sampler {
                 vms.most = vms.most.max(vms.now());
             }
             Event::Destroyed(thread) => {
-                for counts in self.running.values_mut().map(|build| &mut build.meter.vms.counts) {
-                    counts.entry(thread).and_modify(|count| *count -= 1);
-                    counts.retain(|_, count| *count > 0);
-                }
+                self.running.values_mut().for_each(|build| build.meter.vms.forget_one_of(thread));
             }
         }
     }

@@ -235,9 +235,16 @@ static void kvm(char **arguments) {
     puts("created a VM");
 }
 
-/* keep-vm NODE: creates one, and never ends. */
-static void keep_vm(char **arguments) {
+static void *make_vm(void *arguments) {
     kvm(arguments);
+    pause();
+    return NULL;
+}
+
+/* keep-vm NODE: creates one from a second thread, and never ends. */
+static void keep_vm(char **arguments) {
+    pthread_t maker;
+    pthread_create(&maker, NULL, make_vm, arguments);
     pause();
 }
 

@@ -14,6 +14,7 @@ cases![
     bare_name_is_usable_only_in_its_group(Nix, Run),
     rule_makes_the_bare_name_count(Nix, Run),
     known_builds_never_have_more_vms_than_are_offered,
+    a_vm_from_before_a_restart_counts_until_it_ends,
 ];
 
 const OFFER: &str = "cpu:2 mem:512M kvm:1";
@@ -137,4 +138,20 @@ fn known_builds_never_have_more_vms_than_are_offered() {
         running.remove(0).finish();
     }
     assert!((3..=4).contains(&most), "{most} VMs at once");
+}
+
+fn a_vm_from_before_a_restart_counts_until_it_ends() {
+    agent::configure("cpu:2 mem:512M kvm:4", "count_vms = true");
+    let mut build = Nix.running("test2-1", "kvm");
+    make_vms(&mut build);
+    agent::kill(&["daemon"]);
+    let has = |count| {
+        agent::wait_for(&format!("it has {count}"), |status| {
+            status.grant("test2-1").usage.as_ref().is_some_and(|usage| usage.vms == count)
+        })
+    };
+    has(2);
+    build.sh("kill $!");
+    has(1);
+    build.finish();
 }
