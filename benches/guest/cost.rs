@@ -31,7 +31,7 @@ const SYSTEMD_RUN: &str = "systemd-run --quiet --scope -p MemoryMax=256M -p Memo
                            -p CPUQuota=100% -p AllowedCPUs=0 -- true";
 const SRUN: &str = "srun --mem=256M --cpus-per-task=1 true";
 
-const ROUNDS_OF_FORTY: usize = 15;
+const ROUNDS_OF_FORTY: usize = 31;
 
 const SLURM_CONFIG: &str = "ClusterName=bench
 SlurmctldHost=guest(127.0.0.1)
@@ -83,8 +83,9 @@ fn settle() {
 fn trivial_nix_builds() {
     agent::offer(USUAL_OFFER);
     nix::restart_daemon_if_stale();
-    let batch = Cell::new(0);
-    let build_forty = |check: &str, options: &[&str]| {
+    let (batch, paths) = (Cell::new(0), nix::setting("sandbox-paths"));
+    let stock = Vec::from_iter(paths.split(' ').filter(|path| !path.contains(agent::DOORBELL)));
+    let build_forty = |check: &str, paths: &str| {
         let unique = format!("{}-{}", std::process::id(), batch.replace(batch.get() + 1));
         let expression = format!(
             r#"builtins.genList (n: derivation {{ name = "trivial-${{toString n}}"; unique = "{unique}"; system = "x86_64-linux"; builder = "{TOOLS}/sh"; args = [ "-c" "[ {check} /dev/buildgovernor-control ] && : >$out" ]; }}) 40"#
@@ -93,15 +94,15 @@ fn trivial_nix_builds() {
         let started = Instant::now();
         let mut client = Command::new("nix-build");
         client.env("NIX_REMOTE", "daemon").args(["--no-out-link", "-j2", "-E", &expression]);
-        let output = client.args(options).output().unwrap();
+        let output = client.args(["--option", "sandbox-paths", paths]).output().unwrap();
         assert!(output.status.success(), "{output:?}");
         started.elapsed()
     };
     compare_in(
         ROUNDS_OF_FORTY,
         "forty trivial Nix builds, against ungoverned",
-        || build_forty("-e", &[]),
-        || build_forty("! -e", &["--option", "sandbox-paths", TOOLS]),
+        || build_forty("-e", &paths),
+        || build_forty("! -e", &stock.join(" ")),
     );
 }
 
