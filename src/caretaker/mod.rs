@@ -26,7 +26,7 @@ use crate::enforcer::site::{guix_daemons, nix_settings};
 use crate::freezer;
 use crate::gate::{Gate, Report};
 use crate::host::{self, Process};
-use crate::sampler::requests;
+use crate::sampler::{daemon_limits, requests};
 use crate::state::{Fittings, Paths, Store, last_config};
 use waiter::Waiter;
 
@@ -162,8 +162,8 @@ impl Caretaker {
         if self.line.values().any(|waiter| waiter.sandbox.pid() == pid) {
             return Ok(());
         }
-        let arrival =
-            requests::arrival(pid, &self.config.daemon_users, &self.tree, &self.store.ids);
+        let (users, mut limits) = (&self.config.daemon_users, daemon_limits::Reader::default());
+        let arrival = requests::arrival(pid, users, &self.tree, &self.store.ids, &mut limits);
         if let Some((origin, process)) = arrival? {
             let record = Record { origin, ..Record::default() };
             // The next agent finds it in the lobby all the same.

@@ -15,6 +15,7 @@ mod tree;
 mod usage;
 mod watch;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -86,6 +87,10 @@ fn keyed(text: &str, key: &str) -> Option<u64> {
 }
 
 fn subdirectories(directory: &Path) -> Vec<PathBuf> {
+    // Each one adds a link to it. Most cgroups have none, and listing their many files is slow.
+    if directory.metadata().is_ok_and(|found| found.nlink() == 2) {
+        return Vec::new();
+    }
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries
         .filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()))

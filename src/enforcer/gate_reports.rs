@@ -66,8 +66,10 @@ impl Enforcer {
         let is_it = |it: &Arc<Process>| it.pid() == pid && it.is_alive();
         let is_known = self.builds.values().filter_map(|build| build.process.as_ref()).any(is_it);
         let (users, ids) = (&self.host.config.daemon_users, &self.site.store.ids);
-        let arrival =
-            if is_known { Ok(None) } else { requests::arrival(pid, users, &self.site.tree, ids) };
+        let arrival = match is_known {
+            true => Ok(None),
+            false => requests::arrival(pid, users, &self.site.tree, ids, &mut self.daemon_limits),
+        };
         if !is_known && matches!(arrival, Ok(None)) {
             self.note_stranger(pid);
         }

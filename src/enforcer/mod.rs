@@ -29,7 +29,7 @@ use tracing::{debug, warn};
 
 use crate::gate::Report;
 use crate::message::{Inbox, Message, Threads};
-use crate::sampler::Task;
+use crate::sampler::{Task, daemon_limits};
 use crate::state::Fittings;
 use build::Build;
 use gate_reports::Caught;
@@ -65,6 +65,7 @@ pub struct Enforcer {
     host: Arc<Host>,
     builds: BTreeMap<Id, Build>,
     pool: pool::Pool,
+    daemon_limits: daemon_limits::Reader,
     /// The task that listens on TCP, if one is configured.
     build_control_listener: tokio::task::JoinSet<()>,
     chores: chores::Chores,
@@ -83,6 +84,7 @@ impl Enforcer {
             host,
             builds,
             pool,
+            daemon_limits: daemon_limits::Reader::default(),
             build_control_listener,
             chores,
             problems,

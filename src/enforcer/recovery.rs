@@ -13,7 +13,7 @@ use crate::cgroup::Cgroup;
 use crate::freezer;
 use crate::host::{self, Process};
 use crate::message::Message;
-use crate::sampler::{Task, daemon_limits};
+use crate::sampler::Task;
 use crate::sandbox::{Log, derivation_of, is_first_of_its_namespace};
 use crate::state::{Fittings, Mode};
 
@@ -86,7 +86,7 @@ impl Enforcer {
                 source: Source::Nix,
                 arrived: host::now(),
                 process: Some(process.identity()?),
-                daemon_limits: daemon_limits::of_sandbox(&process, &self.site.tree)?,
+                daemon_limits: self.daemon_limits.of_sandbox(&process, &self.site.tree)?,
                 ..Origin::default()
             };
             self.welcome(origin, process)

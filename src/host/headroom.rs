@@ -21,16 +21,24 @@ pub struct Headroom {
 
 impl Headroom {
     pub fn read() -> Option<Self> {
-        let memory = Meminfo::current().ok()?;
+        let memory = super::read_text("/proc/meminfo").ok()?;
+        let [total, available, swap, free_swap] =
+            ["MemTotal:", "MemAvailable:", "SwapTotal:", "SwapFree:"].map(|it| size(&memory, it));
         let zfs = std::fs::read_to_string(ZFS_STATISTICS).map_or(0, |text| zfs_cache(&text));
-        let kept_back = MOST_KEPT_BACK.min(memory.mem_total / 32);
+        let kept_back = MOST_KEPT_BACK.min(total? / 32);
         Some(Self {
-            memory_bytes: memory.mem_available?.saturating_add(zfs).saturating_sub(kept_back),
-            has_swap: memory.swap_total > 0
+            memory_bytes: available?.saturating_add(zfs).saturating_sub(kept_back),
+            has_swap: swap > Some(0)
                 && has_room_on_disk(&super::read_text("/proc/swaps").unwrap_or_default()),
-            uses_swap: memory.swap_free < memory.swap_total,
+            uses_swap: free_swap < swap,
         })
     }
+}
+
+/// One line of /proc/meminfo. Parsing them all would take a good part of each sample.
+fn size(memory: &str, name: &str) -> Option<u64> {
+    let line = memory.lines().find_map(|line| line.strip_prefix(name))?;
+    line.strip_suffix("kB")?.trim().parse::<u64>().ok()?.checked_mul(1024)
 }
 
 pub fn swap_bytes() -> u64 {

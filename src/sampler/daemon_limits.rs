@@ -1,19 +1,37 @@
 //! Reading the limits that an operator has set on a build's daemon.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use governor::feature::{CPU, MEM};
 use governor::text::label;
-use governor::{DaemonLimits, Record};
+use governor::{DaemonLimits, ProcessIdentity, Record};
 
 use crate::cgroup::{Cgroup, Imposed, Tree};
 use crate::host::{self, Process};
 
-pub fn of_sandbox(sandbox: &Process, tree: &Tree) -> io::Result<DaemonLimits> {
-    let worker = sandbox.parent()?;
-    let is_online = sandbox.shares_network_with(&worker);
-    around(&worker, &Cgroup::of_process(worker.pid())?, tree, is_online)
+/// How long one reading serves a worker's other sandboxes. The worker is blocked while it is taken.
+const FRESH: Duration = Duration::from_secs(1);
+
+/// The latest readings and their times, by worker and by whether the sandbox has the network. Each
+/// client has a worker of its own, so a command that follows a change of limits always sees it.
+#[derive(Default)]
+pub struct Reader(BTreeMap<(ProcessIdentity, bool), (Duration, DaemonLimits)>);
+
+impl Reader {
+    pub fn of_sandbox(&mut self, sandbox: &Process, tree: &Tree) -> io::Result<DaemonLimits> {
+        let (worker, now) = (sandbox.parent()?, host::now());
+        let key @ (_, is_online) = (worker.identity()?, sandbox.shares_network_with(&worker));
+        self.0.retain(|_, (read_at, _)| now < *read_at + FRESH);
+        if let Some((_, limits)) = self.0.get(&key) {
+            return Ok(limits.clone());
+        }
+        let limits = around(&worker, &Cgroup::of_process(worker.pid())?, tree, is_online)?;
+        self.0.insert(key, (now, limits.clone()));
+        Ok(limits)
+    }
 }
 
 /// The limits of the service that a command comes from, such as distccd, as far as they can be

@@ -18,6 +18,8 @@ const GATHERING: Duration = Duration::from_millis(10);
 /// The interval while tiny jobs are expected. Each process is then also left for one whole round,
 /// so that most end unseen.
 const SLOW_GATHERING: Duration = Duration::from_millis(40);
+/// Beginning to listen is costly, so it is not done anew for each of a row of small builds.
+const LINGERING: Duration = Duration::from_secs(2);
 /// The most jobs that are followed in one build, since each costs us descriptors and time. Any more
 /// run as they would without us.
 const MOST_JOBS: usize = 1024;
@@ -27,6 +29,8 @@ pub(super) struct JobWatch {
     pub tools: BTreeSet<String>,
     /// Absent while no build runs, so that the host's other programs do not wake us.
     execs: Option<Execs>,
+    /// When the latest build started.
+    last_start: Duration,
     /// When to look again. Otherwise a task waits for the next `exec`.
     due: Option<Duration>,
     waiter: JoinSet<()>,
@@ -51,6 +55,7 @@ impl Sampler {
             self.job_watch.execs = Execs::listen().ok();
             self.job_watch.due = Some(host::now() + GATHERING);
         }
+        self.job_watch.last_start = host::now();
         let members = self.running.get(&id).map(|build| build.cgroup.members()).unwrap_or_default();
         self.look_at(members);
     }
@@ -65,7 +70,9 @@ impl Sampler {
             return self.job_watch.due;
         }
         self.job_watch.due = None;
-        self.job_watch.execs.take_if(|_| self.running.is_empty());
+        let is_idle =
+            self.running.is_empty() && host::now() > self.job_watch.last_start + LINGERING;
+        self.job_watch.execs.take_if(|_| is_idle);
         let execs = self.job_watch.execs.as_ref()?;
         let fresh = execs.take().unwrap_or_else(|| self.tree.builds().members());
         let readiness = fresh.is_empty().then(|| execs.readiness().ok()).flatten();

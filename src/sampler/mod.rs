@@ -253,17 +253,11 @@ impl Sampler {
     }
 
     fn reread_daemon_limits(&mut self) {
-        // By worker, and by whether the sandbox has the network.
-        let mut read = BTreeMap::new();
+        let mut reader = daemon_limits::Reader::default();
         for Followed { record, process, .. } in self.waiting.values_mut() {
             let in_lobby = process.as_ref().filter(|_| record.location() == Some(Location::Lobby));
-            let Some((sandbox, Ok(worker))) = in_lobby.map(|it| (it, it.parent())) else {
-                continue;
-            };
-            let limits = read
-                .entry((worker.pid(), sandbox.shares_network_with(&worker)))
-                .or_insert_with(|| daemon_limits::of_sandbox(sandbox, &self.tree).ok());
-            if let Some(limits) = limits.clone().filter(|it| *it != record.origin.daemon_limits) {
+            let limits = in_lobby.and_then(|sandbox| reader.of_sandbox(sandbox, &self.tree).ok());
+            if let Some(limits) = limits.filter(|it| *it != record.origin.daemon_limits) {
                 record.origin.daemon_limits = limits.clone();
                 let news = News::DaemonLimitsRead(Box::new(limits));
                 self.threads.report(record.origin.id, news);

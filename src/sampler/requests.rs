@@ -19,6 +19,7 @@ pub fn arrival(
     daemon_users: &[String],
     tree: &Tree,
     ids: &Ids,
+    limits: &mut daemon_limits::Reader,
 ) -> io::Result<Option<(Origin, Process)>> {
     let is_new = tree.build_of(pid).is_none();
     let Some(process) = Process::open(pid).ok().filter(|_| is_new) else { return Ok(None) };
@@ -26,7 +27,7 @@ pub fn arrival(
         return Ok(None);
     };
     let cgroup_owner = arrival.cgroup_owner.filter(|_| tree.root.has_unified());
-    let daemon_limits = daemon_limits::of_sandbox(&process, tree)?;
+    let daemon_limits = limits.of_sandbox(&process, tree)?;
     // A `uid-range` build must move now, and could not go back to its daemon's cgroup later.
     if let Some(obstacle) = cgroup_owner.and(daemon_limits.obstacle.as_ref()) {
         warn!("{} is not governed: it is a `uid-range` build, and {obstacle}", arrival.name);

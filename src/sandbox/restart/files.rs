@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use governor::text::label;
 use procfs::process::{MountInfo, MountInfos};
-use rustix::fs::{Dir, FileType, OFlags, Statx, flistxattr};
+use rustix::fs::{FileType, OFlags, RawDir, SeekFrom, Statx, flistxattr, seek};
 
 use super::{Start, User};
 use crate::gate::FILE_SYSTEM_TYPE;
@@ -244,7 +244,10 @@ fn may_change(user: &User, file: &Statx) -> bool {
 /// The entries, without `.` and `..`. Some file systems give every type as unknown.
 pub(super) fn names_in(directory: &OwnedFd) -> io::Result<Vec<(PathBuf, FileType)>> {
     let mut names: Vec<(PathBuf, FileType)> = Vec::new();
-    for entry in Dir::read_from(directory)? {
+    let mut buffer: Vec<u8> = Vec::with_capacity(32 << 10);
+    seek(directory, SeekFrom::Start(0))?;
+    let mut entries = RawDir::new(directory, buffer.spare_capacity_mut());
+    while let Some(entry) = entries.next() {
         let entry = entry?;
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
         names.extend((name != "." && name != "..").then(|| (name.into(), entry.file_type())));
