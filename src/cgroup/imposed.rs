@@ -197,6 +197,9 @@ fn states_a_limit(text: &str) -> bool {
 
 fn copy_file(from: &Branch, to: &Branch, file: &str, remainder: Remainder) -> io::Result<()> {
     let (limit, present) = (limit_in(from, file), to.read(file).unwrap_or_default());
+    if limit.is_none() && !states_a_limit(&present) {
+        return Ok(());
+    }
     if file == IO_FILE {
         let limited: Vec<&str> = limit.iter().flat_map(|it| it.split_whitespace()).collect();
         let devices = present.lines().filter_map(|line| line.split(' ').next());

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use procfs::process::{MountInfo, MountInfos};
+use procfs::process::MountInfo;
 use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
 use rustix::fs::{Access, access, getxattr};
 
@@ -12,15 +12,12 @@ use super::{Branch, Cgroup};
 /// systemd's own hierarchy is among them so that it counts a build to our scope and no other unit.
 const V1_CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "memory", "devices", "pids", "name=systemd"];
 
-fn read_proc<T: FromBufRead>(path: &str) -> io::Result<T> {
-    T::from_buf_read(crate::host::read_text(path)?.as_bytes()).map_err(io::Error::other)
-}
-
 fn memberships(pid: u32) -> io::Result<Vec<ProcessCGroup>> {
-    Ok(read_proc::<ProcessCGroups>(&format!("/proc/{pid}/cgroup"))?.0)
+    let text = crate::host::read_text(format!("/proc/{pid}/cgroup"))?;
+    Ok(ProcessCGroups::from_buf_read(text.as_bytes()).map_err(io::Error::other)?.0)
 }
 
-fn locate(membership: &ProcessCGroup, mounts: &MountInfos) -> Option<Branch> {
+fn locate(membership: &ProcessCGroup, mounts: &[MountInfo]) -> Option<Branch> {
     let unified = membership.hierarchy == 0;
     let has_option = |mount: &MountInfo, option: &str| match option.split_once('=') {
         Some((key, value)) => mount.super_options.get(key) == Some(&Some(value.to_owned())),
@@ -46,7 +43,10 @@ fn locate(membership: &ProcessCGroup, mounts: &MountInfos) -> Option<Branch> {
 
 impl Cgroup {
     pub fn of_process(pid: u32) -> io::Result<Cgroup> {
-        let mounts: MountInfos = read_proc("/proc/self/mountinfo")?;
+        // A host can have hundreds of mounts, and parsing each is slow.
+        let all = crate::host::read_text("/proc/self/mountinfo")?;
+        let lines = all.lines().filter(|line| line.contains(" - cgroup"));
+        let mounts: Vec<MountInfo> = lines.flat_map(MountInfo::from_line).collect();
         let mut branches: Vec<Branch> =
             memberships(pid)?.iter().filter_map(|membership| locate(membership, &mounts)).collect();
         branches.retain(|it| it.unified || V1_CONTROLLERS.iter().any(|name| it.has(name)));
@@ -137,11 +137,13 @@ fn number_in(file: &Path, field: usize) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use procfs::process::MountInfos;
+
     use super::*;
 
     #[test]
     fn a_hierarchy_is_found_however_it_is_mounted() {
-        let mounts = MountInfos::from_buf_read(
+        let MountInfos(mounts) = MountInfos::from_buf_read(
             &b"30 25 0:26 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n\
                31 25 0:27 / /sys/fs/cgroup/systemd rw - cgroup cgroup rw,xattr,name=systemd\n\
                32 25 0:28 /box /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n"[..],

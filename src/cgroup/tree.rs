@@ -186,10 +186,16 @@ impl Cgroup {
         let Some(branch) = self.branches.last_mut().filter(|it| it.unified) else { return };
         let may_enable =
             !must_be_vacated || branch.read("cgroup.procs").is_ok_and(|it| it.is_empty());
-        let enable =
-            |name: &&str| branch.write("cgroup.subtree_control", &format!("+{name}")).is_ok();
-        let wanted = V2_CONTROLLERS.into_iter().filter(|name| may_enable && branch.has(name));
-        branch.controllers = wanted.filter(enable).map(str::to_owned).collect();
+        let enable = |names: &[&str]| {
+            branch.write("cgroup.subtree_control", &format!("+{}", names.join(" +"))).is_ok()
+        };
+        let mut wanted = Vec::from(V2_CONTROLLERS);
+        wanted.retain(|name| may_enable && branch.has(name));
+        // Each write is slow, but the kernel refuses all of one if it refuses a part.
+        if !wanted.is_empty() && !enable(&wanted) {
+            wanted.retain(|name| enable(&[name]));
+        }
+        branch.controllers = wanted.into_iter().map(str::to_owned).collect();
     }
 
     /// Undoes `enable_controllers`, so that processes may live here again.
