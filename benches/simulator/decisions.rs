@@ -47,6 +47,7 @@ fn histories(count: usize) -> Vec<Option<Sample>> {
 }
 
 /// A whole step, which also makes the log lines, the targets and the signals.
+/// Its cost follows the number of builds that run, and several times as many do with the longer line.
 fn mean_step(waiting: usize) -> Duration {
     let (mut history, mut builds) = (History::default(), Vec::<Build>::new());
     for (index, sample) in histories(waiting + ROUNDS).into_iter().enumerate() {
