@@ -12,7 +12,7 @@ use crate::host::vms::{self, Event};
 pub(super) struct Vms {
     /// By the thread that made them.
     counts: BTreeMap<u32, u64>,
-    /// Those from before this agent, by the process that has them open. Their makers are unknown.
+    /// Those from before this agent, by the process that has them open.
     found: BTreeMap<u32, u64>,
     pub most: u64,
 }
@@ -30,7 +30,10 @@ impl Vms {
     }
 
     fn forget_one_of(&mut self, thread: u32) {
-        self.counts.entry(thread).and_modify(|count| *count -= 1);
+        if let Some(count) = self.counts.get_mut(&thread).or(self.found.get_mut(&thread)) {
+            *count -= 1;
+        }
+        // The maker of one that was found need not be its process's main thread.
         self.found.iter_mut().for_each(|(pid, count)| *count = vms::count_open(*pid).min(*count));
         for counts in [&mut self.counts, &mut self.found] {
             counts.retain(|_, count| *count > 0);
