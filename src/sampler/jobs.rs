@@ -27,7 +27,7 @@ const MOST_JOBS: usize = 1024;
 #[derive(Default)]
 pub(super) struct JobWatch {
     pub tools: BTreeSet<String>,
-    /// Absent while no build runs, so that the host's other programs do not wake us.
+    /// Dropped soon after the last build, so that the host's other programs do not wake us.
     execs: Option<Execs>,
     /// When the latest build started.
     last_start: Duration,
@@ -65,14 +65,23 @@ impl Sampler {
     }
 
     /// Returns when to call it again.
+    pub(super) fn stop_listening_when_idle(&mut self) -> Option<Duration> {
+        let watch = &mut self.job_watch;
+        watch.execs.as_ref().filter(|_| self.running.is_empty())?;
+        let end = watch.last_start + LINGERING;
+        if host::now() < end {
+            return Some(end);
+        }
+        *watch = JobWatch { tools: std::mem::take(&mut watch.tools), ..JobWatch::default() };
+        None
+    }
+
+    /// Returns when to call it again.
     pub(super) fn find_new_jobs(&mut self) -> Option<Duration> {
         if host::now() < self.job_watch.due? {
             return self.job_watch.due;
         }
         self.job_watch.due = None;
-        let is_idle =
-            self.running.is_empty() && host::now() > self.job_watch.last_start + LINGERING;
-        self.job_watch.execs.take_if(|_| is_idle);
         let execs = self.job_watch.execs.as_ref()?;
         let fresh = execs.take().unwrap_or_else(|| self.tree.builds().members());
         let readiness = fresh.is_empty().then(|| execs.readiness().ok()).flatten();

@@ -172,7 +172,8 @@ impl Sampler {
             self.schedule.next_round = now + pause + (host::now() - now).min(ROUND) * PARTS_OF_TIME;
         }
         let next_round = (has_builds || self.offers_disk).then_some(self.schedule.next_round);
-        [self.find_new_jobs(), self.watch_pool(), next_round].into_iter().flatten().min()
+        let for_jobs = [self.stop_listening_when_idle(), self.find_new_jobs()];
+        for_jobs.into_iter().chain([self.watch_pool(), next_round]).flatten().min()
     }
 
     fn round(&mut self) {
