@@ -82,6 +82,7 @@ impl Project {
     #[track_caller]
     pub fn settle_at(&mut self, build: &str, count: usize) {
         let id = agent::status().grant(build).id;
+        wait_until("a job runs", || self.running() > 0);
         let head_start = HeadStart::new();
         for _ in 0..JOBS / 2 {
             head_start.over_client_in(&self.directory);

@@ -37,11 +37,12 @@ fn real_tools_are_held_behind_their_wrappers() {
         done
         chmod +x bin/*
         is_held() {
-            # A short job can end before it is held, so it is repeated until it has been.
-            take_the_core; touch again; (while [ -e again ]; do rm -f made; $2 -o made; done) & job=$!
+            # A short job can end before it is held, so it is repeated, under a name that is new to the agent.
+            take_the_core; touch again
+            (while [ -e again ]; do made=$(mktemp -u madeXXXXXX); $2 -o $made; rm $made; done) & job=$!
             await "running (f951.* 1 held ($1"
             until pgrep --pgroup 0 --runstates t >/dev/null; do sleep 0.02; done
-            rm again; kill $hog; wait $job; rm made; echo held
+            rm again; kill $hog; wait $job; echo held
         }
         for from in '' bin/; do
             is_held cc1 "${from}gcc -O2 -c a.c"
