@@ -176,16 +176,19 @@ fn limits_in(branch: &Branch) -> Vec<(String, String)> {
         .collect()
 }
 
-/// The file's text, if it states a limit. A value that equals the parent's does not count: it adds
-/// nothing, and v1 fills in every new cgroup that way.
+/// The file's text, if it adds a limit.
 pub(super) fn limit_in(branch: &Branch, file: &str) -> Option<String> {
-    let text = branch.read(file).ok()?;
+    branch.read(file).ok().filter(|text| adds_a_limit(branch, file, text))
+}
+
+/// A value that equals the parent's adds nothing, and v1 fills in every new cgroup that way.
+fn adds_a_limit(branch: &Branch, file: &str, text: &str) -> bool {
     let is_limit = match file {
         "devices.list" => true,
         TASKS_FILE => text.trim().parse().is_ok_and(|most: u64| most < host::task_limit()),
-        _ => states_a_limit(&text),
+        _ => states_a_limit(text),
     };
-    (is_limit && branch.read(&format!("../{file}")).ok().as_ref() != Some(&text)).then_some(text)
+    is_limit && branch.read(&format!("../{file}")).ok().as_deref() != Some(text)
 }
 
 fn states_a_limit(text: &str) -> bool {
@@ -197,9 +200,6 @@ fn states_a_limit(text: &str) -> bool {
 
 fn copy_file(from: &Branch, to: &Branch, file: &str, remainder: Remainder) -> io::Result<()> {
     let (limit, present) = (limit_in(from, file), to.read(file).unwrap_or_default());
-    if limit.is_none() && !states_a_limit(&present) {
-        return Ok(());
-    }
     if file == IO_FILE {
         let limited: Vec<&str> = limit.iter().flat_map(|it| it.split_whitespace()).collect();
         let devices = present.lines().filter_map(|line| line.split(' ').next());
@@ -209,8 +209,8 @@ fn copy_file(from: &Branch, to: &Branch, file: &str, remainder: Remainder) -> io
     }
     let Some(limit) = limit else {
         // The limit may have been lifted since it was copied.
-        if let Some(text) = limit_in(to, file).and_then(|_| from.read(file).ok()) {
-            let _ = to.write(file, &text);
+        if adds_a_limit(to, file, &present) {
+            let _ = from.read(file).and_then(|text| to.write(file, &text));
         }
         return Ok(());
     };

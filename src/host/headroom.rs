@@ -1,9 +1,10 @@
 //! What the whole machine has left, whoever uses the rest.
 
+use std::io;
 use std::time::Duration;
 
 use governor::feature::MIB;
-use procfs::{Current, CurrentSI, KernelStats, Meminfo};
+use procfs::{CurrentSI, KernelStats};
 
 const ZFS_STATISTICS: &str = "/proc/spl/kstat/zfs/arcstats";
 /// What is left for the programs that keep the host usable, unless a thirty-second of the memory is
@@ -21,9 +22,8 @@ pub struct Headroom {
 
 impl Headroom {
     pub fn read() -> Option<Self> {
-        let memory = super::read_text("/proc/meminfo").ok()?;
         let [total, available, swap, free_swap] =
-            ["MemTotal:", "MemAvailable:", "SwapTotal:", "SwapFree:"].map(|it| size(&memory, it));
+            sizes(["MemTotal:", "MemAvailable:", "SwapTotal:", "SwapFree:"]);
         let zfs = std::fs::read_to_string(ZFS_STATISTICS).map_or(0, |text| zfs_cache(&text));
         let kept_back = MOST_KEPT_BACK.min(total? / 32);
         Some(Self {
@@ -35,14 +35,23 @@ impl Headroom {
     }
 }
 
-/// One line of /proc/meminfo. Parsing them all would take a good part of each sample.
-fn size(memory: &str, name: &str) -> Option<u64> {
-    let line = memory.lines().find_map(|line| line.strip_prefix(name))?;
-    line.strip_suffix("kB")?.trim().parse::<u64>().ok()?.checked_mul(1024)
+/// Some lines of /proc/meminfo. Parsing them all would take a good part of each sample.
+fn sizes<const N: usize>(names: [&str; N]) -> [Option<u64>; N] {
+    let memory = super::read_text("/proc/meminfo").unwrap_or_default();
+    names.map(|name| {
+        let line = memory.lines().find_map(|line| line.strip_prefix(name))?;
+        line.strip_suffix("kB")?.trim().parse::<u64>().ok()?.checked_mul(1024)
+    })
+}
+
+pub fn memory_bytes() -> io::Result<u64> {
+    let [total] = sizes(["MemTotal:"]);
+    total.ok_or_else(|| io::Error::other("cannot read MemTotal from /proc/meminfo"))
 }
 
 pub fn swap_bytes() -> u64 {
-    Meminfo::current().map_or(0, |memory| memory.swap_total)
+    let [total] = sizes(["SwapTotal:"]);
+    total.unwrap_or(0)
 }
 
 /// An eighth is left to the host.

@@ -24,7 +24,6 @@ use std::string::FromUtf8Error;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use procfs::{Current, Meminfo};
 use rustix::fs::OFlags;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::Interest;
@@ -34,7 +33,7 @@ use tokio::net::UnixListener;
 pub use alarm_clock::AlarmClock;
 pub use client_stream::{ClientStream, Descriptors};
 pub use disks::{disk_space, mount_point_of};
-pub use headroom::{Headroom, busy_time, pools_share_of_swap, swap_bytes};
+pub use headroom::{Headroom, busy_time, memory_bytes, pools_share_of_swap, swap_bytes};
 pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;
@@ -74,10 +73,6 @@ pub fn is_root() -> bool {
 
 pub fn runs_systemd() -> bool {
     sd_notify::booted().unwrap_or(false)
-}
-
-pub fn memory_bytes() -> io::Result<u64> {
-    Ok(Meminfo::current().map_err(io::Error::other)?.mem_total)
 }
 
 /// The most processes and threads that there can be.
