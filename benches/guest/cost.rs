@@ -22,8 +22,8 @@ cases![
     run_against_systemd_run.also(Old),
     run_against_srun.timeout_secs(600),
     trivial_nix_builds.also(Old).timeout_secs(1200),
-    at_rest.also(Old),
-    without_a_gate.also(Old),
+    at_rest.also(Old).timeout_secs(900),
+    without_a_gate.also(Old).timeout_secs(300),
 ];
 
 const OURS: &str = "buildgovernor run --need mem:256M,cpu:1 -- true";
@@ -112,6 +112,10 @@ fn at_rest() {
     sh(&format!("for round in $(seq 20); do {OURS}; done"));
     // Spare threads end after ten seconds.
     sleep(Duration::from_secs(15));
+    // The agent announces each change of the load, which falls for minutes after any work.
+    while !fs::read_to_string("/proc/loadavg").unwrap().starts_with("0.00") {
+        sleep(Duration::from_secs(5));
+    }
     let all = ["daemon", "gate", "stand-in"].map(|command| {
         Process::new(agent::process(command).unwrap().as_raw_nonzero().get()).unwrap()
     });
@@ -141,8 +145,10 @@ fn at_rest() {
 fn without_a_gate() {
     agent::offer(USUAL_OFFER);
     for victims in [&["gate"][..], &["daemon", "gate"], &["stand-in", "daemon", "gate"]] {
-        let gap = |_| {
+        let gap = |round: u32| {
             settle();
+            // systemd restarts a service at a multiple of 250 ms, so the kills are spread over that.
+            sleep(Duration::from_millis(250) * round / 21);
             let pids = Vec::from_iter(victims.iter().flat_map(|it| agent::processes(it)));
             let killed = Instant::now();
             pids.iter().for_each(|pid| _ = kill_process(*pid, Signal::KILL));
@@ -152,11 +158,11 @@ fn without_a_gate() {
             }
             killed.elapsed()
         };
-        let mut gaps = Vec::from_iter((0..9).map(gap));
+        let mut gaps = Vec::from_iter((0..21).map(gap));
         gaps.sort();
         println!(
             "=> no gate after killing {victims:?}: {:.0?}, and at most {:.0?}",
-            gaps[4], gaps[8]
+            gaps[10], gaps[20]
         );
     }
 }
