@@ -39,6 +39,8 @@ pub fn start(cache: &Cache, guest: Guest, image: &Path, lifetime: Lifetime) -> R
     let mut qemu = command
         .arg("qemu-system-x86_64")
         .args(arguments(guest, image))
+        // Huge pages make its table of translated code quicker to search.
+        .env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
         .current_dir(cache.running(""))
         .stdin(Stdio::null())
         .stdout(Stdio::null())
@@ -89,7 +91,8 @@ fn arguments(guest: Guest, image: &Path) -> Vec<String> {
         ["-serial", "file:console.log"],
         ["-monitor", "unix:monitor,server=on,wait=off"],
         ["-chardev", "socket,id=port,path=port,server=on,wait=off"],
-        ["-device", "virtio-serial-pci"],
+        // QEMU polls two descriptors for each possible port, at every tick of the guest's timer.
+        ["-device", "virtio-serial-pci,max_ports=2"],
         ["-device", &port],
         ["-device", "virtio-rng-pci"],
         // With vgem, this makes two real DRM render nodes.
@@ -112,6 +115,6 @@ fn kernel_command_line(guest: Guest) -> String {
         "root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check norandmaps mitigations=off \
          init_on_alloc=0 lsm=yama audit=0 randomize_kstack_offset=0 hardened_usercopy=off \
          transparent_hugepage=never cryptomgr.notests kfence.sample_interval=0 8250.nr_uarts=1 \
-         modprobe.blacklist=virtio_gpu drm_kms_helper.fbdev_emulation=0 {cgroups}"
+         damon_stat.enabled=0 modprobe.blacklist=virtio_gpu drm_kms_helper.fbdev_emulation=0 {cgroups}"
     )
 }
