@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 /// Far more than anything takes under emulation, so that only a real failure reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
@@ -15,7 +17,8 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
             return;
         }
         assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        // A costly condition is asked less often, to leave the cores to what it waits for.
-        thread::sleep(asked.elapsed() + Duration::from_millis(25));
+        // A costly or distant condition is asked less often, to leave the cores to other work.
+        let pause = (started.elapsed() / 25).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        thread::sleep(asked.elapsed() + pause);
     }
 }

@@ -4,7 +4,7 @@ use test_kit::Guest::Old;
 use test_kit::MIB;
 use test_kit::Via::{Nix, Run};
 use test_kit::agent::{self, USUAL_OFFER};
-use test_kit::cases;
+use test_kit::{cases, sh};
 
 cases![
     hog_cannot_hurt_a_declared_build,
@@ -16,9 +16,12 @@ fn hog_cannot_hurt_a_declared_build() {
     agent::offer(USUAL_OFFER);
     let mut declared = Run.running("declared", "mem:384M");
     let mut hog = Nix.running("hog", "");
+    // Otherwise the agent would give it 20 s to end and return its memory.
+    sh("buildgovernor pause declared");
     // This fits in the offer, and in what is unused, but not beside the guarantee.
     hog.begin("probe allocate 256; exit");
     hog.outcome().failed().said("buildgovernor: out of memory");
+    sh("buildgovernor resume declared");
     declared.sh("probe allocate 340");
     declared.finish();
 }
