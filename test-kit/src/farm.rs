@@ -4,6 +4,7 @@
 use std::fs;
 use std::path::Path;
 
+use super::guix::QUICK_GUILE;
 use super::nix::{self, Derivation};
 use super::{Build, Process, Shell, Status, attempt, sh, wait_until};
 
@@ -89,7 +90,8 @@ impl Builder {
             "sshd_config",
             format!(
                 "ListenAddress {address}:{PORT}\nAuthorizedKeysFile {ROOT}/key.pub\nStrictModes no\n\
-                 KexAlgorithms curve25519-sha256\nSetEnv PATH={PROGRAMS}:/usr/bin\nPidFile {directory}/sshd.pid\n"
+                 KexAlgorithms curve25519-sha256\nSetEnv PATH={PROGRAMS}:/usr/bin {QUICK_GUILE}\n\
+                 PidFile {directory}/sshd.pid\n"
             ),
         );
         if !Path::new(ROOT).join("key").exists() {

@@ -11,6 +11,9 @@ use super::{Outcome, Process, agent, as_user, attempt, sh, wait_until};
 pub const STOCK_BUILD_USERS: usize = 10;
 
 const ROOT_DROP_IN: &str = "/etc/systemd/system/guix-daemon.service.d/10-root.conf";
+pub const RENDERED: &str = "/tmp/rendered";
+/// Without these, Guile spends a third of a short program's time on collecting garbage.
+pub const QUICK_GUILE: &str = "GC_INITIAL_HEAP_SIZE=64M GC_MARKERS=1";
 pub const STARTED: &str = "the builder has started";
 
 #[derive(Clone, Copy, Debug)]
@@ -91,11 +94,11 @@ fn add_build_users() {
     ));
 }
 
-/// A command that runs one of the scripts in vm-tests/guix.
-pub fn guile(script: &str) -> String {
-    format!(
-        "guile --no-auto-compile -L {CHECKOUT}/guix -L {CHECKOUT}/vm-tests/guix {CHECKOUT}/vm-tests/guix/{script}"
-    )
+/// Puts what `guest/render-guix` has made in `RENDERED`.
+pub fn unpack_rendered() {
+    sh(&format!(
+        "cat /share/rendered.log; [ -d {RENDERED} ] || tar -xf /share/rendered.tar -C /tmp"
+    ));
 }
 
 /// Where a derivation says what it needs.
@@ -111,13 +114,15 @@ pub fn client(names: &[&str], declared: Declared, script: &str) -> Process {
     Process::spawn(names[0], &command_for(names, declared, script))
 }
 
-fn command_for(names: &[&str], declared: Declared, script: &str) -> String {
+pub fn command_for(names: &[&str], declared: Declared, script: &str) -> String {
     let (features, property) = match declared {
         Declared::Features(needs) => (needs, ""),
         Declared::Property(needs) => ("", needs),
         Declared::Nothing => ("", ""),
     };
-    format!("{} '{features}' '{property}' '{script}' {}", guile("build.scm"), names.join(" "))
+    let guile =
+        format!("env {QUICK_GUILE} guile --no-auto-compile {CHECKOUT}/vm-tests/guix/build.scm");
+    format!("{guile} '{features}' '{property}' '{script}' {}", names.join(" "))
 }
 
 /// A build that lasts until it is finished. A Guix sandbox cannot be given the kit's shell.
@@ -131,10 +136,11 @@ impl GuixBuild {
         GuixBuild { name: name.to_owned(), client: client(&[name], declared, &Self::script()) }
     }
 
-    /// Within a case, all users who give this name ask for the same derivation.
+    /// Within a case, all users who give this name ask for the same derivation. The daemon starts its
+    /// offload hook, as it does for `guix build`.
     pub fn submit_as(user: &str, name: &str) -> GuixBuild {
         let build = command_for(&[name], Declared::Nothing, &Self::script());
-        let command = as_user(user, &format!("UNIQUE={} {build}", std::process::id()));
+        let command = as_user(user, &format!("OFFLOAD=1 UNIQUE={} {build}", std::process::id()));
         GuixBuild { name: name.to_owned(), client: Process::spawn(name, &command) }
     }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use test_kit::farm::{Builder, Dispatcher};
-use test_kit::guix::guile;
+use test_kit::guix::{self, Declared::Features, QUICK_GUILE};
 use test_kit::nix::Derivation;
 use test_kit::{MIB, Process, Shell, assert_contains, attempt, cases, sh, wait_until};
 
@@ -180,19 +180,20 @@ fn guix_offloads_to_the_free_host_and_postpones_when_all_are_full() {
     for builder in [&big, &small] {
         builder.serve(
             "unshare --mount sh -c 'mount --bind /run/buildgovernor/gate/full /dev/full
-            exec guix-daemon --no-substitutes'",
+            exec guix-daemon --no-substitutes --no-offload'",
         );
     }
     let as_etc_guix = format!("env GUIX_CONFIGURATION_DIRECTORY={}", dispatcher.file(""));
-    dispatcher.host.boot(&format!("{as_etc_guix} guix-daemon --no-substitutes"));
+    dispatcher.host.boot(&format!("{as_etc_guix} {QUICK_GUILE} guix-daemon --no-substitutes"));
     let socket = format!("{}/var-guix/daemon-socket/socket", dispatcher.host.directory);
 
     // The big one has job slots left, and too little memory.
     let (on_big, on_small) = (big.hold("mem:448M"), small.hold("mem:128M"));
     dispatcher.wait_for_room_on(&[&big]);
     wait_until("guix-daemon listens", || Path::new(&socket).exists());
-    let arguments = "mem=128M '' 'busybox cat /dev/buildgovernor/grant' offloaded";
-    let command = format!("env GUIX_DAEMON_SOCKET={socket} {} {arguments}", guile("build.scm"));
+    let script = "busybox cat /dev/buildgovernor/grant";
+    let build = guix::command_for(&["offloaded"], Features("mem=128M"), script);
+    let command = format!("env OFFLOAD=1 GUIX_DAEMON_SOCKET={socket} {build}");
     let mut client = Process::spawn("guix", &command);
     client.wait_for_log("waiting for locks or build slots");
 

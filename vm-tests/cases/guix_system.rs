@@ -5,7 +5,7 @@ use std::path::Path;
 use super::distcc::{install_telltales, served};
 use test_kit::guix::Declared::{Features, Nothing};
 use test_kit::guix::Kind::{self, Root, Rootless};
-use test_kit::guix::{GuixBuild, Store, client, guile};
+use test_kit::guix::{GuixBuild, QUICK_GUILE, RENDERED, Store, client, unpack_rendered};
 use test_kit::{MIB, Process, agent, assert_contains, attempt, cases, sh, wait_until};
 
 cases![
@@ -13,8 +13,7 @@ cases![
     shepherd_runs_a_root_daemon_without_the_agent_and_then_with_it.timeout_secs(300),
 ];
 
-const DIRECTORY: &str = "/opt/vm-tests/guix-system";
-const HERD: &str = "herd --socket /opt/vm-tests/guix-system/control/socket";
+const HERD: &str = "herd --socket /tmp/rendered/control/socket";
 
 /// Has the service's own definitions, and Guix's own for guix-daemon. The agent is not started.
 struct Shepherd {
@@ -27,22 +26,21 @@ impl Shepherd {
         agent::uninstall();
         let store = Store::new(kind);
         sh("id distcc || useradd --system --user-group distcc");
-        // Both kinds at once, since Guix takes long to load.
-        sh(&format!("[ -d {DIRECTORY} ] || {} {DIRECTORY}", guile("render-shepherd.scm")));
+        unpack_rendered();
         // Guix System mounts its store read-only, and the daemon's service counts on that.
         sh(&format!(
-            "cp -r {DIRECTORY}/{kind:?}/etc/buildgovernor /etc
-            rm -rf {DIRECTORY}/control {DIRECTORY}/pid; mkdir -m 700 {DIRECTORY}/control
+            "cp -r {RENDERED}/{kind:?}/etc/buildgovernor /etc
+            rm -rf {RENDERED}/control {RENDERED}/pid; mkdir -m 700 {RENDERED}/control
             mount --bind -o ro /gnu/store /gnu/store"
         ));
         let process = Process::spawn(
             "shepherd",
             &format!(
-                "env GUILE_AUTO_COMPILE=0 shepherd --config {DIRECTORY}/{kind:?}/shepherd.scm --logfile /dev/stderr \
-                 --socket {DIRECTORY}/control/socket --pid={DIRECTORY}/pid"
+                "env {QUICK_GUILE} GUILE_AUTO_COMPILE=0 shepherd --config {RENDERED}/{kind:?}/shepherd.scm --logfile /dev/stderr \
+                 --socket {RENDERED}/control/socket --pid={RENDERED}/pid"
             ),
         );
-        wait_until("shepherd listens", || Path::new(DIRECTORY).join("pid").exists());
+        wait_until("shepherd listens", || Path::new(RENDERED).join("pid").exists());
         wait_until("shepherd has its services", || {
             attempt(&format!("{HERD} status guix-daemon")).code == 0
         });

@@ -3,7 +3,7 @@
 use test_kit::CHECKOUT;
 use test_kit::Guest::Old;
 use test_kit::Via::Run;
-use test_kit::guix::guile;
+use test_kit::guix::{RENDERED, unpack_rendered};
 use test_kit::nix::Derivation;
 use test_kit::{Build, Project, agent, cases, sh, wait_until};
 
@@ -212,7 +212,8 @@ fn guix_hook_follows_the_jobserver() {
     agent::offer(OFFER);
     let mut project = Project::new("parallel");
     let directory = project.directory.clone();
-    sh(&format!("{} >{directory}/phases.scm", guile("jobserver.scm")));
+    unpack_rendered();
+    sh(&format!("cp {RENDERED}/phases.scm {directory}"));
     let mut build = sandbox_with_tools("hooked", "cpu:4");
     build.sh(&format!("PATH=/usr/bin /usr/bin/guile-3.0 --no-auto-compile {directory}/phases.scm make -j 2 -C {directory} >&4 2>&4 &"));
     project.assert_runs(4);

@@ -1,7 +1,8 @@
 ;;; Usage: guile build.scm FEATURES PROPERTY SCRIPT NAME...
 ;;;
 ;;; One client of guix-daemon, which builds a derivation of each NAME at once.
-;;; They run SCRIPT in busybox, with the tests' probe on the path.
+;;; They run SCRIPT in busybox, with the tests' probe on the path.  They may be
+;;; offloaded only if OFFLOAD is set.
 
 (use-modules (guix derivations)
              (guix store)
@@ -38,5 +39,7 @@
      (set-build-options store
                         #:use-substitutes? #f
                         #:keep-going? #t
+                        ;; The hook would only decline, and takes long to start.
+                        #:offload? (->bool (getenv "OFFLOAD"))
                         #:max-build-jobs (length names))
      (build-derivations store (map derivation-named names)))))

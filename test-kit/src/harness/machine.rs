@@ -33,7 +33,7 @@ impl Machine {
         lifetime: Lifetime,
     ) -> Result<Machine> {
         let image = cache::image(guest)?;
-        share::fill(cache, program)?;
+        share::fill(cache, guest, program)?;
         if lifetime == Lifetime::Kept {
             if let Ok(machine) = Machine::adopt(cache, guest, &image) {
                 return Ok(machine);

@@ -1,17 +1,19 @@
 //! The files that a guest mounts at `/share`, and that `guest/provision` installs.
 
+use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 
+use super::Guest;
 use super::cache::{Cache, GUEST_SOURCES, output_of};
 
 const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-const PACKAGING: &str = "Cargo.lock Cargo.toml default.nix guix nixos vm-tests/guix vm-tests/nixos";
+const PACKAGING: &str = "Cargo.lock Cargo.toml default.nix nixos vm-tests/guix vm-tests/nixos";
 
-pub fn fill(cache: &Cache, program: &Path) -> Result<()> {
+pub fn fill(cache: &Cache, guest: Guest, program: &Path) -> Result<()> {
     let (share, sources) = (cache.running("share"), Path::new(GUEST_SOURCES));
     let copy = |source: &Path, name: &str| {
         fs::copy(source, share.join(name))
@@ -48,5 +50,13 @@ pub fn fill(cache: &Cache, program: &Path) -> Result<()> {
             .arg(share.join("checkout.tar"))
             .args(PACKAGING.split(' ')),
     )?;
+    if guest == Guest::Current {
+        // A failure here fails only the cases that unpack it.
+        Command::new(sources.join("render-guix"))
+            .arg(program)
+            .stdout(File::create(share.join("rendered.tar"))?)
+            .stderr(File::create(share.join("rendered.log"))?)
+            .status()?;
+    }
     Ok(())
 }
