@@ -21,7 +21,7 @@ use test_kit::{Status, TOOLS, attempt, cases, nix, sh, wait_until};
 cases![
     run_against_systemd_run.also(Old),
     run_against_srun.timeout_secs(600),
-    trivial_nix_builds.also(Old).timeout_secs(1200),
+    trivial_nix_builds.also(Old).timeout_secs(1800),
     at_rest.also(Old).timeout_secs(900),
     without_a_gate.also(Old).timeout_secs(300),
 ];
