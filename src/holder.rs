@@ -89,7 +89,7 @@ impl Holder {
         for (thread, stop) in job::collect_stops() {
             let held = self.owners.get(&thread).and_then(|pid| self.held.get_mut(pid));
             if let Some(held) = held {
-                held.hold.note(thread, stop);
+                held.hold.note(thread, Some(stop));
             }
         }
         if now >= self.last_check.0 + SLOW {

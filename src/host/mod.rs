@@ -11,6 +11,7 @@ mod path_watch;
 mod process;
 mod signals;
 mod topology;
+pub mod traced;
 mod users;
 mod vitals;
 pub mod vms;

@@ -9,28 +9,22 @@ use std::io;
 
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
-use nix::unistd::Pid;
 
 use crate::host::Process;
+use crate::host::traced::{self, ANY_THREAD, Stop, pid};
 
 /// Threads that start while the others are seized are caught by the next round.
 const ROUNDS: usize = 8;
 
-/// By thread: once it has stopped, the signal that it was about to get, or 0.
+/// Each thread, and how it has stopped, once it has.
 #[derive(Default)]
-pub struct Hold(BTreeMap<u32, Option<i32>>);
-
-/// What has become of one traced thread.
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub enum Stop {
-    Awaited,
-    Stopped { signal: i32 },
-    Ended,
-}
+pub struct Hold(BTreeMap<u32, Option<Stop>>);
 
 impl Hold {
     /// Whatever has been seized must be released, even if this fails.
     pub fn seize(&mut self, process: &Process) -> io::Result<()> {
+        // A plain SIGTRAP would kill the job, if we died while it was stopped at a system call.
+        let stops = Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD;
         for _ in 0..ROUNDS {
             let mut fresh: Vec<u32> = process.threads();
             fresh.retain(|thread| !self.0.contains_key(thread));
@@ -39,10 +33,7 @@ impl Hold {
             }
             for thread in fresh {
                 process.ensure_alive()?;
-                match ptrace::seize(
-                    pid(thread),
-                    Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD,
-                ) {
+                match ptrace::seize(pid(thread), stops) {
                     Err(Errno::ESRCH) => continue,
                     outcome => outcome?,
                 }
@@ -57,12 +48,12 @@ impl Hold {
         self.0.keys().copied()
     }
 
-    pub fn note(&mut self, thread: u32, stop: Stop) {
+    /// With no `stop`, the thread is on its way to one.
+    pub fn note(&mut self, thread: u32, stop: Option<Stop>) {
         match stop {
-            Stop::Awaited => drop(self.0.insert(thread, None)),
-            Stop::Stopped { signal } => drop(self.0.insert(thread, Some(signal))),
-            Stop::Ended => drop(self.0.remove(&thread)),
-        }
+            Some(Stop::Ended) => self.0.remove(&thread),
+            _ => self.0.insert(thread, stop),
+        };
     }
 
     pub fn has_stopped(&self) -> bool {
@@ -70,46 +61,19 @@ impl Hold {
     }
 
     pub fn has_caught_signal(&self) -> bool {
-        self.0.values().flatten().any(|signal| *signal != 0)
+        self.0.values().flatten().any(|stop| stop.signal() != 0)
     }
 
     /// False while a thread is still on its way to stopping, and so cannot be let go.
-    #[allow(unsafe_code)]
     pub fn release(&mut self) -> bool {
-        self.0.retain(|thread, signal| {
-            let Some(signal) = signal.map(libc::c_long::from) else { return true };
-            let no_address = std::ptr::null_mut::<libc::c_void>();
-            // SAFETY: this request reads no memory; its last argument is a signal number. It fails
-            // only for a thread that is being killed, which `collect_stops` will report.
-            unsafe {
-                libc::ptrace(libc::PTRACE_DETACH, pid(*thread).as_raw(), no_address, signal) < 0
-            }
-        });
+        self.0
+            .retain(|thread, stop| !stop.is_some_and(|it| traced::resume(pid(*thread), it, false)));
         self.0.is_empty()
     }
 }
 
 /// A traced thread that has ended is hidden from its parent until this has reported it.
 pub fn collect_stops() -> impl Iterator<Item = (u32, Stop)> {
-    std::iter::from_fn(|| {
-        let (thread, status) = wait(-1)?;
-        let signal = if status >> 16 == 0 { libc::WSTOPSIG(status) } else { 0 };
-        Some((
-            thread,
-            if libc::WIFSTOPPED(status) { Stop::Stopped { signal } } else { Stop::Ended },
-        ))
-    })
-}
-
-/// The thread and its raw status, since nix cannot name the real-time signals.
-#[allow(unsafe_code)]
-pub(super) fn wait(thread: i32) -> Option<(u32, i32)> {
-    let (mut status, flags) = (0, libc::WNOHANG | libc::__WALL | libc::__WNOTHREAD);
-    // SAFETY: `status` is a valid place for the one integer that the call writes.
-    let found = unsafe { libc::waitpid(thread, &raw mut status, flags) };
-    (found > 0).then_some((found.unsigned_abs(), status))
-}
-
-pub(super) fn pid(thread: u32) -> Pid {
-    Pid::from_raw(thread as i32)
+    let stops = std::iter::from_fn(|| traced::next_stop(ANY_THREAD, false).ok());
+    stops.map(|(thread, stop)| (thread.as_raw().unsigned_abs(), stop))
 }

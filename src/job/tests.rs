@@ -52,7 +52,7 @@ impl Script {
                     && hold.seize(&process).is_ok()
                 {
                     while !hold.has_stopped() {
-                        collect_stops().for_each(|(thread, stop)| hold.note(thread, stop));
+                        collect_stops().for_each(|(thread, stop)| hold.note(thread, Some(stop)));
                     }
                     return Some((process, hold));
                 }

@@ -8,12 +8,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, mpsc};
 
-use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
 use procfs::process::StatFlags;
 
 use crate::host::Process;
+use crate::host::traced::{self, Stop};
 
 const STACK_BYTES: usize = 256 << 10;
 
@@ -38,7 +38,7 @@ pub fn trace_to_exec(
 ) -> io::Result<()> {
     let (report_start, started) = mpsc::channel::<io::Result<()>>();
     let trace = move || {
-        let pid = Pid::from_raw(process.pid() as i32);
+        let pid = traced::pid(process.pid());
         let seized = seize(&process, pid).and_then(|late| {
             act(if late { Moment::TooLate } else { Moment::BeforeSetUp }).map(|()| late)
         });
@@ -83,29 +83,14 @@ fn has_daemons_root(sandbox: &Process) -> bool {
         .is_some_and(|it| root(sandbox) == Some(it))
 }
 
-/// False if it exits first. This works on raw statuses, because nix cannot pass on the real-time
-/// signals that C libraries use.
-#[allow(unsafe_code)]
+/// False if it exits first.
 fn stops_at_exec(pid: Pid, late: bool) -> io::Result<bool> {
     loop {
-        let mut status: libc::c_int = 0;
-        // SAFETY: `status` is a valid place for the one integer that the call writes.
-        match Errno::result(unsafe { libc::waitpid(pid.as_raw(), &raw mut status, libc::__WALL) }) {
-            Err(Errno::EINTR) => continue,
-            outcome => outcome?,
+        match traced::next_stop(pid, true)?.1 {
+            Stop::Ended => return Ok(false),
+            Stop::AtExec => return Ok(true),
+            Stop::Interrupted if late => return Ok(true),
+            other => traced::resume(pid, other, true),
         };
-        if !libc::WIFSTOPPED(status) {
-            return Ok(false);
-        }
-        let signal: libc::c_long = match status >> 16 {
-            libc::PTRACE_EVENT_EXEC => return Ok(true),
-            0 => libc::WSTOPSIG(status).into(),
-            _ if late => return Ok(true),
-            _ => 0,
-        };
-        let no_address = std::ptr::null_mut::<libc::c_void>();
-        // SAFETY: this request reads no memory; its last argument is a signal number. It fails only
-        // if the tracee was killed, which the next wait reports.
-        unsafe { libc::ptrace(libc::PTRACE_CONT, pid.as_raw(), no_address, signal) };
     }
 }

@@ -10,15 +10,13 @@ use std::time::Duration;
 
 use nix::sys::ptrace;
 use nix::unistd::Pid;
-use procfs::process::{MMapPath, MemoryMaps};
 
 use super::require;
 use crate::host::Process;
-use crate::job::hold::{Hold, Stop, pid, wait};
+use crate::host::traced::{self, Stop, pid};
+use crate::job::Hold;
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
-/// A plain SIGTRAP would kill the job, if we died at such a stop.
-const AT_SYSTEM_CALL: i32 = libc::SIGTRAP | 0x80;
 const CODE_OF_64_BITS: u64 = 0x33;
 /// A function may use this much below the stack pointer.
 const RED_ZONE: u64 = 128;
@@ -46,8 +44,9 @@ pub(super) fn begin_again(job: &Process, hold: &mut Hold) -> io::Result<()> {
     )?;
     let place = before.rsp.saturating_sub(RED_ZONE + arrays.len() as u64) / 16 * 16;
     memory.write_all_at(&arrays, place)?;
+    let (vdso, code) = traced::vdso(job, &memory)?;
     let call = libc::user_regs_struct {
-        rip: system_call_instruction(job, &memory)?,
+        rip: vdso + memchr::memmem::find(&code, &SYSCALL).ok_or(io::ErrorKind::NotFound)? as u64,
         rax: libc::SYS_execve as u64,
         // Or the kernel would restart the call that we interrupted.
         orig_rax: u64::MAX,
@@ -62,30 +61,23 @@ pub(super) fn begin_again(job: &Process, hold: &mut Hold) -> io::Result<()> {
         ptrace::syscall(thread, None)?;
         // One that has been frozen meanwhile never gets there, but can be stopped where it is.
         let interrupt = || ptrace::interrupt(thread).ok().and_then(|()| next_stop(thread));
-        let Some(status) = next_stop(thread).or_else(interrupt) else {
-            hold.note(job.pid(), Stop::Awaited);
-            return Err(io::ErrorKind::TimedOut.into());
-        };
-        if !libc::WIFSTOPPED(status) {
-            hold.note(job.pid(), Stop::Ended);
-            return Err(io::ErrorKind::NotFound.into());
-        } else if status >> 16 == libc::PTRACE_EVENT_EXEC {
-            return Ok(());
-        } else if status >> 16 != 0 || libc::WSTOPSIG(status) != AT_SYSTEM_CALL {
-            let signal = if status >> 16 == 0 { libc::WSTOPSIG(status) } else { 0 };
-            hold.note(job.pid(), Stop::Stopped { signal });
-            break;
+        let stop = next_stop(thread).or_else(interrupt);
+        hold.note(job.pid(), stop);
+        match stop.ok_or(io::ErrorKind::TimedOut)? {
+            Stop::Ended => return Err(io::ErrorKind::NotFound.into()),
+            Stop::AtExec => return Ok(()),
+            Stop::AtSystemCall => {}
+            Stop::BeforeSignal(_) | Stop::Interrupted => break,
         }
     }
     ptrace::setregs(thread, before)?;
     Err(io::Error::other("it could not execute its program again"))
 }
 
-/// The raw status of the thread's next stop. Every other job waits for the holder's thread, so this
-/// soon gives up.
-fn next_stop(thread: Pid) -> Option<i32> {
+/// Every other job waits for the holder's thread, so this soon gives up.
+fn next_stop(thread: Pid) -> Option<Stop> {
     let pauses = (0..DOUBLINGS).map(|doubling| Duration::from_micros(50 << doubling));
-    pauses.map(std::thread::sleep).find_map(|()| Some(wait(thread.as_raw())?.1))
+    pauses.map(std::thread::sleep).find_map(|()| Some(traced::next_stop(thread, false).ok()?.1))
 }
 
 /// An array of pointers to the `words` that lie from `start` on, with a null at its end.
@@ -111,14 +103,4 @@ fn path_of_program(job: &Process) -> io::Result<u64> {
     let words: Vec<u64> = words.collect();
     let entry = words.chunks_exact(2).find(|entry| entry[0] == libc::AT_EXECFN);
     Ok(entry.ok_or(io::ErrorKind::NotFound)?[1])
-}
-
-/// The address of a `syscall` instruction in the vDSO, which every process has.
-fn system_call_instruction(job: &Process, memory: &File) -> io::Result<u64> {
-    let vdso =
-        job.parse::<MemoryMaps>("maps")?.into_iter().find(|map| map.pathname == MMapPath::Vdso);
-    let (start, _) = vdso.ok_or(io::ErrorKind::NotFound)?.address;
-    let mut code = [0u8; 4096];
-    memory.read_exact_at(&mut code, start)?;
-    Ok(start + memchr::memmem::find(&code, &SYSCALL).ok_or(io::ErrorKind::NotFound)? as u64)
 }

@@ -10,22 +10,21 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
-use procfs::process::{MMapPath, MemoryMaps};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::Start;
 use super::calls::{self, *};
 use crate::host::Process;
+use crate::host::traced::{self, ANY_THREAD, Stop};
 
 const UNSUPPORTED: &str = "that is not possible on its architecture";
 /// The personality that the daemons give to a 32-bit builder, and the bits that hold it.
 const LINUX_32: (u64, u64) = (0x08, 0xff);
-const AT_SYSTEM_CALL: i32 = libc::SIGTRAP | 0x80;
 /// How many stops may come before a call is reached. A fault would be met again for ever.
 const MOST_STOPS: usize = 4096;
 const PAGE: usize = 4096;
@@ -46,15 +45,12 @@ struct Program {
 impl Program {
     fn of(process: &Process) -> Result<Self> {
         let memory = File::options().read(true).write(true).open(process.proc_path("mem"))?;
-        let mut maps = process.parse::<MemoryMaps>("maps")?.into_iter();
-        let vdso = maps.find(|map| map.pathname == MMapPath::Vdso).context("it has no vDSO")?;
-        let mut code: Vec<u8> = vec![0; 2 * PAGE];
-        memory.read_at(&mut code, vdso.address.0)?;
+        let (vdso, code) = traced::vdso(process, &memory)?;
         let is_32_bit = code[libc::EI_CLASS] == libc::ELFCLASS32;
         let instruction = calls::instruction(is_32_bit).context(UNSUPPORTED)?;
         let offset = memchr::memmem::find(&code, instruction);
         let offset = offset.context("its vDSO has changed")?;
-        Ok(Self { memory, is_32_bit, call_instruction: vdso.address.0 + offset as u64 })
+        Ok(Self { memory, is_32_bit, call_instruction: vdso + offset as u64 })
     }
 
     fn words(&self, words: &[u64]) -> Vec<u8> {
@@ -70,9 +66,9 @@ pub(super) fn check_architecture(start: &Start) -> Result<()> {
 impl<'a> Tracee<'a> {
     /// Unless this fails, the process dies with the calling thread.
     pub fn seize(process: &'a Process) -> Result<Self> {
-        let (pid, program) = (Pid::from_raw(process.pid() as i32), Program::of(process)?);
+        let (pid, program) = (traced::pid(process.pid()), Program::of(process)?);
         for thread in process.threads().into_iter().filter(|thread| *thread != process.pid()) {
-            let thread = Pid::from_raw(thread as i32);
+            let thread = traced::pid(thread);
             match ptrace::seize(thread, Options::empty()).and_then(|()| ptrace::interrupt(thread)) {
                 Err(Errno::ESRCH) => {}
                 outcome => outcome?,
@@ -86,7 +82,7 @@ impl<'a> Tracee<'a> {
     }
 
     pub fn wait_until_stopped(&mut self) -> Result<()> {
-        if self.next_stop()? >> 8 == libc::PTRACE_EVENT_EXEC {
+        if self.next_stop()? == Stop::AtExec {
             self.run_to_system_call()?;
         }
         self.program = Program::of(self.process)?;
@@ -202,26 +198,20 @@ impl<'a> Tracee<'a> {
     fn run_to_system_call(&self) -> Result<()> {
         for _ in 0..MOST_STOPS {
             ptrace::syscall(self.pid, None)?;
-            if self.next_stop()? == AT_SYSTEM_CALL {
+            if self.next_stop()? == Stop::AtSystemCall {
                 return Ok(());
             }
         }
         bail!("its first process cannot call the kernel")
     }
 
-    /// The signal, with any event above it. An `exec` waits until this has collected the other threads.
-    #[allow(unsafe_code)]
-    fn next_stop(&self) -> Result<i32> {
+    /// An `exec` waits until this has collected the other threads.
+    fn next_stop(&self) -> Result<Stop> {
         loop {
-            let (mut status, flags) = (0, libc::__WALL | libc::__WNOTHREAD);
-            // SAFETY: `status` is a valid place for the one integer that the call writes.
-            match Errno::result(unsafe { libc::waitpid(-1, &raw mut status, flags) }) {
-                Ok(thread) if thread == self.pid.as_raw() => {
-                    ensure!(libc::WIFSTOPPED(status), "its first process has ended");
-                    return Ok(status >> 8);
-                }
-                Ok(_) | Err(Errno::EINTR) => {}
-                Err(error) => return Err(error.into()),
+            match traced::next_stop(ANY_THREAD, true)? {
+                (thread, _) if thread != self.pid => {}
+                (_, Stop::Ended) => bail!("its first process has ended"),
+                (_, stop) => return Ok(stop),
             }
         }
     }
