@@ -3,20 +3,19 @@
 //! Left to itself, zbus takes an endless handshake and any number of descriptors, and sets aside up
 //! to 128 MiB if a header asks for it.
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown};
+use rustix::net::Shutdown;
 use tokio::io::Interest;
 use zbus::Message;
 use zbus::connection::socket::{BoxedSplit, ReadHalf, Split, WriteHalf};
 use zbus::fdo::ConnectionCredentials;
 
 use super::header::{HEADER_BYTES, bytes_after, has_valid_names};
-use crate::host::{ClientStream, Descriptors};
+use crate::host::{ClientStream, Descriptors, sockets};
 
 const MAX_HANDSHAKE_BYTES: usize = 4 << 10;
 const MAX_MESSAGE_BYTES: u64 = 128 << 10;
@@ -129,17 +128,7 @@ impl Messages {
 impl WriteHalf for Replies {
     async fn sendmsg(&mut self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Result<usize> {
         let socket = self.0.socket();
-        let send = || -> io::Result<usize> {
-            let mut space =
-                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-            let mut control = SendAncillaryBuffer::new(&mut space);
-            if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
-                return Err(past_a_limit());
-            }
-            let parts = [IoSlice::new(bytes)];
-            Ok(rustix::net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL)?)
-        };
-        socket.async_io(Interest::WRITABLE, send).await
+        socket.async_io(Interest::WRITABLE, || sockets::send(socket, bytes, files)).await
     }
 
     async fn close(&mut self) -> io::Result<()> {

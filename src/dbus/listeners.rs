@@ -15,7 +15,7 @@ use zbus::{Address, Guid, MessageStream};
 
 use super::{NAME, Quotas, connection, intake, quota};
 use crate::agent::Handle;
-use crate::host::{self, ClientStream, Credentials, Descriptors, PathWatch};
+use crate::host::{ClientStream, Credentials, Descriptors, PathWatch, sockets};
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(20);
 /// How many connections one user may have, besides one for each request that it may make.
@@ -27,19 +27,11 @@ const LAST_BUS_RETRY: Duration = Duration::from_secs(300);
 
 /// The socket stays when the agent stops, which is how `run` knows to wait for the next.
 pub fn serve_socket(path: &Path, agent: Handle, quotas: Quotas) -> io::Result<()> {
-    let listener = host::listen_for_anyone(path)?;
+    let listener = sockets::listen(path, 0o666)?;
     tokio::spawn(async move {
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => {
-                    let stream = ClientStream::new(stream);
-                    tokio::spawn(serve_peer(stream, agent.clone(), quotas.clone()));
-                }
-                Err(error) => {
-                    warn!("cannot accept a client: {error}");
-                    sleep(Duration::from_secs(1)).await;
-                }
-            }
+            let stream = ClientStream::new(sockets::next_client(|| listener.accept()).await);
+            tokio::spawn(serve_peer(stream, agent.clone(), quotas.clone()));
         }
     });
     Ok(())

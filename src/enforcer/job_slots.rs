@@ -13,7 +13,7 @@ use tracing::warn;
 
 use super::{Build, Enforcer, Order, Site};
 use crate::gate::{Gate, JOBSERVER};
-use crate::host;
+use crate::host::{self, sockets};
 use crate::jobserver::{Followers, Jobserver, Listener, serve_build_control};
 use crate::message::Threads;
 
@@ -87,7 +87,7 @@ impl Enforcer {
 
     pub(super) fn listen_for_build_control(&self) -> io::Result<()> {
         host::make_directory(&self.site.paths.control_directory(), 0o755)?;
-        let listener = Listener::Unix(host::listen_for_anyone(&self.site.paths.build_control())?);
+        let listener = Listener::Unix(sockets::listen(&self.site.paths.build_control(), 0o666)?);
         tokio::spawn(build_control(listener, self.threads.clone()));
         Ok(())
     }

@@ -1,15 +1,13 @@
 //! `fleet serve`: follows the machines file and its builders, for the files and the build hook.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tracing::{error, warn};
 
 use super::directory::{Directory, HISTORY, SOCKET};
@@ -17,7 +15,7 @@ use super::formats::Room;
 use super::machines::Reader;
 use super::sharing::Sharing;
 use super::{Builder, Roster, control};
-use crate::host::{AtPath, PathWatch, stop_signal};
+use crate::host::{AtPath, PathWatch, sockets, stop_signal};
 
 /// At the start, the files wait this long for builders that have not yet answered or failed.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +38,8 @@ pub async fn serve(
     let sharing = shares_history.then(|| Sharing::open(history, directory.cursors.clone()));
     roster.sharing = sharing.transpose()?.map(Arc::new);
     roster.follow(builders, remote_program, &directory.offers);
-    let listener = listen(&socket)?;
+    // Whoever may connect can reserve in our name.
+    let listener = sockets::listen(&socket, 0o600)?;
 
     let (patience, mut changes) = (Arc::default(), roster.changes.subscribe());
     let mut not_before = Instant::now() + START_TIMEOUT;
@@ -65,15 +64,9 @@ pub async fn serve(
                 }
                 not_before = Instant::now() + if is_stale { RETRY_INTERVAL } else { LEAST_INTERVAL };
             }
-            accepted = listener.accept() => match accepted {
-                Ok((hook, _)) => {
-                    tokio::spawn(control::answer(hook, roster.members(), Arc::clone(&patience), roster.sharing.clone()));
-                }
-                Err(error) => {
-                    warn!("cannot accept a build hook: {error}");
-                    sleep(LEAST_INTERVAL).await;
-                }
-            },
+            hook = sockets::next_client(|| listener.accept()) => {
+                tokio::spawn(control::answer(hook, roster.members(), Arc::clone(&patience), roster.sharing.clone()));
+            }
         }
         if must_reload {
             let builders;
@@ -104,12 +97,4 @@ fn load(path: &Path) -> Result<(PathWatch, Result<Vec<Builder>>)> {
         }
         watched = reader.files;
     }
-}
-
-/// Whoever may connect can reserve in our name.
-fn listen(socket: &Path) -> Result<UnixListener> {
-    let _ = fs::remove_file(socket);
-    let listener = UnixListener::bind(socket).at(socket)?;
-    fs::set_permissions(socket, fs::Permissions::from_mode(0o600)).at(socket)?;
-    Ok(listener)
 }

@@ -10,6 +10,7 @@ mod mounts;
 mod path_watch;
 mod process;
 mod signals;
+pub mod sockets;
 mod topology;
 pub mod traced;
 mod users;
@@ -29,7 +30,6 @@ use rustix::fs::OFlags;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::net::UnixListener;
 
 pub use alarm_clock::AlarmClock;
 pub use client_stream::{ClientStream, Descriptors};
@@ -44,8 +44,7 @@ pub use process::{
 pub use signals::{is_signalled, stop_signal};
 pub use topology::read_topology;
 pub use users::{Credentials, groups_of, has_group, identify, uids_of, user_name};
-pub use vitals::STORES;
-pub use vitals::read_vitals;
+pub use vitals::{STORES, read_vitals};
 
 const USUAL_PID_MAX: u64 = 32_768;
 
@@ -108,15 +107,6 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn register(descriptor: impl Into<OwnedFd>, interest: Interest) -> io::Result<AsyncFd<File>> {
     // SAFETY: a `File` owns its descriptor, and keeps it open and the same until it is dropped.
     Ok(unsafe { AsyncFd::register_with_interest(File::from(descriptor.into()), interest) }?)
-}
-
-/// Replaces an earlier socket with no moment in which there is none.
-pub fn listen_for_anyone(path: &Path) -> io::Result<UnixListener> {
-    let draft = path.with_extension("new");
-    let _ = fs::remove_file(&draft);
-    let listener = UnixListener::bind(&draft).at(&draft)?;
-    fs::set_permissions(&draft, fs::Permissions::from_mode(0o666))?;
-    fs::rename(&draft, path).map(|()| listener)
 }
 
 pub fn random_token() -> io::Result<String> {

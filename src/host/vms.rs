@@ -2,13 +2,10 @@
 
 use std::io::{self, Read};
 
-use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::netlink::KOBJECT_UEVENT;
 use tokio::io::Interest;
 
-use super::{entries, register, variable};
-
-const KERNEL_GROUP: u32 = 1;
+use super::{entries, register, sockets, variable};
 
 /// Each has the id of the thread that made the VM.
 #[derive(Debug, PartialEq)]
@@ -19,11 +16,8 @@ pub enum Event {
 
 /// Only a process with `CAP_NET_ADMIN` could send these in the kernel's place.
 pub async fn listen(tell: impl Fn(Event)) -> io::Result<()> {
-    let (kind, flags) = (SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
-    let socket =
-        rustix::net::socket_with(AddressFamily::NETLINK, kind, flags, Some(KOBJECT_UEVENT))?;
-    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, KERNEL_GROUP))?;
-    let (socket, mut message) = (register(socket, Interest::READABLE)?, [0u8; 4096]);
+    let socket = register(sockets::kernel_events(KOBJECT_UEVENT)?, Interest::READABLE)?;
+    let mut message = [0u8; 4096];
     loop {
         match socket.async_io(Interest::READABLE, |mut file| file.read(&mut message)).await {
             Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}

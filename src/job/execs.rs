@@ -8,12 +8,12 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::io::Errno;
-use rustix::net::netlink::{CONNECTOR, SocketAddrNetlink};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::netlink::CONNECTOR;
+use rustix::net::{RecvFlags, sockopt};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::host;
+use crate::host::{self, sockets};
 
 const PROCESS_CHANNEL: u32 = 1;
 const LISTEN: u32 = 1;
@@ -30,29 +30,16 @@ pub struct Execs(OwnedFd);
 impl Execs {
     /// Fails in a container, and for a user before Linux 6.6.
     pub fn listen() -> io::Result<Self> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = rustix::net::socket_with(
-            AddressFamily::NETLINK,
-            SocketType::DGRAM,
-            flags,
-            Some(CONNECTOR),
-        )?;
+        let socket = sockets::kernel_events(CONNECTOR)?;
         let _ = sockopt::set_socket_recv_buffer_size_force(&socket, QUEUE_BYTES);
         keep_only([ACKNOWLEDGEMENT, EXEC], &socket)?;
-        rustix::net::bind(&socket, &SocketAddrNetlink::new(0, PROCESS_CHANNEL))?;
         let (length, done, data_length) = (40, libc::NLMSG_DONE as u16, 4u16);
-        let pair = |first: u16| {
-            u32::from_ne_bytes(
-                [first.to_ne_bytes(), [0; 2]].concat().try_into().unwrap_or_default(),
-            )
-        };
+        // A 16-bit field, and an empty one after it.
+        let pair =
+            |first: u16| u32::from(first) << if cfg!(target_endian = "big") { 16 } else { 0 };
         let request =
             [length, pair(done), 0, 0, PROCESS_CHANNEL, 1, 0, 0, pair(data_length), LISTEN];
-        rustix::net::send(
-            &socket,
-            request.map(u32::to_ne_bytes).as_flattened(),
-            SendFlags::empty(),
-        )?;
+        sockets::send(&socket, request.map(u32::to_ne_bytes).as_flattened(), &[])?;
         // The kernel has answered by now, unless it ignores those in another namespace.
         let execs = Self(socket);
         loop {

@@ -2,16 +2,15 @@
 //! count and CRLF, at once and on each change. Anything else from us would make clients spin.
 
 use std::collections::VecDeque;
-use std::io;
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use crate::host::ClientStream;
+use crate::host::{ClientStream, sockets::next_client};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_LINE_BYTES: usize = 128;
@@ -62,15 +61,11 @@ where
 {
     let mut strangers: VecDeque<JoinHandle<Option<()>>> = VecDeque::new();
     loop {
-        let accepted: io::Result<Box<dyn Stream>> = match &listener {
+        let mut stream: Box<dyn Stream> = match &listener {
             Listener::Unix(unix) => {
-                unix.accept().await.map(|(stream, _)| Box::new(ClientStream::new(stream)) as _)
+                Box::new(ClientStream::new(next_client(|| unix.accept()).await))
             }
-            Listener::Tcp(tcp) => tcp.accept().await.map(|(stream, _)| Box::new(stream) as _),
-        };
-        let Ok(mut stream) = accepted else {
-            sleep(Duration::from_secs(1)).await;
-            continue;
+            Listener::Tcp(tcp) => Box::new(next_client(|| tcp.accept()).await),
         };
         strangers.retain(|stranger| !stranger.is_finished());
         let too_many = strangers.len().saturating_sub(MAX_STRANGERS);
@@ -123,7 +118,7 @@ mod tests {
     fn fuzz_token() {
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
         governor::fuzz::bytes(&[b"8d2f6c1be0a94477\r\n"], |line| {
-            let mut stream: Box<dyn Stream> = Box::new(io::Cursor::new(line.to_vec()));
+            let mut stream: Box<dyn Stream> = Box::new(std::io::Cursor::new(line.to_vec()));
             let token = runtime.block_on(read_token(&mut stream));
             assert!(
                 token.iter().all(|it| it.len() < MAX_LINE_BYTES && line.starts_with(it.as_bytes()))

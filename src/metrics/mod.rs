@@ -20,7 +20,6 @@ use tokio::task::{AbortHandle, JoinSet};
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const MAX_CONNECTIONS: usize = 64;
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(10);
-const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
 /// Returns only if it cannot listen. Dropping it closes every connection.
 pub async fn serve(
@@ -30,10 +29,7 @@ pub async fn serve(
     let listener = TcpListener::bind(address).await?;
     let (mut tasks, mut oldest_first) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_RETRY).await;
-            continue;
-        };
+        let stream = crate::host::sockets::next_client(|| listener.accept()).await;
         while tasks.try_join_next().is_some() {}
         oldest_first.retain(|task| !task.is_finished());
         // A real scrape is over at once, so the oldest connection is the least likely to be one.

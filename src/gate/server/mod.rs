@@ -32,7 +32,7 @@ pub use mount::{detach, is_served};
 pub use stand_in::stand_in;
 
 use super::protocol::{self, Command, Greeting, Report};
-use crate::host::AtPath;
+use crate::host::{AtPath, sockets};
 use file_system::FileSystem;
 use stand_in::StandIn;
 use state::Shared;
@@ -104,15 +104,7 @@ fn start_file_system(
 
 async fn accept(listener: &UnixListener, shared: &Arc<Shared>, private: bool) -> Infallible {
     loop {
-        let (stream, shared) = match listener.accept().await {
-            Ok((stream, _)) => (stream, shared.clone()),
-            // Builds may have used up our descriptors for a while, and they still need the mount.
-            Err(error) => {
-                warn!("the gate cannot accept the agent: {error}");
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-                continue;
-            }
-        };
+        let (stream, shared) = (sockets::next_client(|| listener.accept()).await, shared.clone());
         tokio::spawn(async move {
             if let Err(error) = serve_connection(stream, &shared).await {
                 warn!("the gate lost the agent: {error}");

@@ -4,9 +4,8 @@
 //! None of the builder's code runs, and no call can do more than the builder could.
 
 use std::fs::File;
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
@@ -14,13 +13,12 @@ use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::Start;
 use super::calls::{self, *};
-use crate::host::Process;
 use crate::host::traced::{self, ANY_THREAD, Stop};
+use crate::host::{Process, sockets};
 
 const UNSUPPORTED: &str = "that is not possible on its architecture";
 /// The personality that the daemons give to a 32-bit builder, and the bits that hold it.
@@ -128,10 +126,8 @@ impl<'a> Tracee<'a> {
         let page = self.allocate(PAGE)?;
         self.call(CLOSE_RANGE, &[0, u32::MAX.into()])?;
         self.call(SOCKETPAIR, &[libc::AF_UNIX as u64, libc::SOCK_DGRAM as u64, 0, page])?;
-        send(
-            &pidfd_getfd(self.process, 1, PidfdGetfdFlags::empty())?,
-            descriptors.map(AsFd::as_fd),
-        )?;
+        let far_end = pidfd_getfd(self.process, 1, PidfdGetfdFlags::empty())?;
+        sockets::send(far_end, &[0], &descriptors.map(AsFd::as_fd))?;
         self.call(DUP3, &[0, 3])?;
         self.call(CLOSE_RANGE, &[0, 2])?;
         // A message with no name and no data, and room behind it for what comes with it.
@@ -223,11 +219,4 @@ impl<'a> Tracee<'a> {
         Errno::result(unsafe { libc::ptrace(request, pid, size_of::<u64>(), &raw const mask) })?;
         Ok(())
     }
-}
-
-fn send(socket: &OwnedFd, descriptors: [BorrowedFd<'_>; 3]) -> io::Result<usize> {
-    let mut space = [MaybeUninit::<u8>::uninit(); rustix::cmsg_space!(ScmRights(3))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    Ok(sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::DONTWAIT)?)
 }
