@@ -11,10 +11,10 @@ use super::site::nix_settings::withdraw_job_slots;
 use super::{Build, Enforcer};
 use crate::cgroup::Cgroup;
 use crate::freezer;
-use crate::host::{self, Process};
+use crate::host::Process;
 use crate::message::Message;
 use crate::sampler::Task;
-use crate::sandbox::{Log, derivation_of, is_first_of_its_namespace};
+use crate::sandbox::{Log, derivation_of, is_first_of_its_namespace, origin_of};
 use crate::state::{Fittings, Mode};
 
 impl Enforcer {
@@ -80,16 +80,9 @@ impl Enforcer {
         let mut in_lobby = self.site.tree.lobby_of(id).members().into_iter();
         let sandbox = in_lobby.find(|pid| is_first_of_its_namespace(*pid));
         let mut catch_again = |process: Process| {
-            let origin = Origin {
-                id,
-                name: derivation_of(&process)?.unwrap_or_else(|| "unnamed".to_owned()),
-                source: Source::Nix,
-                arrived: host::now(),
-                process: Some(process.identity()?),
-                daemon_limits: self.daemon_limits.of_sandbox(&process, &self.site.tree)?,
-                ..Origin::default()
-            };
-            self.welcome(origin, process)
+            let name = derivation_of(&process)?.unwrap_or_else(|| "unnamed".to_owned());
+            let daemon_limits = self.daemon_limits.of_sandbox(&process, &self.site.tree)?;
+            self.welcome(Origin { id, daemon_limits, ..origin_of(&process, name)? }, process)
         };
         if sandbox.is_none_or(|pid| Process::open(pid).and_then(&mut catch_again).is_err()) {
             warn!("build {id} has no record; it runs on uncounted");

@@ -4,7 +4,7 @@ use std::io;
 use std::iter::successors;
 use std::os::fd::{AsFd, OwnedFd};
 
-use governor::{Caller, ClientProcess, Declaration, Denial, Origin, Source};
+use governor::{Caller, ClientProcess, Declaration, Denial, Origin};
 use tracing::warn;
 
 use super::daemon_limits;
@@ -23,34 +23,23 @@ pub fn arrival(
 ) -> io::Result<Option<(Origin, Process)>> {
     let is_new = tree.build_of(pid).is_none();
     let Some(process) = Process::open(pid).ok().filter(|_| is_new) else { return Ok(None) };
-    let Some(arrival) = sandbox::examine(&process, || host::uids_of(daemon_users))? else {
+    let Some(origin) = sandbox::examine(&process, || host::uids_of(daemon_users))? else {
         return Ok(None);
     };
-    let cgroup_owner = arrival.cgroup_owner.filter(|_| tree.root.has_unified());
+    let cgroup_owner = origin.cgroup_owner.filter(|_| tree.root.has_unified());
     let daemon_limits = limits.of_sandbox(&process, tree)?;
     // A `uid-range` build must move now, and could not go back to its daemon's cgroup later.
     if let Some(obstacle) = cgroup_owner.and(daemon_limits.obstacle.as_ref()) {
-        warn!("{} is not governed: it is a `uid-range` build, and {obstacle}", arrival.name);
+        warn!("{} is not governed: it is a `uid-range` build, and {obstacle}", origin.name);
         return Ok(None);
     }
-    let origin = Origin {
-        id: ids.next(),
-        name: arrival.name,
-        source: Source::Nix,
-        uid: arrival.daemon_uid,
-        arrived: host::now(),
-        process: Some(process.identity()?),
-        daemon_limits,
-        cgroup_owner,
-        ..Origin::default()
-    };
-    Ok(Some((origin, process)))
+    Ok(Some((Origin { id: ids.next(), daemon_limits, cgroup_owner, ..origin }, process)))
 }
 
 /// For a sandbox that has stopped at its `exec`.
 pub fn declaration(sandbox: &Process, tree: &Tree) -> anyhow::Result<Declaration> {
     let (Requester { uid, client, is_recursive }, declared) =
-        (Requester::of(sandbox), sandbox::Declaration::read(sandbox)?);
+        (Requester::of(sandbox), sandbox::read_declaration(sandbox)?);
     let parent = client.as_ref().and_then(|client| tree.build_of(client.pid()));
     // If the outer sandbox runs in its daemon's cgroup, it is found among the client's ancestors
     // instead.
@@ -60,18 +49,12 @@ pub fn declaration(sandbox: &Process, tree: &Tree) -> anyhow::Result<Declaration
     });
     let is_same_client = client.is_some_and(|client| client.is_alive());
     Ok(Declaration {
-        source: declared.source,
-        needs: declared.lists,
         user: uid,
         parent: parent.filter(|_| is_same_client),
         parent_sandbox: outside.filter(|_| is_same_client),
         is_recursive,
-        is_download: declared.is_download,
-        role: declared.role,
-        variant: declared.variant,
-        is_brief: declared.prefers_local_build,
-        restart_obstacle: None,
         workplace: sandbox::workplace_of(sandbox),
+        ..declared
     })
 }
 

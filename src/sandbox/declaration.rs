@@ -7,9 +7,9 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use governor::Source;
 use governor::history::Role;
 use governor::text::label;
+use governor::{Declaration, Source};
 
 use super::attributes::Attributes;
 use super::properties;
@@ -19,60 +19,50 @@ const FEATURES: &str = "requiredSystemFeatures";
 const MAX_ATTRIBUTES_BYTES: u64 = 64 << 20;
 const MAX_LIST_BYTES: u64 = 64 << 10;
 
-#[derive(Debug, PartialEq)]
-pub struct Declaration {
-    pub source: Source,
-    pub lists: Vec<String>,
-    pub is_download: bool,
-    pub prefers_local_build: bool,
-    pub role: Role,
-    pub variant: u32,
+/// It leaves out who has asked for the build, and where that works.
+pub fn read_declaration(process: &Process) -> Result<Declaration> {
+    let builder = process.proc_path("exe").read_link()?;
+    let builder = builder.to_string_lossy();
+    from_environment(&process.read("environ")?, &process.proc_path("cwd"), &builder)
 }
 
-impl Declaration {
-    pub fn read(process: &Process) -> Result<Self> {
-        let builder = process.proc_path("exe").read_link()?;
-        let builder = builder.to_string_lossy();
-        Self::from_environment(&process.read("environ")?, &process.proc_path("cwd"), &builder)
-    }
-
-    fn from_environment(environment: &[u8], directory: &Path, builder: &str) -> Result<Self> {
-        let text =
-            |name: &str| Some(String::from_utf8_lossy(variable(environment, name)?.1).into_owned());
-        let attributes = match text("NIX_ATTRS_JSON_FILE") {
-            Some(path) => {
-                let file = BufReader::new(open_in(directory, &path, MAX_ATTRIBUTES_BYTES)?);
-                serde_json::from_reader(file).context("its structured attributes cannot be read")?
-            }
-            None => Attributes::from_variables(text),
-        };
-        let mut lists = attributes.features();
-        if let Some(path) = text(&format!("{FEATURES}Path")) {
-            let mut list = String::new();
-            open_in(directory, &path, MAX_LIST_BYTES)?.read_to_string(&mut list)?;
-            lists.push(list);
+fn from_environment(environment: &[u8], directory: &Path, builder: &str) -> Result<Declaration> {
+    let text =
+        |name: &str| Some(String::from_utf8_lossy(variable(environment, name)?.1).into_owned());
+    let attributes = match text("NIX_ATTRS_JSON_FILE") {
+        Some(path) => {
+            let file = BufReader::new(open_in(directory, &path, MAX_ATTRIBUTES_BYTES)?);
+            serde_json::from_reader(file).context("its structured attributes cannot be read")?
         }
-        let properties = text("guix properties").unwrap_or_default();
-        lists.extend(properties::needs(&properties)?);
-        let is_guix = text("NIX_STORE").as_deref() == Some("/gnu/store");
-        let is_download = text("NIX_OUTPUT_CHECKED").as_deref() == Some("1");
-        // Lix runs these as a program, with the daemon's variables in place of the derivation's.
-        let is_builtin = builder.ends_with("/builtin-builder");
-        let role = match () {
-            () if properties::is_graft(&properties) => Role::Graft,
-            () if is_download || is_builtin => Role::Source,
-            () if attributes.is_wrapper() => Role::Wrapper,
-            () => Role::Main,
-        };
-        Ok(Self {
-            source: if is_guix { Source::Guix } else { Source::Nix },
-            lists,
-            is_download,
-            prefers_local_build: attributes.prefers_local_build() || is_builtin,
-            role,
-            variant: attributes.variant(if is_guix { builder } else { "" }),
-        })
+        None => Attributes::from_variables(text),
+    };
+    let mut needs = attributes.features();
+    if let Some(path) = text(&format!("{FEATURES}Path")) {
+        let mut list = String::new();
+        open_in(directory, &path, MAX_LIST_BYTES)?.read_to_string(&mut list)?;
+        needs.push(list);
     }
+    let properties = text("guix properties").unwrap_or_default();
+    needs.extend(properties::needs(&properties)?);
+    let is_guix = text("NIX_STORE").as_deref() == Some("/gnu/store");
+    let is_download = text("NIX_OUTPUT_CHECKED").as_deref() == Some("1");
+    // Lix runs these as a program, with the daemon's variables in place of the derivation's.
+    let is_builtin = builder.ends_with("/builtin-builder");
+    let role = match () {
+        () if properties::is_graft(&properties) => Role::Graft,
+        () if is_download || is_builtin => Role::Source,
+        () if attributes.is_wrapper() => Role::Wrapper,
+        () => Role::Main,
+    };
+    Ok(Declaration {
+        source: if is_guix { Source::Guix } else { Source::Nix },
+        needs,
+        is_download,
+        is_brief: attributes.prefers_local_build() || is_builtin,
+        role,
+        variant: attributes.variant(if is_guix { builder } else { "" }),
+        ..Declaration::default()
+    })
 }
 
 /// The derivation chooses `path`, so only a plain file directly in the build directory is opened.
@@ -124,11 +114,11 @@ mod tests {
     use super::*;
 
     fn declared(environment: &str, directory: &Path) -> Result<Declaration> {
-        Declaration::from_environment(environment.replace('|', "\0").as_bytes(), directory, "")
+        from_environment(environment.replace('|', "\0").as_bytes(), directory, "")
     }
 
     fn lists(environment: &str, directory: &Path) -> Result<Vec<String>> {
-        Ok(declared(environment, directory)?.lists)
+        Ok(declared(environment, directory)?.needs)
     }
 
     #[test]
@@ -138,9 +128,8 @@ mod tests {
         assert_eq!(role("guix properties=((type . graft) (graft (count . 2)))|"), Role::Graft);
         assert_eq!(role("NIX_OUTPUT_CHECKED=1|"), Role::Source);
         assert_eq!(role("buildCommandPath=/b/c|pathsPath=/b/p|preferLocalBuild=1|"), Role::Wrapper);
-        let of_lix =
-            Declaration::from_environment(b"", Path::new("/"), "/lix/builtin-builder").unwrap();
-        assert_eq!((of_lix.role, of_lix.prefers_local_build), (Role::Source, true));
+        let of_lix = from_environment(b"", Path::new("/"), "/lix/builtin-builder").unwrap();
+        assert_eq!((of_lix.role, of_lix.is_brief), (Role::Source, true));
         let wrapper = format!("{hook}buildCommand=wrap|");
         assert_eq!(role(&wrapper), Role::Wrapper);
         assert_eq!([role(hook), role("buildCommand=test|preferLocalBuild=1|")], [Role::Main; 2]);
@@ -167,7 +156,7 @@ mod tests {
         std::fs::write(directory.path().join("a"), json).unwrap();
         assert_eq!(usual, declared("NIX_ATTRS_JSON_FILE=a|", directory.path()).unwrap().variant);
         let of_guix = |builder| {
-            Declaration::from_environment(b"NIX_STORE=/gnu/store", Path::new("/"), builder).unwrap()
+            from_environment(b"NIX_STORE=/gnu/store", Path::new("/"), builder).unwrap().variant
         };
         assert_ne!(
             of_guix("/gnu/store/a-guile-3/bin/guile"),
@@ -247,11 +236,7 @@ mod tests {
                     "it stays in its variable"
                 );
             }
-            governor::fuzz::accepted(Declaration::from_environment(
-                environment,
-                directory.path(),
-                "",
-            ))
+            governor::fuzz::accepted(from_environment(environment, directory.path(), ""))
         });
         governor::fuzz::bytes(
             &[br#"{"a":[{}],"requiredSystemFeatures":["mem:2"]}"#],

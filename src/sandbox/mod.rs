@@ -20,10 +20,10 @@ pub mod restart;
 mod tracer;
 mod written;
 
-pub use declaration::{Declaration, lower_build_cores};
+pub use declaration::{lower_build_cores, read_declaration};
 pub use log::{Log, LogHandle, LogIdentity};
 pub use mounts::{Bind, change_mounts, has_gate_mount, processes_with_gate_mount, rebind};
-pub use origin::{derivation_of, examine, is_first_of_its_namespace, maker_of};
+pub use origin::{derivation_of, examine, is_first_of_its_namespace, maker_of, origin_of};
 pub use output_locks::{OutputLocks, Rival};
 pub use quota::Quota;
 pub use requester::{Requester, client_of_sandbox};

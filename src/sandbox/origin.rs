@@ -9,19 +9,12 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use governor::{Origin, Source};
 use nix::errno::Errno;
 use procfs::process::MountInfo;
 
 use super::declaration::derivation_name;
 use crate::host::{self, Process};
-
-#[derive(Debug, PartialEq)]
-pub struct Arrival {
-    pub name: String,
-    pub daemon_uid: u32,
-    /// For a `uid-range` build, which manages cgroups of its own: the ids of its root user.
-    pub cgroup_owner: Option<(u32, u32)>,
-}
 
 /// Whether `pid` is process 1 of a PID namespace below ours.
 pub fn is_first_of_its_namespace(pid: u32) -> bool {
@@ -33,7 +26,7 @@ pub fn is_first_of_its_namespace(pid: u32) -> bool {
 pub fn examine(
     process: &Process,
     daemon_uids: impl FnOnce() -> Vec<u32>,
-) -> io::Result<Option<Arrival>> {
+) -> io::Result<Option<Origin>> {
     let (owners, status) = (user_namespace_owners(process)?, process.status()?);
     let trusted = match owners[..] {
         // Deeper than this, it is something inside a container or another sandbox. A set-uid
@@ -47,7 +40,14 @@ pub fn examine(
     let Some(name) = derivation_of(process)? else { return Ok(None) };
     let root_of = |map: &str| if owners == [0] { start_of_range(process, map) } else { Ok(None) };
     let cgroup_owner = root_of("uid_map")?.zip(root_of("gid_map")?);
-    Ok(Some(Arrival { name, daemon_uid: owners.last().copied().unwrap_or(0), cgroup_owner }))
+    let uid = owners.last().copied().unwrap_or(0);
+    Ok(Some(Origin { uid, cgroup_owner, ..origin_of(process, name)? }))
+}
+
+/// It counts as Nix's until its declaration is read.
+pub fn origin_of(sandbox: &Process, name: String) -> io::Result<Origin> {
+    let (process, arrived) = (Some(sandbox.identity()?), host::now());
+    Ok(Origin { name, source: Source::Nix, arrived, process, ..Origin::default() })
 }
 
 /// The user who has made this sandbox without a daemon. It says nothing of whether to believe it.
