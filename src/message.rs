@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use futures_util::FutureExt;
 use governor::{Caller, Command, Id, Input, News};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::sync::oneshot;
+use tokio::task::JoinSet;
 
 use crate::enforcer::Order;
 use crate::holder::Goals;
@@ -63,6 +65,12 @@ impl Threads {
 
     pub fn to_holder(&self, goals: Goals) {
         let _ = self.holder.send(goals);
+    }
+
+    /// Gives the sampler `task` after `event`, unless what this returns is dropped first.
+    pub fn upon(&self, event: impl Future + Send + 'static, task: Task) -> JoinSet<()> {
+        let threads = self.clone();
+        JoinSet::from_iter([event.map(move |_| threads.to_sampler(task))])
     }
 
     pub fn tell(&self, input: Input) {

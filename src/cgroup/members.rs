@@ -3,13 +3,12 @@
 //! With no unified hierarchy, stop signals stand in for the freezer. The v1 freezer is not used,
 //! because a task in it ignores SIGKILL, and a build that waits could then not be cancelled.
 
-use std::collections::BTreeSet;
 use std::io;
 
 use rustix::process::Signal;
 
 use super::{Cgroup, descendants, keyed};
-use crate::host::{self, Process};
+use crate::host::{self, Process, in_rounds};
 
 /// Processes that fork while they are moved or killed one by one are caught by the next round.
 const ROUNDS: usize = 64;
@@ -52,16 +51,8 @@ impl Cgroup {
 
     /// Gives each thread this affinity, within the CPU set. One that fails has most likely ended.
     pub fn move_to_cores(&self, cores: &[u32]) {
-        let mut moved: BTreeSet<u32> = BTreeSet::new();
-        for _ in 0..ROUNDS {
-            let members = self.members().into_iter().filter_map(|pid| Process::open(pid).ok());
-            let threads = members.filter(|it| self.holds(it.pid())).flat_map(|it| it.threads());
-            let fresh: Vec<u32> = threads.filter(|thread| moved.insert(*thread)).collect();
-            if fresh.is_empty() {
-                return;
-            }
-            fresh.into_iter().for_each(|thread| drop(host::set_cores(thread, cores)));
-        }
+        let threads = || self.processes(self.members()).flat_map(|it| it.threads()).collect();
+        in_rounds(ROUNDS, threads).flatten().for_each(|it| drop(host::set_cores(it, cores)));
     }
 
     /// Whether it has been told to freeze.
@@ -85,7 +76,7 @@ impl Cgroup {
 
     pub fn set_frozen(&self, is_frozen: bool) -> io::Result<()> {
         let Some(branch) = self.unified() else {
-            self.signal(&self.members(), if is_frozen { Signal::STOP } else { Signal::CONT });
+            self.signal(self.members(), if is_frozen { Signal::STOP } else { Signal::CONT });
             return Ok(());
         };
         branch.write("cgroup.freeze", if is_frozen { "1" } else { "0" })
@@ -95,25 +86,19 @@ impl Cgroup {
         if self.unified().is_some_and(|branch| branch.write("cgroup.kill", "1").is_ok()) {
             return;
         }
-        let mut signalled: Vec<u32> = Vec::new();
-        for _ in 0..ROUNDS {
-            let mut fresh: Vec<u32> = self.members();
-            fresh.retain(|pid| !signalled.contains(pid));
-            if fresh.is_empty() {
-                return;
-            }
-            self.signal(&fresh, Signal::KILL);
-            signalled.extend(fresh);
-        }
+        in_rounds(ROUNDS, || self.members()).for_each(|fresh| self.signal(fresh, Signal::KILL));
     }
 
     fn attach_pid(&self, pid: u32) -> io::Result<()> {
         self.branches.iter().try_for_each(|branch| branch.write("cgroup.procs", &pid.to_string()))
     }
 
-    fn signal(&self, pids: &[u32], signal: Signal) {
-        let processes = pids.iter().filter_map(|pid| Process::open(*pid).ok());
-        let still_members = processes.filter(|process| self.holds(process.pid()));
-        still_members.for_each(|process| process.signal(signal));
+    fn signal(&self, pids: Vec<u32>, signal: Signal) {
+        self.processes(pids).for_each(|process| process.signal(signal));
+    }
+
+    /// Those that are still its own.
+    fn processes(&self, pids: Vec<u32>) -> impl Iterator<Item = Process> {
+        pids.into_iter().flat_map(Process::open).filter(|process| self.holds(process.pid()))
     }
 }

@@ -127,8 +127,7 @@ impl Nix {
             let _ = host::leave_mount_namespace().map(|()| hide());
             self.show(Some(file.path()))?.remove("max-jobs")
         };
-        // The thread ends here, and takes its mounts with it.
-        match std::thread::scope(|scope| scope.spawn(ask).join().ok().flatten()) {
+        match host::on_own_thread("settings", ask).ok().flatten() {
             Some(slots) => slots.parse().ok().filter(|_| slots != UNHEARD_OF),
             None => self.job_slots(),
         }

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -41,12 +40,9 @@ pub fn answer_of(command: &mut Command) -> Result<String> {
 fn answer_within(command: &mut Command, patience: Duration) -> Result<String> {
     let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let output = child.and_then(|child| {
-        let (process, (_running, ended)) = (Process::open(child.id()), mpsc::channel::<()>());
-        std::thread::Builder::new().spawn(move || {
-            if ended.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
-                process.iter().for_each(|process| process.signal(Signal::KILL));
-            }
-        })?;
+        let process = Process::open(child.id())?;
+        let watch = move || (!process.ends_within(patience)).then(|| process.signal(Signal::KILL));
+        std::thread::Builder::new().spawn(watch)?;
         child.wait_with_output()
     });
     text_of(command, output)

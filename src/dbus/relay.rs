@@ -49,10 +49,10 @@ pub fn relay(socket: &Path, silence: Duration) -> io::Result<()> {
     agent.write_all(b"BEGIN\r\n")?;
     let mut input = Impatient(io::stdin().as_fd().try_clone_to_owned()?.into(), silence);
     let mut to_agent = agent.try_clone()?;
-    std::thread::spawn(move || {
+    std::thread::Builder::new().spawn(move || {
         let _ = pass_on(&mut input, &mut to_agent);
         to_agent.shutdown(Shutdown::Both)
-    });
+    })?;
     pass_on(&mut agent, &mut File::from(io::stdout().as_fd().try_clone_to_owned()?))
 }
 

@@ -1,6 +1,6 @@
 //! Finding out whether a build still uses something of a group that it has left.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use governor::device::{DeviceNumber, GrantedNode};
 use governor::feature::{MEM, spell_amount};
@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use super::{Build, Enforcer};
 use crate::cgroup::Cgroup;
 use crate::device::open_handles;
+use crate::host::in_rounds;
 
 /// A process that forks during a look could carry a handle past it, so its children get one too.
 const LOOKS: usize = 4;
@@ -90,14 +91,8 @@ impl Enforcer {
 
 /// Counts the open handles on each device. Returns `None` if there is too much to look at.
 fn handles_in(cgroup: &Cgroup, wanted: &[GrantedNode]) -> Option<BTreeMap<DeviceNumber, u32>> {
-    let mut looked_at: BTreeSet<u32> = BTreeSet::new();
     let mut handles: BTreeMap<DeviceNumber, u32> = BTreeMap::new();
-    for _ in (0..LOOKS).filter(|_| !wanted.is_empty()) {
-        let fresh: Vec<u32> =
-            cgroup.members().into_iter().filter(|pid| looked_at.insert(*pid)).collect();
-        if fresh.is_empty() {
-            break;
-        }
+    for fresh in in_rounds(if wanted.is_empty() { 0 } else { LOOKS }, || cgroup.members()) {
         for (number, count) in open_handles(&fresh)? {
             *handles.entry(number).or_default() += count;
         }

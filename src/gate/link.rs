@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use governor::config::WhenStopped;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::process::{Signal, WaitId, WaitIdOptions, waitid};
 use tokio::io::AsyncBufReadExt;
@@ -213,8 +212,7 @@ impl Gate {
     fn end_by(&self, signal: Signal) {
         let Some(process) = self.process() else { return };
         process.signal(signal);
-        let patience = Timespec::try_from(PATIENCE).ok();
-        let _ = poll(&mut [PollFd::new(process, PollFlags::IN)], patience.as_ref());
+        process.ends_within(PATIENCE);
         // Fails for a gate that an earlier agent started, which is not ours to reap.
         let _ =
             waitid(WaitId::PidFd(process.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);

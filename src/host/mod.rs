@@ -39,7 +39,7 @@ pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};
 pub use path_watch::PathWatch;
 pub use process::{
-    Process, exit_status, private_memory, set_cores, stat_of, thread_states, variable,
+    Process, exit_status, in_rounds, private_memory, set_cores, stat_of, thread_states, variable,
 };
 pub use signals::{is_signalled, stop_signal};
 pub use topology::read_topology;
@@ -115,6 +115,14 @@ pub fn random_token() -> io::Result<String> {
     Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
 }
 
+/// For work that changes its thread for good, as entering a namespace does.
+pub fn on_own_thread<T: Send>(name: &str, work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name(name.into()).spawn_scoped(scope, work)?;
+        thread.join().map_err(|_| io::Error::other(format!("the {name} thread has failed")))
+    })
+}
+
 /// What this process and its children then mount ends with them, however they end.
 #[allow(unsafe_code)]
 pub fn leave_mount_namespace() -> io::Result<()> {
@@ -129,7 +137,7 @@ pub fn read_bytes(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
     read_up_to(path, u64::MAX)
 }
 
-fn read_up_to(path: impl AsRef<Path>, most: u64) -> io::Result<Vec<u8>> {
+pub fn read_up_to(path: impl AsRef<Path>, most: u64) -> io::Result<Vec<u8>> {
     let mut bytes: Vec<u8> = Vec::with_capacity(4096);
     File::open(path)?.take(most).read_to_end(&mut bytes)?;
     Ok(bytes)

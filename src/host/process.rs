@@ -1,10 +1,12 @@
 //! A process, known by a pidfd so that a reused pid cannot be mistaken for it.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use governor::ProcessIdentity;
 use procfs::FromRead;
@@ -139,8 +141,13 @@ impl Process {
     }
 
     pub fn is_alive(&self) -> bool {
+        !self.ends_within(Duration::ZERO)
+    }
+
+    pub fn ends_within(&self, patience: Duration) -> bool {
         let mut watched = [PollFd::new(&self.pidfd, PollFlags::IN)];
-        !matches!(poll(&mut watched, Some(&Timespec::default())), Ok(1..))
+        let patience = Timespec::try_from(patience).ok();
+        rustix::io::retry_on_intr(|| poll(&mut watched, patience.as_ref())) == Ok(1)
     }
 
     /// A process that is gone already is no error.
@@ -152,6 +159,14 @@ impl Process {
         let pidfd = super::register(self.pidfd.try_clone()?, Interest::READABLE)?;
         pidfd.readable().await.map(drop)
     }
+}
+
+/// Lists processes or threads again after each round, and gives the new ones, until there are none.
+/// So one that starts while the others are dealt with is not missed.
+pub fn in_rounds(most: usize, list: impl Fn() -> Vec<u32>) -> impl Iterator<Item = Vec<u32>> {
+    let mut seen: BTreeSet<u32> = BTreeSet::new();
+    let fresh = move |_| Vec::from_iter(list().into_iter().filter(|id| seen.insert(*id)));
+    (0..most).map(fresh).take_while(|fresh| !fresh.is_empty())
 }
 
 /// How a process ended, for as long as its parent has not collected that.

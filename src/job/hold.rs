@@ -10,8 +10,8 @@ use std::io;
 use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 
-use crate::host::Process;
 use crate::host::traced::{self, ANY_THREAD, Stop, pid};
+use crate::host::{Process, in_rounds};
 
 /// Threads that start while the others are seized are caught by the next round.
 const ROUNDS: usize = 8;
@@ -25,21 +25,14 @@ impl Hold {
     pub fn seize(&mut self, process: &Process) -> io::Result<()> {
         // A plain SIGTRAP would kill the job, if we died while it was stopped at a system call.
         let stops = Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD;
-        for _ in 0..ROUNDS {
-            let mut fresh: Vec<u32> = process.threads();
-            fresh.retain(|thread| !self.0.contains_key(thread));
-            if fresh.is_empty() {
-                break;
+        for thread in in_rounds(ROUNDS, || process.threads()).flatten() {
+            process.ensure_alive()?;
+            match ptrace::seize(pid(thread), stops) {
+                Err(Errno::ESRCH) => continue,
+                outcome => outcome?,
             }
-            for thread in fresh {
-                process.ensure_alive()?;
-                match ptrace::seize(pid(thread), stops) {
-                    Err(Errno::ESRCH) => continue,
-                    outcome => outcome?,
-                }
-                self.0.insert(thread, None);
-                let _ = ptrace::interrupt(pid(thread));
-            }
+            self.0.insert(thread, None);
+            let _ = ptrace::interrupt(pid(thread));
         }
         Ok(())
     }

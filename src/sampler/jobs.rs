@@ -7,7 +7,7 @@ use std::time::Duration;
 use governor::{Id, Input, JobNews};
 use tokio::task::JoinSet;
 
-use super::{Sampler, Task};
+use super::{Sampler, Task, exit_of};
 use crate::host::{self, Process};
 use crate::job::{self, Execs, Usage};
 use crate::message::Message;
@@ -94,12 +94,8 @@ impl Sampler {
         match readiness {
             None => self.job_watch.due = Some(host::now() + pause),
             Some(readiness) => {
-                let own = self.threads.clone();
-                self.job_watch.waiter = JoinSet::new();
-                self.job_watch.waiter.spawn(async move {
-                    let _ = readiness.readable().await;
-                    own.to_sampler(Task::Exec);
-                });
+                let exec = async move { readiness.readable().await.is_ok() };
+                self.job_watch.waiter = self.threads.upon(exec, Task::Exec);
             }
         }
         self.look_at(pids);
@@ -143,16 +139,8 @@ impl Sampler {
         let (first, is_job) =
             (build.record.origin.process?.pid, |pid| build.jobs.contains_key(&pid));
         let birth = job::examine(&process, program.clone(), first, is_job).ok()?;
-        let (mut exit_watch, own, watched) =
-            (JoinSet::new(), self.threads.clone(), process.clone());
-        exit_watch.spawn(async move {
-            let _ = watched.exited().await;
-            own.to_sampler(Task::JobExit(id, pid));
-        });
-        build.jobs.insert(
-            pid,
-            Job { program, process, usage: Usage::default(), _exit_watch: exit_watch },
-        );
+        let _exit_watch = self.threads.upon(exit_of(process.clone()), Task::JobExit(id, pid));
+        build.jobs.insert(pid, Job { program, process, usage: Usage::default(), _exit_watch });
         Some(JobNews::Born(id, Box::new(birth)))
     }
 }

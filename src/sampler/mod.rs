@@ -82,6 +82,7 @@ pub struct Sampler {
     threads: Threads,
 }
 
+#[derive(Default)]
 struct Followed {
     record: Record,
     process: Option<Arc<Process>>,
@@ -90,7 +91,7 @@ struct Followed {
     jobs: jobs::Jobs,
     exit: Option<std::process::ExitStatus>,
     has_run_out_of_memory: bool,
-    _watches: (Option<Watch>, JoinSet<()>),
+    _watches: (Option<Watch>, Option<JoinSet<()>>),
 }
 
 impl Sampler {
@@ -215,34 +216,18 @@ impl Sampler {
             self.threads
                 .report(id, News::Failed(format!("killed, because it cannot be watched: {error}")));
         }
-        let (mut exit_watch, own) = (JoinSet::new(), self.threads.clone());
-        if let Some(process) = process.clone() {
-            exit_watch.spawn(async move {
-                let _ = process.exited().await;
-                own.to_sampler(Task::Alert(id, Alert::MayHaveChanged));
-            });
-        }
+        let alert = Task::Alert(id, Alert::MayHaveChanged);
+        let exit_watch = process.clone().map(|it| self.threads.upon(exit_of(it), alert));
         self.schedule.expect_growth(record.location() == Some(Location::Pool));
         if self.running.is_empty() && self.waiting.is_empty() {
             self.schedule.next_round = self.schedule.next_round.min(host::now() + ROUND);
         }
         let is_admitted = record.holding.is_some();
         let builds = if is_admitted { &mut self.running } else { &mut self.waiting };
-        let (exit, has_run_out_of_memory, _watches) =
-            (None, false, (watch.ok().flatten(), exit_watch));
-        builds.insert(
-            id,
-            Followed {
-                record,
-                process,
-                cgroup,
-                meter,
-                jobs,
-                exit,
-                has_run_out_of_memory,
-                _watches,
-            },
-        );
+        let _watches = (watch.ok().flatten(), exit_watch);
+        let build =
+            Followed { record, process, cgroup, meter, jobs, _watches, ..Default::default() };
+        builds.insert(id, build);
         if is_admitted {
             self.find_jobs_of(id);
         }
@@ -265,4 +250,8 @@ impl Sampler {
             }
         }
     }
+}
+
+async fn exit_of(process: Arc<Process>) {
+    let _ = process.exited().await;
 }

@@ -19,7 +19,7 @@ use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_sp
 
 use super::inside::root_of;
 use crate::gate::FILE_SYSTEM_TYPE;
-use crate::host::{AtPath, Process, replace_mounts, stacked_mounts};
+use crate::host::{AtPath, Process, on_own_thread, replace_mounts, stacked_mounts};
 
 const CLONE_TREE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE
     .union(OpenTreeFlags::OPEN_TREE_CLOEXEC)
@@ -73,12 +73,7 @@ fn within<T: Send>(
     work: impl FnOnce(&OwnedFd) -> io::Result<T> + Send,
 ) -> io::Result<T> {
     let root = root_of(process)?;
-    let inside = || enter_mount_namespace(process).and_then(|()| work(&root));
-    // The thread ends here, and takes the foreign namespace with it.
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, inside)?;
-        thread.join().unwrap_or_else(|_| Err(io::Error::other("the mounting thread failed")))
-    })
+    on_own_thread("mount", || enter_mount_namespace(process).and_then(|()| work(&root)))?
 }
 
 /// One process from each mount namespace that has a gate's mount at `mount_point`.

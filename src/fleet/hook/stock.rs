@@ -74,7 +74,7 @@ impl StockHook {
     pub fn hand_over(mut self) -> io::Result<ExitCode> {
         let mut input = self.process.stdin.take().ok_or(io::ErrorKind::BrokenPipe)?;
         io::stderr().write_all(b"# accept\n")?;
-        std::thread::spawn(move || pass_on(&mut io::stdin(), &mut input));
+        std::thread::Builder::new().spawn(move || pass_on(&mut io::stdin(), &mut input))?;
         pass_on(&mut self.output, &mut io::stderr())?;
         let code = self.process.wait()?.code().and_then(|code| u8::try_from(code).ok());
         Ok(ExitCode::from(code.unwrap_or(1)))

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::ForkResult;
@@ -57,21 +57,15 @@ pub(super) fn wipe(sandbox: &Process, beginning: &Beginning, pins: &[OwnedFd]) -
     })
 }
 
-/// The thread ends here, and takes the foreign namespaces and user with it.
 fn in_namespaces_of<T: Send>(
     sandbox: &Process,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
-    let inside = || {
-        let kinds =
-            ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION | ThreadNameSpaceType::PROCESS_ID;
+    let kinds = ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION | ThreadNameSpaceType::PROCESS_ID;
+    host::on_own_thread("wipe", || {
         thread::move_into_thread_name_spaces(sandbox.as_fd(), kinds)?;
         work()
-    };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().name("wipe".into()).spawn_scoped(scope, inside)?;
-        thread.join().unwrap_or_else(|_| Err(anyhow!("the wiping thread failed")))
-    })
+    })?
 }
 
 /// The last pid that the sandbox's namespace gave out. That is 1, unless its daemon is not root and
