@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use governor::device::DeviceNumber;
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, FileType};
 
 /// A virtual machine lives on after the handle that made it is closed.
 const KVM: DeviceNumber = DeviceNumber { block: false, major: 10, minor: 232 };
@@ -61,9 +61,8 @@ fn handles_of_process(pid: u32, looks_left: &mut usize) -> Option<BTreeMap<Devic
     Some(most)
 }
 
-fn device_behind(link: &Path) -> Option<DeviceNumber> {
-    // `DONT_SYNC`, because the file system may be one that the build serves and never answers.
-    let file = statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
+pub(super) fn device_behind(link: &Path) -> Option<DeviceNumber> {
+    let file = crate::host::cached_stat(CWD, link, AtFlags::empty()).ok()?;
     let block = match FileType::from_raw_mode(file.stx_mode.into()) {
         FileType::CharacterDevice => false,
         FileType::BlockDevice => true,

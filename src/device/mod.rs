@@ -10,11 +10,10 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind::NotFound;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use governor::config::{self, Vendor};
-use governor::device::{Device, DeviceNumber, ExtraPath, Gpu, Inventory, Node, Unit};
+use governor::device::{Device, ExtraPath, Gpu, Inventory, Node, Unit};
 use governor::text::label;
 
 pub use discover::Discovery;
@@ -82,11 +81,9 @@ pub fn probe(
 
 fn probe_node(path: &Path) -> Node {
     let number = match path.metadata() {
-        Ok(node) if node.file_type().is_char_device() || node.file_type().is_block_device() => {
-            let (major, minor) = (rustix::fs::major(node.rdev()), rustix::fs::minor(node.rdev()));
-            Ok(DeviceNumber { block: node.file_type().is_block_device(), major, minor })
+        Ok(_) => {
+            handles::device_behind(path).ok_or(format!("{} is not a device node", path.display()))
         }
-        Ok(_) => Err(format!("{} is not a device node", path.display())),
         Err(error) if error.kind() == NotFound => Err(format!("{} is missing", path.display())),
         Err(error) => Err(format!("{} cannot be examined: {error}", path.display())),
     };

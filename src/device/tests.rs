@@ -1,3 +1,4 @@
+use governor::device::DeviceNumber;
 use std::collections::BTreeSet;
 use std::fs;
 

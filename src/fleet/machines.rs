@@ -1,8 +1,7 @@
 //! Nix's machines file: `#` comments, `;` between entries, `@file` includes and `-` for a default.
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, ErrorKind::NotFound, Read};
+use std::io::{self, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
@@ -156,9 +155,7 @@ impl<T> Reader<T> {
         ensure!(found.is_file() || path == Path::new("/dev/null"), "it is not a plain file");
         self.bytes = self.bytes.saturating_add(found.len());
         ensure!(self.bytes <= MAX_BYTES, "a list has at most 32 MiB in all");
-        let mut bytes: Vec<u8> = Vec::new();
-        File::open(path)?.take(found.len()).read_to_end(&mut bytes)?;
-        Ok(bytes)
+        Ok(crate::host::read_up_to(path, found.len())?)
     }
 
     fn entries(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Mutex;
 
 use governor::scheduler::Space;
 use procfs::process::MountInfos;
 use rustix::fs::{AtFlags, CWD, Statx, StatxFlags, statvfs, statx};
+use rustix::path::Arg;
 
 use super::{Process, lock};
 
@@ -23,6 +25,7 @@ pub fn disk_space(directory: &Path) -> io::Result<Space> {
 pub fn mount_point_of(path: &Path, process: &Process) -> Option<String> {
     /// By device, with the id of our mount. Reading the lists of mounts would slow each small build.
     static KNOWN: Mutex<BTreeMap<(u32, u32), (String, u64)>> = Mutex::new(BTreeMap::new());
+    let look = |path: &Path| cached_stat(CWD, path, AtFlags::empty()).ok();
     let is_in_sight = |(mount_point, id): &(String, u64)| {
         look(Path::new(mount_point)).is_some_and(|top| top.stx_mnt_id == *id)
     };
@@ -44,6 +47,8 @@ pub fn mount_point_of(path: &Path, process: &Process) -> Option<String> {
     Some(found.0)
 }
 
-fn look(path: &Path) -> Option<Statx> {
-    statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID).ok()
+/// A `statx` that asks no FUSE server, since that may be dead, or a build's own that never answers.
+pub fn cached_stat(directory: impl AsFd, name: impl Arg, flags: AtFlags) -> io::Result<Statx> {
+    let flags = flags | AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    Ok(statx(directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)
 }

@@ -33,7 +33,7 @@ use tokio::io::unix::AsyncFd;
 
 pub use alarm_clock::AlarmClock;
 pub use client_stream::{ClientStream, Descriptors};
-pub use disks::{disk_space, mount_point_of};
+pub use disks::{cached_stat, disk_space, mount_point_of};
 pub use headroom::{Headroom, busy_time, memory_bytes, pools_share_of_swap, swap_bytes};
 pub use kernel_log::KernelLog;
 pub use mounts::{replace_mounts, stacked_mounts};

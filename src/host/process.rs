@@ -12,6 +12,7 @@ use governor::ProcessIdentity;
 use procfs::FromRead;
 use procfs::process::{Stat, StatM};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use rustix::thread::CpuSet;
 use tokio::io::Interest;
@@ -80,6 +81,12 @@ impl Process {
 
     pub fn proc_path(&self, entry: &str) -> PathBuf {
         format!("/proc/{}/{entry}", self.pid()).into()
+    }
+
+    /// Its root directory, in its own mount namespace.
+    pub fn root(&self) -> io::Result<OwnedFd> {
+        let root = open(self.proc_path("root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        self.ensure_alive().map(|()| root)
     }
 
     pub fn identity(&self) -> io::Result<ProcessIdentity> {

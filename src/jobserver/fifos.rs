@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use governor::scheduler::Appetite;
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tokio::task::JoinSet;
 
 use super::audit::{MOST_LOOKS, most_tokens_held};
@@ -32,10 +32,8 @@ pub struct FifoRecord {
 pub struct Jobserver(Vec<Arc<Tokens>>);
 
 impl FifoIdentity {
-    /// It uses `DONT_SYNC`, because the file system may be dead, or one that a build serves.
     fn read(directory: impl AsFd, path: &Path) -> io::Result<Self> {
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-        let file = statx(directory, path, flags, StatxFlags::INO)?;
+        let file = host::cached_stat(directory, path, AtFlags::empty())?;
         Ok(Self { device: (file.stx_dev_major, file.stx_dev_minor), inode: file.stx_ino })
     }
 

@@ -17,7 +17,6 @@ use rustix::io::Errno;
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces};
 
-use super::inside::root_of;
 use crate::gate::FILE_SYSTEM_TYPE;
 use crate::host::{AtPath, Process, on_own_thread, replace_mounts, stacked_mounts};
 
@@ -72,7 +71,7 @@ fn within<T: Send>(
     process: &Process,
     work: impl FnOnce(&OwnedFd) -> io::Result<T> + Send,
 ) -> io::Result<T> {
-    let root = root_of(process)?;
+    let root = process.root()?;
     on_own_thread("mount", || enter_mount_namespace(process).and_then(|()| work(&root)))?
 }
 

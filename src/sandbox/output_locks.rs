@@ -5,8 +5,6 @@
 //! in a file named for its pid, to keep them from the garbage collector.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use memchr::memmem;
@@ -74,9 +72,7 @@ impl OutputLocks {
 impl Rival {
     /// The hashes of the store paths that it needs.
     pub fn wanted(&self) -> BTreeSet<String> {
-        let mut bytes: Vec<u8> = Vec::new();
-        let _ =
-            File::open(&self.list).and_then(|it| it.take(MAX_LIST_BYTES).read_to_end(&mut bytes));
+        let bytes = host::read_up_to(&self.list, MAX_LIST_BYTES).unwrap_or_default();
         let text = String::from_utf8_lossy(&bytes);
         let paths = text.split('\0').filter_map(|path| hash_and_name(Path::new(path)));
         paths.map(|(hash, _)| hash.to_owned()).collect()

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use rustix::fs::OFlags;
 use rustix::ioctl::{Getter, Opcode, Setter, ioctl, opcode};
 
-use super::inside::{find, root_of};
+use super::inside::find;
 use crate::host::Process;
 
 /// Far from the numbers that people choose.
@@ -40,7 +40,7 @@ pub struct Quota {
 impl Quota {
     /// Fails where there are no project quotas, or the operator has set one.
     pub fn set(sandbox: &Process, workplace: &Workplace, id: Id, cap: u64) -> io::Result<Self> {
-        let directory = find(&root_of(sandbox)?, &workplace.build_directory, OFlags::DIRECTORY)?;
+        let directory = find(&sandbox.root()?, &workplace.build_directory, OFlags::DIRECTORY)?;
         let mut attributes = read_attributes(&directory)?;
         let project = match attributes[PROJECT_AT] {
             0 => unused_project(&directory, id)?,

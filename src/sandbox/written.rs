@@ -8,10 +8,9 @@ use governor::Workplace;
 use governor::scheduler::Space;
 use rustix::fs::{Dir, Mode, OFlags, ResolveFlags, Statx, openat2};
 
-use super::inside::{find, is_mount, kind, look, root_of};
+use super::inside::{find, is_mount, kind, look};
 use crate::host::{self, Process};
 
-/// Each is a mount of its own in some daemons' sandboxes.
 /// Each level costs a descriptor.
 const DEEPEST: usize = 256;
 const BLOCK_BYTES: u64 = 512;
@@ -20,6 +19,7 @@ const BLOCK_BYTES: u64 = 512;
 #[derive(Debug)]
 pub struct Written {
     build_directory: Option<OwnedFd>,
+    /// The root and each store, which is a mount of its own in some daemons' sandboxes.
     outputs: Vec<OwnedFd>,
 }
 
@@ -40,7 +40,7 @@ pub fn workplace_of(sandbox: &Process) -> Option<(Workplace, [Space; 2])> {
 
 impl Written {
     pub fn pin(sandbox: &Process, workplace: &Workplace) -> io::Result<Self> {
-        let root = root_of(sandbox)?;
+        let root = sandbox.root()?;
         // Any other directory is measured as a part of the root.
         let mount = |path: &Path| {
             let directory = find(&root, path, OFlags::PATH | OFlags::DIRECTORY).ok()?;

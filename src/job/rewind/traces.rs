@@ -12,7 +12,7 @@ use std::path::Path;
 
 use governor::tool::{BUILD_SYSTEMS, Call};
 use procfs::process::Io;
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, openat2};
 
 use super::require;
 use crate::host::{self, Process};
@@ -37,8 +37,7 @@ impl Start {
         require(job.children_of_thread(job.pid()).is_empty(), "it has a child")?;
         let descriptors: BTreeSet<u32> = host::numbered_entries(job.proc_path("fd")).collect();
         require(descriptors.len() <= MOST_DESCRIPTORS, "it has too many files")?;
-        let root =
-            rustix::fs::open(job.proc_path("root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let root = job.root()?;
         let directory = job.proc_path("cwd").read_link()?;
         let directory =
             directory.strip_prefix(job.proc_path("root").read_link()?).map_err(io::Error::other)?;
@@ -105,8 +104,7 @@ fn find(root: &OwnedFd, path: &Path, flags: OFlags) -> Option<Identity> {
 }
 
 fn identify(directory: impl std::os::fd::AsFd, path: &Path) -> Option<Identity> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    let file = statx(directory, path, flags, StatxFlags::TYPE | StatxFlags::INO).ok()?;
+    let file = host::cached_stat(directory, path, AtFlags::empty()).ok()?;
     let kind = FileType::from_raw_mode(file.stx_mode.into());
     Some((kind, (file.stx_dev_major, file.stx_dev_minor, file.stx_ino)))
 }

@@ -19,7 +19,7 @@ use rustix::fs::{FileType, OFlags, RawDir, SeekFrom, Statx, flistxattr, seek};
 use super::{Start, User};
 use crate::gate::FILE_SYSTEM_TYPE;
 use crate::host::Process;
-use crate::sandbox::inside::{find, is_mount, kind, look, root_of};
+use crate::sandbox::inside::{find, is_mount, kind, look};
 
 /// They have no files that a builder could leave behind.
 const VIRTUAL: [&str; 4] = ["proc", "sysfs", "devpts", FILE_SYSTEM_TYPE];
@@ -84,7 +84,7 @@ impl Files {
         let is_root = |mount: &MountInfo| mount.mount_point == Path::new("/") && is_own(mount);
         ensure!(mounts.iter().any(is_root), "its builder starts outside its sandbox's root");
         let (files, pins, given_bytes) = Default::default();
-        let mut reader = Reader { root: root_of(sandbox)?, start, files, pins, given_bytes };
+        let mut reader = Reader { root: sandbox.root()?, start, files, pins, given_bytes };
         for mount in mounts.iter().filter(|mount| can_hold_changes(mount)) {
             let path = &mount.mount_point;
             let found = look(find(&reader.root, path, OFlags::PATH)?, "")?;
@@ -103,14 +103,14 @@ impl Files {
     }
 
     pub(super) fn pin(&self, sandbox: &Process) -> Result<Vec<OwnedFd>> {
-        let root = root_of(sandbox)?;
+        let root = sandbox.root()?;
         let pin = |Directory { stamp, .. }: &Directory| stamp.find(&root, OFlags::DIRECTORY);
         self.directories.iter().map(pin).collect()
     }
 
     /// Whether a wipe would leave them as they were.
     pub(super) fn check(&self, sandbox: &Process, pins: &[OwnedFd]) -> Result<()> {
-        let root = root_of(sandbox)?;
+        let root = sandbox.root()?;
         for stamp in self.stamps.iter().chain(self.directories.iter().map(|it| &it.stamp)) {
             stamp.find(&root, OFlags::PATH | OFlags::NOFOLLOW)?;
         }
