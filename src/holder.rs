@@ -77,10 +77,8 @@ impl Holder {
         let is_held = process.children().is_empty() && hold.seize(&process).is_ok();
         self.owners.extend(hold.threads().map(|thread| (thread, identity.pid)));
         let next = if is_held { goal } else { self.give_up(identity.pid) };
-        self.held.insert(
-            identity.pid,
-            Held { identity, process: process.into(), hold, next, since: host::now() },
-        );
+        let held = Held { identity, process: process.into(), hold, next, since: host::now() };
+        self.held.insert(identity.pid, held);
     }
 
     /// Returns when to come back, if ever.

@@ -82,12 +82,25 @@ pub fn plain_name(name: &str) -> &str {
     }
 }
 
+pub fn unknown_group(untrusted: &str) -> String {
+    let name = label(untrusted);
+    format!(
+        "there is no group `{name}` in this build's needs; ask for one, as in {name}.gpu:1, and list it in the host's `groups`"
+    )
+}
+
 pub fn counted(count: usize, thing: &str) -> String {
     format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<String>>().join(separator)
+}
+
+/// The first items, and then how many are left out.
+pub fn at_most(most: usize, items: impl ExactSizeIterator<Item = String>) -> Vec<String> {
+    let rest = (items.len() > most).then(|| format!("and {} more", items.len() - most));
+    items.take(most).chain(rest).collect()
 }
 
 #[cfg(test)]

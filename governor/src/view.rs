@@ -2,6 +2,7 @@
 //! names are fixed, and nothing that decides is built on them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -49,18 +50,9 @@ pub enum Activity {
     Waiting,
 }
 
-impl Activity {
-    pub fn name(self) -> &'static str {
-        match self {
-            Activity::Running => "running",
-            Activity::Starting => "starting",
-            Activity::Ending => "ending",
-            Activity::Holding => "holding",
-            Activity::Restarting => "restarting",
-            Activity::Frozen => "frozen",
-            Activity::Paused => "paused",
-            Activity::Waiting => "waiting",
-        }
+impl fmt::Display for Activity {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(out)
     }
 }
 

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use governor::feature::Feature;
 use governor::{Caller, Command, Denial, Governor, GrantView, Id, Issued, Reply, Request, Status};
-use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -17,7 +16,7 @@ use crate::daemon::{self, Nix};
 use crate::enforcer::Order;
 use crate::history::History;
 use crate::host::{self, Credentials};
-use crate::message::{Message, Threads};
+use crate::message::{Message, Threads, ask};
 use crate::sampler::Task;
 use crate::state::{Ids, Paths, lack_of_room};
 
@@ -154,11 +153,4 @@ impl Handle {
     pub(super) async fn settle(&self) -> Result<(), Denial> {
         ask(|done| self.threads.to_enforcer(Order::Marker(done))).await.or(Err(Denial::Stopping))
     }
-}
-
-/// Sends at once, and returns the wait for the answer.
-fn ask<T>(send: impl FnOnce(oneshot::Sender<T>)) -> oneshot::Receiver<T> {
-    let (reply, answer) = oneshot::channel::<T>();
-    send(reply);
-    answer
 }

@@ -35,7 +35,7 @@ const HANG_SECONDS: u32 = 25;
 const MESSAGES_PER_STEP: usize = 256;
 
 pub struct Agent {
-    handle: Handle,
+    pub handle: Handle,
     inbox: UnboundedReceiver<Message>,
     sampler: Worker,
     enforcer: Worker,

@@ -59,14 +59,10 @@ impl Agent {
         };
         agent.take_first_step().await?;
         info!("offering {}", host.offer());
-        tokio::spawn(Reloader::new(settings, host, agent.handle()).follow(watch));
+        tokio::spawn(Reloader::new(settings, host, handle.clone()).follow(watch));
         // Clients are served only after this, so they find the running builds granted again.
         agent.run_until(handle.settle()).await??;
         Ok(agent)
-    }
-
-    pub fn handle(&self) -> Handle {
-        self.handle.clone()
     }
 
     pub async fn stop(mut self) -> Result<()> {

@@ -59,7 +59,7 @@ async fn stand(settings: Settings, watch: ConfigWatch, pid_file: Option<&Path>) 
     let stopped = host::stop_signal()?;
     let socket = settings.paths.socket();
     let mut agent = Agent::start(settings, watch).await?;
-    let handle = agent.handle();
+    let handle = agent.handle.clone();
     let serve = async {
         let quotas = dbus::Quotas::default();
         if host::is_root() {
@@ -120,7 +120,7 @@ pub fn serve_privately(
         let mut settings = Settings::new(config_path, users, paths, mode);
         settings.config = config;
         let mut agent = Agent::start(settings, watch).await?;
-        let handle = agent.handle();
+        let handle = agent.handle.clone();
         let serve = async {
             dbus::serve_socket(&socket, handle, dbus::Quotas::default())?;
             child.start(&socket);

@@ -17,7 +17,7 @@ pub struct Daemon {
     pub name: &'static str,
     /// Cut to the kernel's 15 bytes. On NixOS, a wrapper renames the program.
     process_names: &'static [&'static str],
-    socket: &'static str,
+    pub socket: &'static str,
 }
 
 pub const NIX: Daemon = Daemon {

@@ -1,20 +1,21 @@
 //! Serving one connection: calls in, and replies and signals out.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
-use zbus::fdo::ConnectionCredentials;
+use zbus::fdo::DBusProxy;
 use zbus::message::{Flags, Type};
+use zbus::names::UniqueName;
 use zbus::{Connection, Message, MessageStream};
 
 use super::failure::Failure;
 use super::methods::Call;
 use super::objects::signal_for;
-use super::{BUS, Quotas, quota};
+use super::{Quotas, quota};
 use crate::agent::{Handle, Signal, SubscriberId};
 use crate::host::{Credentials, groups_of, lock};
 
@@ -34,7 +35,7 @@ pub(super) struct Peer {
     /// Absent on the bus, where each call has its own.
     caller: Option<Credentials>,
     /// By unique name, which a bus never gives out twice.
-    senders: Mutex<HashMap<String, Credentials>>,
+    senders: Mutex<HashMap<UniqueName<'static>, Credentials>>,
 }
 
 impl Peer {
@@ -43,21 +44,12 @@ impl Peer {
             return Ok(caller.clone());
         }
         let unknown = || Failure::standard("AccessDenied", "the bus does not say who you are");
-        let sender = call.header().sender().ok_or_else(unknown)?.to_string();
-        if let Some(known) = self.senders().get(&sender) {
+        let sender = call.header().sender().ok_or_else(unknown)?.to_owned();
+        if let Some(known) = lock(&self.senders).get(&sender) {
             return Ok(known.clone());
         }
-        let reply = self
-            .connection
-            .call_method(
-                Some(BUS),
-                "/org/freedesktop/DBus",
-                Some(BUS),
-                "GetConnectionCredentials",
-                &(&sender,),
-            )
-            .await?;
-        let credentials: ConnectionCredentials = reply.body().deserialize()?;
+        let (bus, name) = (DBusProxy::new(&self.connection).await?, sender.clone().into());
+        let credentials = bus.get_connection_credentials(name).await.map_err(zbus::Error::from)?;
         let uid = credentials.unix_user_id().ok_or_else(unknown)?;
         let groups: Vec<u32> = match credentials.into_unix_group_ids() {
             Some(groups) => groups,
@@ -65,16 +57,12 @@ impl Peer {
             None => spawn_blocking(move || groups_of(uid)).await.map_err(|_| unknown())?,
         };
         let caller = Credentials { uid, groups };
-        let mut senders = self.senders();
+        let mut senders = lock(&self.senders);
         if senders.len() >= SENDERS_REMEMBERED {
             senders.clear();
         }
         senders.insert(sender, caller.clone());
         Ok(caller)
-    }
-
-    fn senders(&self) -> MutexGuard<'_, HashMap<String, Credentials>> {
-        lock(&self.senders)
     }
 
     async fn answer(&self, message: &Message) -> Result<Message, Failure> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use governor::config::WhenStopped;
-use governor::text::label;
+use governor::text::unknown_group;
 use governor::{Declaration, Denial, Goal, Id, Input, News, Origin, Record, Topic};
 use tracing::warn;
 
@@ -54,7 +54,7 @@ impl Enforcer {
             }
             Report::Entering { id, group, visit } => (id, News::Entering(group, visit)),
             Report::Left { id, group } => (id, News::Left(group)),
-            Report::UnknownGroup { id, name } => (id, News::Notice(unknown_group(&label(&name)))),
+            Report::UnknownGroup { id, name } => (id, News::Notice(unknown_group(&name))),
             Report::ProxyFull { id, feature, limit } => (id, News::Notice(full(&feature, limit))),
         };
         self.threads.tell_after_sample(Input::Build(id, news));
@@ -155,12 +155,6 @@ impl Enforcer {
 fn stranger(uid: &u32) -> String {
     format!(
         "user {uid} has built without root's daemon, and such builds are not governed; have that user use the daemon and reload the agent, or trust them as you do root, in `daemon_users`"
-    )
-}
-
-fn unknown_group(name: &str) -> String {
-    format!(
-        "there is no group `{name}` in this build's needs; ask for one, as in {name}.gpu:1, and list it in the host's `groups`"
     )
 }
 

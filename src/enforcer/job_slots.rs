@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use governor::News;
 use governor::scheduler::Appetite;
 use governor::text::is_same_secret;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::warn;
 
@@ -15,7 +15,7 @@ use super::{Build, Enforcer, Order, Site};
 use crate::gate::{Gate, JOBSERVER};
 use crate::host::{self, sockets};
 use crate::jobserver::{Followers, Jobserver, Listener, serve_build_control};
-use crate::message::Threads;
+use crate::message::{Threads, ask};
 
 pub(super) struct Jobs {
     slots: u64,
@@ -120,8 +120,7 @@ impl Enforcer {
 async fn build_control(listener: Listener, threads: Threads) {
     let joining = threads.clone();
     let join = move |token: String| {
-        let (reply, counts) = oneshot::channel();
-        joining.to_enforcer(Order::JoinControl(token, reply));
+        let counts = ask(|reply| joining.to_enforcer(Order::JoinControl(token, reply)));
         async move { counts.await.ok()? }
     };
     serve_build_control(listener, join, move || threads.to_enforcer(Order::LeftControl)).await

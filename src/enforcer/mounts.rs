@@ -27,11 +27,11 @@ impl Build {
         });
     }
 
-    /// A mount that fails is explained and the build goes on, since it may never need that path.
     pub(super) fn has_no_mounts(&self) -> bool {
         self.fittings.mounts.values().all(Vec::is_empty)
     }
 
+    /// A mount that fails is explained and the build goes on, since it may never need that path.
     fn change_mounts(&mut self, site: &mut Site, wanted: impl Fn(Source, &[Bind]) -> Vec<Bind>) {
         let (origin, sharers) = (&self.record.origin, &self.record.sharers);
         let own = origin.process.map(|process| (process, origin.source));

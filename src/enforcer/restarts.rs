@@ -15,7 +15,7 @@ use super::{Build, Caught, Enforcer, Order};
 use crate::cgroup::{Cgroup, Tree};
 use crate::freezer;
 use crate::host::{self, Process};
-use crate::message::{Inbox, Threads};
+use crate::message::{Inbox, Threads, ask};
 use crate::sampler::{Task, requests};
 use crate::sandbox::LogHandle;
 use crate::sandbox::restart::{Pinned, Restart, has_lingering_connections};
@@ -59,9 +59,9 @@ impl Restarter {
             Ok(Err(error)) => Outcome::Failed(error),
             Ok(Ok(caught)) => Outcome::Done(Box::new(caught)),
         };
-        let (done, taken_over) = oneshot::channel();
         let restarted = Box::new(Restarted { next: self.next, outcome });
-        self.threads.to_enforcer(Order::Restarted(self.id, restarted, done));
+        let taken_over =
+            ask(|done| self.threads.to_enforcer(Order::Restarted(self.id, restarted, done)));
         if let (Ok(restart), Ok(())) = (begun, taken_over.blocking_recv()) {
             let _ = restart.let_go();
         }

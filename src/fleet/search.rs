@@ -1,7 +1,7 @@
 //! Finding the builder for one build, by asking their agents in turn.
 
 use governor::dispatch::{Candidate, Size, shortlist};
-use governor::text::{join, label};
+use governor::text::{at_most, join, label};
 use governor::{Request, Verdict};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -64,9 +64,8 @@ pub(super) fn sift(
     sifted.lines = list.lines.into_iter().map(|index| heard[index].clone()).collect();
     sifted.suited = list.suited.into_iter().map(|index| heard[index].clone()).collect();
     for (index, why) in list.unsuited {
-        sifted
-            .unsuited
-            .push((heard[index].clone(), remark(&uri_of(heard[index]), &why.to_string())));
+        let why = remark(&uri_of(heard[index]), &why.to_string());
+        sifted.unsuited.push((heard[index].clone(), why));
     }
     sifted
 }
@@ -132,12 +131,7 @@ fn remark(uri: &str, why: &str) -> String {
 }
 
 fn summary(remarks: &[String]) -> Option<String> {
-    let shown = join(remarks.iter().take(REASONS_SHOWN), "; ");
-    match remarks.len().saturating_sub(REASONS_SHOWN) {
-        _ if remarks.is_empty() => None,
-        0 => Some(shown),
-        more => Some(format!("{shown}; and {more} more")),
-    }
+    (!remarks.is_empty()).then(|| join(at_most(REASONS_SHOWN, remarks.iter().cloned()), "; "))
 }
 
 /// With the token, if a reservation was wanted and made. Nothing, if it does not answer.

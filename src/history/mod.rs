@@ -18,6 +18,7 @@ use governor::history::{Entry, Key};
 use governor::{Id, Input};
 use tokio::sync::oneshot;
 
+use crate::message::ask;
 use keeper::{Keeper, Order};
 
 pub const MAX_PAGE: u32 = 1000;
@@ -54,40 +55,39 @@ impl History {
     }
 
     pub fn record(&self, entry: Entry) {
-        let _ = self.orders.try_send(Order::Add(Box::new(entry)));
+        self.send(Order::Add(Box::new(entry)));
     }
 
     /// The governor hears of them as news of the build `id`.
     pub fn recall_jobs(&self, id: Id, key: Key) {
-        let _ = self.orders.try_send(Order::RecallJobs(id, key));
+        self.send(Order::RecallJobs(id, key));
     }
 
     /// Up to `count` entries whose ids are below `before`, newest first.
     pub fn page(&self, before: u64, count: u32) -> Awaited<Vec<Entry>> {
-        let (reply, page) = oneshot::channel();
-        let _ = self.orders.try_send(Order::Page { before, count: count.min(MAX_PAGE), reply });
-        page
+        ask(|reply| self.send(Order::Page { before, count: count.min(MAX_PAGE), reply }))
     }
 
     pub fn export(&self, after: u64) -> Awaited<Batch> {
-        let (reply, batch) = oneshot::channel();
-        let _ = self.orders.try_send(Order::Export(after, reply));
-        batch
+        ask(|reply| self.send(Order::Export(after, reply)))
     }
 
     /// For builds of other hosts, whatever those say. The answer is how many were new.
     pub fn import(&self, entries: Vec<Entry>) -> Awaited<u32> {
-        let (now_ms, (reply, count)) = (crate::host::unix_milliseconds(), oneshot::channel());
+        let now_ms = crate::host::unix_milliseconds();
         let entries = entries.into_iter().filter_map(|entry| entry.made_safe(now_ms)).collect();
-        let _ = self.orders.try_send(Order::Import(entries, reply));
-        count
+        ask(|reply| self.send(Order::Import(entries, reply)))
     }
 
     /// Gives the thread a moment to catch up.
     pub fn settle(&self) {
         let (done, settled) = mpsc::channel::<()>();
-        let _ = self.orders.try_send(Order::Settle(done));
+        self.send(Order::Settle(done));
         let _ = settled.recv_timeout(PATIENCE);
+    }
+
+    fn send(&self, order: Order) {
+        let _ = self.orders.try_send(order);
     }
 }
 

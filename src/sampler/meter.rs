@@ -67,18 +67,14 @@ impl Meter {
             self.cpu_read_ms.is_none_or(|last| age >= Duration::from_millis(last) + CPU_INTERVAL);
         let cpu_demand =
             is_due.then(|| self.read_cpu(cgroup, age_ms) + cgroup.cpu_stall().unwrap_or_default());
-        let (peak_bytes, cores) = (self.sample.peak_bytes, self.cores);
-        let (resident, in_jobs, floor_cores) =
-            (self.resident, self.resident - self.floor, self.floor_cores);
-        let cpu_time = Duration::from_millis(self.sample.cpu_ms);
         Reading {
-            resident,
+            resident: self.resident,
             swapped,
-            in_jobs,
-            peak_bytes,
-            cpu_time,
-            cores,
-            floor_cores,
+            in_jobs: self.resident - self.floor,
+            peak_bytes: self.sample.peak_bytes,
+            cpu_time: Duration::from_millis(self.sample.cpu_ms),
+            cores: self.cores,
+            floor_cores: self.floor_cores,
             cpu_demand,
             large_processes: self.sample.large_processes,
             disk_bytes: self.disk_bytes,

@@ -20,13 +20,14 @@ pub use report::REMINDER;
 use crate::config::Account;
 use crate::health::Vitals;
 use crate::history::{Recent, Usual};
-use crate::scheduler::{Action, Capacity, Disk, Event, Grant, Jobs, Scheduler, Timetable};
+use crate::scheduler::{Action, Disk, Event, Grant, Jobs, Scheduler, Timetable};
 use crate::{
     Build, Caller, Command, Effects, Host, HostTarget, Id, Input, Issued, KillCause, News, Now,
     Origin, ProcessIdentity, Readings, Record, Reply, Run, Sampling, Stage, Steering, Topic,
     Totals, Workplace,
 };
 
+#[derive(Default)]
 pub struct Governor {
     host: Arc<Host>,
     steering: Steering,
@@ -84,35 +85,8 @@ impl Governor {
     /// Goes on from what an earlier governor stored. Everything that was granted is booked, and
     /// nothing more is admitted before the first step.
     pub fn new(host: Arc<Host>, steering: Steering, records: Vec<Record>, now: Now) -> Self {
-        let mut governor = Self {
-            host,
-            steering,
-            accounts: BTreeMap::new(),
-            scheduler: Scheduler::new(Capacity::default()),
-            builds: BTreeMap::new(),
-            first_processes: BTreeSet::new(),
-            ended: VecDeque::new(),
-            history: Recent::default(),
-            jobs: Jobs::default(),
-            usual_jobs: Usual::default(),
-            stalled: BTreeMap::new(),
-            disks: BTreeMap::new(),
-            usual_workplace: None,
-            disk_pause: None,
-            could_fill_disk: false,
-            last_sample: Readings::default(),
-            vitals: Vitals::default(),
-            problems: BTreeMap::new(),
-            pool_cap: None,
-            timetable: Timetable::default(),
-            began: now.awake,
-            pauses_reviewed: now.awake,
-            restarts: Default::default(),
-            totals: Totals::default(),
-            last_observed_ms: 0,
-            now,
-            output: Output::default(),
-        };
+        let (began, pauses_reviewed) = (now.awake, now.awake);
+        let mut governor = Self { host, steering, began, pauses_reviewed, now, ..Self::default() };
         governor.scheduler = Scheduler::new(governor.capacity());
         governor.restore(records);
         governor

@@ -1,6 +1,5 @@
 //! What one build used, and how it ended.
 
-/// What one build used.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sample {
     /// The most memory that could not be reclaimed.

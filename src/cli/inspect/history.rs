@@ -11,7 +11,7 @@ use wildmatch::WildMatch;
 use super::exchange;
 use super::suggestions::suggest_rules;
 use super::table::table;
-use super::verdict::{is_observing, verdict};
+use super::verdict::verdict;
 use crate::cli::{arguments, locate};
 use crate::dbus::Client;
 use crate::format::history::Page;
@@ -101,14 +101,14 @@ pub async fn history(arguments: &arguments::History) -> Result<()> {
     let rules = suggest_rules(
         &packages(&Vec::from_iter(own), |entry| entry.variant),
         &all,
-        &agent.rules().await?,
+        &agent.call(|agent| agent.rules()).await?,
     );
     if arguments.rules && rules.is_empty() {
         crate::cli::complain("there is no rule to suggest");
         return Ok(());
     }
     let is_overview = !arguments.rules && arguments.name.is_none();
-    let has_verdict = is_overview && is_observing(&agent).await?;
+    let has_verdict = is_overview && agent.status().await?.is_observing();
     let verdict = if has_verdict { join(verdict(&all, true), "\n") } else { String::new() };
     let listing = match &arguments.name {
         _ if arguments.rules => String::new(),

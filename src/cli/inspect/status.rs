@@ -144,7 +144,7 @@ fn sum_up(hidden: &[&GrantView]) -> String {
         *counts.entry((grant.activity, cause)).or_default() += 1;
     }
     let phrase = |((activity, cause), count): ((Activity, &str), usize)| match cause {
-        "" => format!("{count} {}", activity.name()),
+        "" => format!("{count} {activity}"),
         _ => format!("{count} waiting for {cause}"),
     };
     let more = (!hidden.is_empty())

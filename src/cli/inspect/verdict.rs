@@ -3,22 +3,16 @@
 use std::cmp::Reverse;
 use std::fmt;
 
-use anyhow::Result;
 use governor::history::{Entry, Episode, Findings};
-use governor::text::{briefly, counted, join, size};
+use governor::text::{at_most, briefly, counted, join, size};
 
 use super::history::moment;
-use crate::dbus::Client;
 
 const MOST_LISTED: usize = 5;
 const MOST_NAMED: usize = 3;
 
 /// A sentence, and the lines that bear it out.
 pub struct Point(pub String, pub Vec<String>);
-
-pub async fn is_observing(agent: &Client) -> Result<bool> {
-    Ok(agent.status().await?.is_observing())
-}
 
 /// The first is its heading. There is none for a host that has not observed.
 pub fn verdict(entries: &[Entry], is_observing: bool) -> Vec<Point> {
@@ -129,11 +123,6 @@ fn a_few(names: impl ExactSizeIterator<Item = String>) -> String {
 
 fn listed(lines: impl ExactSizeIterator<Item = String>) -> Vec<String> {
     at_most(MOST_LISTED, lines)
-}
-
-fn at_most(most: usize, items: impl ExactSizeIterator<Item = String>) -> Vec<String> {
-    let rest = (items.len() > most).then(|| format!("and {} more", items.len() - most));
-    items.take(most).chain(rest).collect()
 }
 
 impl fmt::Display for Point {

@@ -32,6 +32,6 @@ fn describe(overview: &Overview, grant: &GrantView) -> String {
     let left = grant
         .seconds_left()
         .map(|it| format!("; {} until it is done", roughly(Duration::from_secs(it))));
-    let (activity, user) = (grant.activity.name(), overview.user_name(grant.user));
+    let (activity, user) = (grant.activity, overview.user_name(grant.user));
     format!("{activity}; asked for by {user}{}", left.unwrap_or_default())
 }

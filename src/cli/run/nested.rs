@@ -9,6 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow};
 use governor::Holdings;
 use governor::feature::{Needs, is_valid_name, split_list};
+use governor::text::unknown_group;
 use tokio::task::spawn_blocking;
 
 use super::grant_directory::{read_grant, retry_while_remounting};
@@ -31,7 +32,7 @@ pub fn run_in_grant(arguments: &Run, directory: &Path) -> Result<ExitCode> {
     let groups: Vec<String> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();
     let mut wanted = Needs::parse(&arguments.needs, &groups)?;
     if let Some(group) = &arguments.group {
-        wanted = wanted.always_inside(group).with_context(|| undeclared(group))?;
+        wanted = wanted.always_inside(group).with_context(|| unknown_group(group))?;
     }
     let (needs, groups) = (Needs::parse(&grant.needs, &groups)?, grant.groups.iter().collect());
     let holdings = Holdings { id: grant.id, needs: &needs, held: &grant.held, groups };
@@ -54,7 +55,7 @@ pub fn run_in_group(arguments: &Run, directory: &Path, group: &str) -> Result<Ex
             ErrorKind::ResourceBusy => {
                 no_capacity(format!("no capacity now for the group `{group}`"))
             }
-            ErrorKind::NotFound => anyhow!(undeclared(group)),
+            ErrorKind::NotFound => anyhow!(unknown_group(group)),
             _ => anyhow!(error).context(format!("cannot enter the group `{group}`")),
         })?);
         Ok(directory.to_owned())
@@ -68,8 +69,4 @@ fn run_when(arguments: &Run, admission: impl Future<Output = Result<PathBuf>>) -
         Ok(child.wait().await?)
     })?;
     Ok(ending.imitate())
-}
-
-fn undeclared(group: &str) -> String {
-    format!("there is no group `{group}` in this build's needs; ask for one, as in {group}.gpu:1")
 }

@@ -30,11 +30,6 @@ impl Client {
         }
     }
 
-    /// The patterns and needs of the rules that are in force, which need not be suggested.
-    pub async fn rules(&self) -> Result<Vec<(String, Vec<String>)>> {
-        Ok(self.call(|agent| agent.rules()).await?)
-    }
-
     pub async fn export_history(&self, after: u64) -> Result<Batch> {
         let json = self.call(|agent| agent.export_history(after)).await?;
         let format::Batch { page, next, newest } = serde_json::from_str(&json)?;

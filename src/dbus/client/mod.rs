@@ -102,18 +102,11 @@ impl Client {
     /// The `system-features` of the agent's Nix. The inner error says why this user may not ask,
     /// which is also why it may not acquire.
     pub async fn nix_features(&self) -> Result<Result<Vec<String>, String>, Refusal> {
-        let ask = |agent: &GovernorProxy<'static>| {
-            let agent = agent.clone();
-            async move {
-                match agent.nix_features().await {
-                    Err(zbus::Error::MethodError(name, why, _))
-                        if name.ends_with(".AccessDenied") =>
-                    {
-                        Ok(Err(why.unwrap_or_default()))
-                    }
-                    answer => answer.map(Ok),
-                }
+        let ask = async |agent: &GovernorProxy<'static>| match agent.nix_features().await {
+            Err(zbus::Error::MethodError(name, why, _)) if name.ends_with(".AccessDenied") => {
+                Ok(Err(why.unwrap_or_default()))
             }
+            answer => answer.map(Ok),
         };
         self.call(ask).await
     }

@@ -119,11 +119,7 @@ impl Governor {
             let is_frozen = plan.frozen.contains(&id);
             if is_frozen != was_frozen {
                 self.change_run(id, |run| run.awaited_disk = is_frozen.then(|| mount_point.into()));
-                if is_frozen {
-                    self.explain_wait(id)
-                } else {
-                    self.explain_end_of_wait(id, "thawed")
-                }
+                self.explain_stop(id, is_frozen, "thawed");
             }
             if plan.restart == Some(id) {
                 self.restart_for_disk(id, mount_point);
@@ -136,13 +132,8 @@ impl Governor {
     fn writer(&self, admitted: Admitted<'_>, mount_point: &str) -> Option<Writer> {
         let Admitted { id, build, run, grant } = admitted;
         let is_its = |disk: &String| disk == mount_point;
-        build
-            .origin
-            .workplace
-            .as_ref()?
-            .disks
-            .iter()
-            .find(|it| is_its(it) && !run.is_only_observed())?;
+        let Workplace { disks, .. } = build.origin.workplace.as_ref()?;
+        disks.iter().find(|it| is_its(it) && !run.is_only_observed())?;
         let was_frozen = run.awaited_disk.as_ref().is_some_and(is_its);
         Some(Writer {
             id,

@@ -168,6 +168,8 @@ impl Governor {
                 (in_jobs, floors) = (in_jobs + run.reading.in_jobs, floors + floor);
             }
             let age = self.now.awake.saturating_sub(grant.holding.since);
+            let cpu_left =
+                run.ticket.cpu_time().and_then(|it| it.checked_sub(run.reading.cpu_time));
             let tenant = Tenant {
                 user: run.ticket.turn.user,
                 weight: run.ticket.turn.weight(),
@@ -177,11 +179,7 @@ impl Governor {
                 is_frozen: run.is_frozen(),
                 has_other_work: run.reading.floor_cores >= LEAST_OTHER_WORK && !run.is_frozen(),
                 // One that is unknown, or overdue, is taken to be half way.
-                time_left: run
-                    .ticket
-                    .cpu_time()
-                    .and_then(|it| it.checked_sub(run.reading.cpu_time))
-                    .unwrap_or(age),
+                time_left: cpu_left.unwrap_or(age),
                 stalled_since: self.stalled.get(&id).copied(),
             };
             supply.tenants.insert(id, tenant);

@@ -10,11 +10,8 @@ use crate::{Governor, Id};
 impl Governor {
     pub(super) fn note_pace(&mut self, id: Id, demand: Duration) {
         let Some(it) = self.admitted(id) else { return };
-        let mut room = it
-            .grant
-            .cap(MEM)
-            .unwrap_or(self.offered_memory())
-            .saturating_sub(it.run.reading.floor());
+        let memory = it.grant.cap(MEM).unwrap_or(self.offered_memory());
+        let mut room = memory.saturating_sub(it.run.reading.floor());
         let fits =
             |job: &&Job| room.checked_sub(job.expected_peak()).map(|left| room = left).is_some();
         let jobs =

@@ -67,11 +67,7 @@ impl Governor {
             return Err(Denial::Forbidden(format!("only root may pause grant {id}: {why}")));
         }
         self.change_run(id, |run| run.terms.paused_by = after);
-        if paused {
-            self.explain_wait(id)
-        } else {
-            self.explain_end_of_wait(id, "resumed")
-        }
+        self.explain_stop(id, paused, "resumed");
         Ok(())
     }
 

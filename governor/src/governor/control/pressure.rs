@@ -124,10 +124,8 @@ impl Governor {
         let Some(run) = self.builds.get_mut(&id).and_then(|it| it.stage.live_run()) else { return };
         let before = std::mem::replace(&mut run.relief, relief);
         self.touch(id);
-        match (before.frozen.is_some(), is_frozen) {
-            (false, true) => self.explain_wait(id),
-            (true, false) => self.explain_end_of_wait(id, "thawed"),
-            _ => {}
+        if before.frozen.is_some() != is_frozen {
+            self.explain_stop(id, is_frozen, "thawed");
         }
     }
 }

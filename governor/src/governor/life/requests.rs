@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::feature::{Amounts, CPU, Feature, MAX_WORDS, MEM, Needs};
 use crate::history::{Role, Sample, package_of};
 use crate::scheduler::{Ticket, Turn};
-use crate::text::{join, label};
+use crate::text::{join, label, unknown_group};
 use crate::{
     Caller, ClientProcess, DaemonLimits, Declaration, Denial, Governor, Id, Origin, Request,
     Source, Stage, Verdict,
@@ -147,13 +147,8 @@ impl Governor {
         };
         needs = needs.features().filter(is_ours).collect();
         if let Some(group) = &request.group {
-            let undeclared = || {
-                let group = label(group);
-                format!(
-                    "there is no group `{group}` in its needs; ask for one, as in {group}.gpu:1"
-                )
-            };
-            needs = needs.always_inside(group).ok_or_else(|| Denial::Invalid(undeclared()))?;
+            needs =
+                needs.always_inside(group).ok_or_else(|| Denial::Invalid(unknown_group(group)))?;
         }
         let priority = config.priority(&origin.name, &declared);
         let turn = Turn { user, weight, priority, arrived: self.now.awake, rank: 0 };

@@ -51,6 +51,11 @@ impl Governor {
         self.say_with(id, reason.line, &postscript);
     }
 
+    /// For a running build that has just been stopped, or let go on.
+    pub(crate) fn explain_stop(&mut self, id: Id, is_stopped: bool, ending: &str) {
+        if is_stopped { self.explain_wait(id) } else { self.explain_end_of_wait(id, ending) }
+    }
+
     pub(crate) fn explain_end_of_wait(&mut self, id: Id, what: &str) {
         if let Some((since, _)) = self.builds.get_mut(&id).and_then(|build| build.wait.take()) {
             let waited = whole_seconds(self.now.awake.saturating_sub(since));

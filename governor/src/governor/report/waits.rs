@@ -2,7 +2,7 @@
 
 use crate::feature::{CPU, DISK, MEM};
 use crate::scheduler::{FreezeCause, Obstacle, Restraint, Shortage, Wait};
-use crate::text::{join, label, ordinal, plain_name, roughly, size, with_unit};
+use crate::text::{at_most, join, label, ordinal, plain_name, roughly, size, with_unit};
 use crate::{Governor, Id};
 
 const HOLDERS_NAMED: usize = 3;
@@ -139,12 +139,8 @@ impl Governor {
         let holds = |(id, amount): &(Id, u64)| {
             format!("{} holds {}", self.name_of(*id, reader), spell(*amount))
         };
-        let named = holders.iter().take(HOLDERS_NAMED).map(holds);
-        let unnamed = holders.len().saturating_sub(HOLDERS_NAMED);
-        let others = (unnamed > 0).then(|| format!("and {unnamed} more"));
-        text.extend(
-            (!holders.is_empty()).then(|| format!("; {}", join(named.chain(others), ", "))),
-        );
+        let named = join(at_most(HOLDERS_NAMED, holders.iter().map(holds)), ", ");
+        text.extend((!holders.is_empty()).then(|| format!("; {named}")));
         text
     }
 

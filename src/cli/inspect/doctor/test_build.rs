@@ -25,7 +25,6 @@ const NAME: &str = "buildgovernor-doctor";
 const LIMIT_MIB: u64 = 64;
 const PATIENCE: Duration = Duration::from_secs(60);
 const PATIENCE_TO_END: Duration = Duration::from_secs(10);
-const DAEMON_SOCKET: &str = "/nix/var/nix/daemon-socket/socket";
 
 pub(super) enum Outcome {
     Limited,
@@ -57,7 +56,7 @@ pub(super) async fn run(nix: &Nix, config: &Config) -> Result<Outcome> {
     );
     let mut command = Command::from(nix.command());
     command.args(["build", "--no-link", "--print-build-logs", "--impure", "--expr", &expression]);
-    if Path::new(DAEMON_SOCKET).exists() {
+    if Path::new(crate::daemon::NIX.socket).exists() {
         command.args(["--store", "daemon"]);
     }
     // The daemon ends a build whose client has gone.

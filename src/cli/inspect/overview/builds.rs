@@ -60,7 +60,7 @@ impl Overview {
             Activity::Waiting => format!("{}: {}", ordinal(grant.place as usize), grant.cause),
             Activity::Running if !grant.cause.is_empty() => format!("needs {}", grant.cause),
             Activity::Frozen => format!("frozen: {}", grant.cause),
-            activity => activity.name().to_owned(),
+            activity => activity.to_string(),
         };
         let about = if grant.estimated.iter().any(|name| name == MEM) { "~" } else { "" };
         let memory = wait.map_or(&grant.held, |wait| &wait.wanted).stated(MEM);

@@ -51,11 +51,11 @@ impl Overview {
             0 => lacking.map_or("All is well.".to_owned(), |it| format!("Short of {}.", it.cause)),
             count => format!("{}.", counted(count, "warning")),
         };
-        let stopped = [Activity::Frozen, Activity::Paused].map(|it| (self.count(it), it.name()));
+        let stopped = [Activity::Frozen, Activity::Paused].map(|it| (self.count(it), it));
         let admitted = self.status.grants.len() - self.count(Activity::Waiting);
-        let running = (admitted - stopped[0].0 - stopped[1].0, "running");
+        let running = (admitted - stopped[0].0 - stopped[1].0, Activity::Running);
         let counts = [running].into_iter().chain(stopped.into_iter().filter(|it| it.0 > 0));
-        let counts = counts.chain([(self.count(Activity::Waiting), "waiting")]);
+        let counts = counts.chain([(self.count(Activity::Waiting), Activity::Waiting)]);
         let counts = join(counts.map(|(count, what)| format!("{count} {what}")), ", ");
         let left = seconds_left.map(|seconds| roughly(Duration::from_secs(seconds)));
         let time = match (left, *without_history) {

@@ -11,7 +11,7 @@ use governor::history::{Entry, JobSample, Outcome};
 use governor::text::{briefly, join, size};
 
 use super::history::{Figures, finished_within, longest_wait, moment};
-use super::verdict::{self, is_observing, verdict};
+use super::verdict::{self, verdict};
 use crate::cli::{arguments, complain, locate};
 use crate::host::AtPath;
 use series::{Series, Span};
@@ -30,7 +30,7 @@ pub async fn report(arguments: &arguments::Report) -> Result<()> {
     let agent = locate::connect().await?;
     let mut entries = finished_within(&agent, Some(arguments.since)).await?;
     entries.retain(|entry| entry.learned_from.is_empty());
-    let page = render(&entries, is_observing(&agent).await?);
+    let page = render(&entries, agent.status().await?.is_observing());
     let usual = || std::io::stdout().is_terminal().then(|| PathBuf::from(FILE_FOR_A_TERMINAL));
     match arguments.output.clone().or_else(usual) {
         Some(path) => {
