@@ -44,9 +44,8 @@ impl Agent {
         let history = open_history(&settings, threads.clone())?;
         let shared = Arc::new(Shared { governor, subscribers: Default::default(), history }.into());
         let handle = Handle { ids, shared, paths: settings.paths.clone().into(), threads };
-        let (enforcer, threads) =
-            (Enforcer::new(site, handle.threads.clone()), handle.threads.clone());
-        let of_holder = threads.clone();
+        let enforcer = Enforcer::new(site, handle.threads.clone());
+        let (of_holder, threads) = (handle.threads.clone(), handle.threads.clone());
         let mut agent = Self {
             holder: Worker::start("holder", goals, async |it| Holder::run(of_holder, it).await)?,
             sampler: Worker::start("sampler", tasks, async |it| Sampler::run(threads, it).await)?,

@@ -10,7 +10,7 @@ const HOLDERS_NAMED: usize = 3;
 /// The user whose log it is, or else anyone.
 type Reader = Option<u32>;
 
-pub(super) struct Reason {
+pub(crate) struct Reason {
     /// What it waits for, in a word or two.
     pub cause: String,
     pub line: String,
@@ -47,11 +47,6 @@ impl Governor {
         }
     }
 
-    /// Of a request that has not been made.
-    pub(crate) fn describe_forecast(&self, wait: &Wait) -> String {
-        self.describe_wait(wait, "", None).line
-    }
-
     /// Logs are published, so one user's says nothing of what another builds.
     pub(crate) fn name_of(&self, id: Id, reader: Reader) -> String {
         let own = self.builds.get(&id).filter(|it| reader.is_some() && it.requester() == reader);
@@ -59,7 +54,7 @@ impl Governor {
     }
 
     /// `remark` comes straight after the cause.
-    fn describe_wait(&self, wait: &Wait, remark: &str, reader: Reader) -> Reason {
+    pub(crate) fn describe_wait(&self, wait: &Wait, remark: &str, reader: Reader) -> Reason {
         let (cause, details) = self.describe_obstacle(wait, reader);
         let line =
             format!("waiting for {cause}{remark} ({details}); {} in line", ordinal(wait.place));
