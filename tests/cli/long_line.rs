@@ -16,8 +16,12 @@ use test_kit::wait_until;
 fn closing_leases_costs_in_proportion() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
-    let [few, many] = [125, 2000].map(cost_of_closing);
-    assert!(many < 40 * few, "{few} ns for 125 leases, and {many} ns for 2000");
+    // Either cost can double by chance. So the small one is a median, and the large one is retried.
+    let mut costs = [125; 7].map(cost_of_closing);
+    costs.sort_unstable();
+    let (few, mut many) = (costs[3], Vec::new());
+    let mut tries = (0..3).map(|_| cost_of_closing(2000)).inspect(|cost| many.push(*cost));
+    assert!(tries.any(|cost| cost < 34 * few), "{few} ns for 125 leases, and {many:?} for 2000");
 }
 
 /// The agent's CPU time, in nanoseconds, when it finds this many leases closed. Half of them wait.
