@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
+use libc::user_regs_struct as Registers;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
 
@@ -25,6 +26,11 @@ const DOUBLINGS: u32 = 15;
 const WORD: usize = 8;
 
 pub(super) fn begin_again(job: &Process, hold: &mut Hold) -> io::Result<()> {
+    execute(job, hold, next_stop)
+}
+
+/// Returns the registers that it had.
+fn aim_at_exec(job: &Process) -> io::Result<Registers> {
     let (thread, stat) = (pid(job.pid()), job.stat()?);
     let before = ptrace::getregs(thread)?;
     require(before.cs == CODE_OF_64_BITS, "it is not a 64-bit program")?;
@@ -45,7 +51,7 @@ pub(super) fn begin_again(job: &Process, hold: &mut Hold) -> io::Result<()> {
     let place = before.rsp.saturating_sub(RED_ZONE + arrays.len() as u64) / 16 * 16;
     memory.write_all_at(&arrays, place)?;
     let (vdso, code) = traced::vdso(job, &memory)?;
-    let call = libc::user_regs_struct {
+    let call = Registers {
         rip: vdso + memchr::memmem::find(&code, &SYSCALL).ok_or(io::ErrorKind::NotFound)? as u64,
         rax: libc::SYS_execve as u64,
         // Or the kernel would restart the call that we interrupted.
@@ -55,23 +61,24 @@ pub(super) fn begin_again(job: &Process, hold: &mut Hold) -> io::Result<()> {
         rdx: place + arguments.len() as u64,
         ..before
     };
-    ptrace::setregs(thread, call)?;
-    // It stops on its way into the call, and then in the new program, or on its way out.
-    for _ in 0..2 {
+    Ok(ptrace::setregs(thread, call).map(|()| before)?)
+}
+
+/// It stops on its way into the call, and then in the new program, or on its way out.
+fn execute(job: &Process, hold: &mut Hold, wait: impl Fn(Pid) -> Option<Stop>) -> io::Result<()> {
+    let (thread, before) = (pid(job.pid()), aim_at_exec(job)?);
+    for wanted in [Stop::AtSystemCall, Stop::AtExec] {
         ptrace::syscall(thread, None)?;
+        // Any other stop calls it off, even one that comes after we have given up waiting.
+        let undo = move |stop: Stop| _ = (stop != wanted).then(|| ptrace::setregs(thread, before));
+        hold.at_next_stop = Some(Box::new(undo));
         // One that has been frozen meanwhile never gets there, but can be stopped where it is.
-        let interrupt = || ptrace::interrupt(thread).ok().and_then(|()| next_stop(thread));
-        let stop = next_stop(thread).or_else(interrupt);
+        let interrupt = || ptrace::interrupt(thread).ok().and_then(|()| wait(thread));
+        let stop = wait(thread).or_else(interrupt);
         hold.note(job.pid(), stop);
-        match stop.ok_or(io::ErrorKind::TimedOut)? {
-            Stop::Ended => return Err(io::ErrorKind::NotFound.into()),
-            Stop::AtExec => return Ok(()),
-            Stop::AtSystemCall => {}
-            Stop::BeforeSignal(_) | Stop::Interrupted => break,
-        }
+        require(stop == Some(wanted), "it could not execute its program again")?;
     }
-    ptrace::setregs(thread, before)?;
-    Err(io::Error::other("it could not execute its program again"))
+    Ok(())
 }
 
 /// Every other job waits for the holder's thread, so this soon gives up.
@@ -103,4 +110,41 @@ fn path_of_program(job: &Process) -> io::Result<u64> {
     let words: Vec<u64> = words.collect();
     let entry = words.chunks_exact(2).find(|entry| entry[0] == libc::AT_EXECFN);
     Ok(entry.ok_or(io::ErrorKind::NotFound)?[1])
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_job_goes_on_however_late_its_exec_fails() {
+        for stops_seen in 1..=2 {
+            let directory = tempfile::tempdir().unwrap();
+            let program = directory.path().join("sh");
+            std::os::unix::fs::symlink("/bin/sh", &program).unwrap();
+            let mut command = Command::new(&program);
+            command.args(["-c", "echo; read code; exit $code"]);
+            let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+            child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            let (job, mut hold) = (Process::open(child.id()).unwrap(), Hold::default());
+            let wait = || Some(traced::next_stop(pid(job.pid()), true).unwrap().1);
+            hold.seize(&job).unwrap();
+            hold.note(job.pid(), wait());
+            std::fs::remove_file(&program).unwrap();
+
+            let looks = Cell::new(0);
+            let look = |_| (looks.replace(looks.get() + 1) < stops_seen).then(wait).flatten();
+            assert!(execute(&job, &mut hold, look).is_err());
+            if !hold.has_stopped() {
+                hold.note(job.pid(), wait());
+            }
+            assert!(hold.release());
+            let _ = child.stdin.take().unwrap().write_all(b"7\n");
+            assert_eq!(child.wait().unwrap().code(), Some(7), "{stops_seen} stops seen in time");
+        }
+    }
 }
