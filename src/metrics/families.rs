@@ -33,6 +33,11 @@ impl Families {
         self.0.register(Box::new(gauge.clone())).map(|()| gauge)
     }
 
+    fn single(&self, name: &str, help: &str, value: impl Into<f64>) -> Result<()> {
+        let gauge = self.gauge(name, help, &[])?;
+        gauge.get_metric_with_label_values(&UNLABELLED).map(|it| it.set(value.into()))
+    }
+
     fn counter(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
         let counter = IntCounterVec::new(Opts::new(name, help).namespace(NAMESPACE), labels)?;
         self.0.register(Box::new(counter.clone())).map(|()| counter)
@@ -40,24 +45,18 @@ impl Families {
 
     fn of_host(&self, status: &Status) -> Result<()> {
         let host = &status.host;
-        for (name, help, value) in [
-            ("accepting", "1 if dispatchers should send work.", host.accepting.into()),
-            ("overloaded", "1 if the load has reached its threshold.", host.overloaded.into()),
-            ("drained", "1 if nothing is admitted.", host.drained.into()),
-            ("paused", "Whether root has paused the host.", host.paused.into()),
-            ("observe_only", "1 if builds are only observed.", status.is_observing().into()),
-            ("load_ratio", "The one-minute load over the cores, at most 1.", host.load),
-            ("free_disk_bytes", "Free space in the fullest store.", host.free_disk as f64),
-            (
-                "minimum_free_disk_bytes",
-                "With less, the host is not accepting.",
-                host.minimum_free_disk as f64,
-            ),
-            ("speed_ratio", "The configured speed factor.", host.speed),
-            ("unenforced", "Warnings of what is not enforced.", status.unenforced.len() as f64),
-        ] {
-            self.gauge(name, help, &[])?.get_metric_with_label_values(&UNLABELLED)?.set(value);
-        }
+        self.single("accepting", "1 if dispatchers should send work.", host.accepting)?;
+        self.single("overloaded", "1 if the load has reached its threshold.", host.overloaded)?;
+        self.single("drained", "1 if nothing is admitted.", host.drained)?;
+        self.single("paused", "Whether root has paused the host.", host.paused)?;
+        self.single("observe_only", "1 if builds are only observed.", status.is_observing())?;
+        self.single("load_ratio", "The one-minute load over the cores, at most 1.", host.load)?;
+        let (free, least) = (host.free_disk as f64, host.minimum_free_disk as f64);
+        self.single("free_disk_bytes", "Free space in the fullest store.", free)?;
+        self.single("minimum_free_disk_bytes", "With less, the host is not accepting.", least)?;
+        self.single("speed_ratio", "The configured speed factor.", host.speed)?;
+        let warnings = status.unenforced.len() as f64;
+        self.single("unenforced", "Warnings of what is not enforced.", warnings)?;
         let help = "The share of the last 10 s that was lost to stalls.";
         let pressure = self.gauge("pressure_ratio", help, &["resource"])?;
         for (resource, share) in &host.pressure {
@@ -111,26 +110,17 @@ impl Families {
             for state in [State::Waiting, State::Granted] {
                 let such =
                     status.grants.iter().filter(|it| (it.source, it.state) == (source, state));
-                let sample =
-                    requests.get_metric_with_label_values(&[source.name(), state.name()])?;
-                sample.set(such.count() as f64);
+                let labels = [source.name(), state.name()];
+                requests.get_metric_with_label_values(&labels)?.set(such.count() as f64);
             }
         }
         let waiters =
             status.grants.iter().filter(|it| it.state == State::Waiting && it.cause != "resume");
         let longest_wait = waiters.map(|grant| grant.age_seconds).max().unwrap_or(0);
+        let help = "The age of the oldest in line, unless it is paused.";
+        self.single("longest_wait_seconds", help, longest_wait as f64)?;
         let frozen = sum_of(status, |it| it.frozen.into());
-        for (name, help, value) in [
-            (
-                "longest_wait_seconds",
-                "The age of the oldest in line, unless it is paused.",
-                longest_wait as f64,
-            ),
-            ("frozen", "Builds that are frozen for want of memory or disk.", frozen),
-        ] {
-            self.gauge(name, help, &[])?.get_metric_with_label_values(&UNLABELLED)?.set(value);
-        }
-        Ok(())
+        self.single("frozen", "Builds that are frozen for want of memory or disk.", frozen)
     }
 
     fn of_the_past(&self, totals: &Totals, restarts: RestartsView) -> Result<()> {
@@ -145,9 +135,8 @@ impl Families {
         let builds = self.counter("builds_total", help, &["source", "outcome"])?;
         for source in [Source::Nix, Source::Guix, Source::Client] {
             for outcome in Outcome::ALL {
-                let sample =
-                    builds.get_metric_with_label_values(&[source.name(), outcome.name()])?;
-                sample.inc_by(totals.ended(source, outcome));
+                let labels = [source.name(), outcome.name()];
+                builds.get_metric_with_label_values(&labels)?.inc_by(totals.ended(source, outcome));
             }
         }
         let kills = self.counter("kills_total", "Builds that the agent has ended.", &["cause"])?;

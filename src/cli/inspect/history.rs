@@ -116,10 +116,8 @@ pub async fn history(arguments: &arguments::History) -> Result<()> {
         Some(_) => table(BUILD_COLUMNS, chosen.iter().copied().map(build_row)),
         None => table(PACKAGE_COLUMNS, packages(&chosen, |_| 0).iter().map(Package::row)),
     };
-    print_line!(
-        "{}",
-        join([listing, rules, verdict].iter().filter(|section| !section.is_empty()), "\n\n")
-    );
+    let sections = [listing, rules, verdict].into_iter().filter(|section| !section.is_empty());
+    print_line!("{}", join(sections, "\n\n"));
     Ok(())
 }
 
@@ -144,19 +142,8 @@ pub(super) fn packages<'a>(
 fn build_row(entry: &Entry) -> [String; 11] {
     let Figures { peak, granted, cpu, cores, took, waited, frozen } = Figures::of(entry);
     let (ended, outcome) = (timestamp(entry.ended_ms), entry.sample.outcome.name().to_owned());
-    [
-        ended,
-        entry.name.clone(),
-        source(entry),
-        outcome,
-        peak,
-        granted,
-        cpu,
-        cores,
-        took,
-        waited,
-        frozen,
-    ]
+    let name = entry.name.clone();
+    [ended, name, source(entry), outcome, peak, granted, cpu, cores, took, waited, frozen]
 }
 
 fn source(entry: &Entry) -> String {
@@ -180,19 +167,8 @@ impl Package<'_> {
             Figures::of(all().rfind(|it| it.has_run()).unwrap_or(self.last));
         let largest = all().max_by_key(|it| (it.has_run(), it.sample.peak_bytes));
         let peak = Figures::of(largest.unwrap_or(self.last)).peak;
-        let (package, outcome) =
-            (self.key.package.clone(), self.last.sample.outcome.name().to_owned());
-        [
-            package,
-            source(self.last),
-            builds,
-            killed,
-            restarted,
-            peak,
-            cpu,
-            took,
-            longest_wait(all()),
-            outcome,
-        ]
+        let (package, waited) = (self.key.package.clone(), longest_wait(all()));
+        let outcome = self.last.sample.outcome.name().to_owned();
+        [package, source(self.last), builds, killed, restarted, peak, cpu, took, waited, outcome]
     }
 }
