@@ -81,7 +81,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Resume(builds) => block_on(steer::resume(builds.name.as_deref())),
         Command::Cancel { name } => block_on(steer::cancel(&name)),
         Command::Drain(arguments) => block_on(steer::drain(arguments)),
-        Command::Undrain(it) => block_on(steer::set_drained(it.unit.as_deref(), false)).map(drop),
+        Command::Undrain(only) => block_on(steer::undrain(only.unit.as_deref())),
         Command::Export(what) => block_on(fleet::export(what)),
         Command::Fleet(arguments) => block_on(fleet::fleet(arguments)),
         Command::Relay(arguments) => fleet::relay(arguments),

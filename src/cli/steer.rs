@@ -97,7 +97,11 @@ pub async fn drain(Drain { only, wait }: Drain) -> Result<()> {
     Ok(())
 }
 
-pub async fn set_drained(unit: Option<&str>, drained: bool) -> Result<Client> {
+pub async fn undrain(unit: Option<&str>) -> Result<()> {
+    set_drained(unit, false).await.map(drop)
+}
+
+async fn set_drained(unit: Option<&str>, drained: bool) -> Result<Client> {
     let client = locate::connect().await?;
     match unit {
         Some(unit) => client.call(|agent| agent.drain_unit(unit, drained)).await,

@@ -242,7 +242,7 @@ impl Governor {
         match self.scheduler.forecast(ticket.clone()) {
             Ok(None) => Verdict::Now,
             // A dispatcher asks for all of its users, and prints the answer in their logs.
-            Ok(Some(wait)) => Verdict::Later(self.describe_wait(&wait, "", None).line),
+            Ok(Some(wait)) => Verdict::Later(self.describe_forecast(&wait)),
             Err(misfit) => Verdict::Never(misfit.to_string()),
         }
     }

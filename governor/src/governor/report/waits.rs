@@ -10,7 +10,7 @@ const HOLDERS_NAMED: usize = 3;
 /// The user whose log it is, or else anyone.
 type Reader = Option<u32>;
 
-pub(crate) struct Reason {
+pub(super) struct Reason {
     /// What it waits for, in a word or two.
     pub cause: String,
     pub line: String,
@@ -47,6 +47,11 @@ impl Governor {
         }
     }
 
+    /// Of a request that has not been made.
+    pub(crate) fn describe_forecast(&self, wait: &Wait) -> String {
+        self.describe_wait(wait, "", None).line
+    }
+
     /// Logs are published, so one user's says nothing of what another builds.
     pub(crate) fn name_of(&self, id: Id, reader: Reader) -> String {
         let own = self.builds.get(&id).filter(|it| reader.is_some() && it.requester() == reader);
@@ -54,7 +59,7 @@ impl Governor {
     }
 
     /// `remark` comes straight after the cause.
-    pub(crate) fn describe_wait(&self, wait: &Wait, remark: &str, reader: Reader) -> Reason {
+    fn describe_wait(&self, wait: &Wait, remark: &str, reader: Reader) -> Reason {
         let (cause, details) = self.describe_obstacle(wait, reader);
         let line =
             format!("waiting for {cause}{remark} ({details}); {} in line", ordinal(wait.place));
