@@ -134,10 +134,3 @@ impl<T> Inbox<T> {
         Ok(message)
     }
 }
-
-/// Sends at once, and returns the wait for the answer.
-pub fn ask<T>(send: impl FnOnce(oneshot::Sender<T>)) -> oneshot::Receiver<T> {
-    let (reply, answer) = oneshot::channel::<T>();
-    send(reply);
-    answer
-}

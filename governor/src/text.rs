@@ -84,9 +84,7 @@ pub fn plain_name(name: &str) -> &str {
 
 pub fn unknown_group(untrusted: &str) -> String {
     let name = label(untrusted);
-    format!(
-        "there is no group `{name}` in this build's needs; ask for one, as in {name}.gpu:1, and list it in the host's `groups`"
-    )
+    format!("there is no group `{name}` in this build's needs; ask for one, as in {name}.gpu:1")
 }
 
 pub fn counted(count: usize, thing: &str) -> String {

@@ -15,8 +15,8 @@ use super::subscribers::Subscribers;
 use crate::daemon::{self, Nix};
 use crate::enforcer::Order;
 use crate::history::History;
-use crate::host::{self, Credentials};
-use crate::message::{Message, Threads, ask};
+use crate::host::{self, Credentials, ask};
+use crate::message::{Message, Threads};
 use crate::sampler::Task;
 use crate::state::{Ids, Paths, lack_of_room};
 

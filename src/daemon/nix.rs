@@ -118,7 +118,7 @@ impl Nix {
 
     /// The `max-jobs` that a person has set in any file. If we are root, the file with our own
     /// value is hidden while Nix is asked.
-    pub fn stated_job_slots(&self) -> Option<u64> {
+    pub fn stated_job_slots(&self) -> std::io::Result<Option<u64>> {
         let config = format!("max-jobs = {UNHEARD_OF}\n!include {}\n", self.main_file().display());
         let ask = || {
             let file = tempfile::NamedTempFile::new().ok()?;
@@ -127,10 +127,10 @@ impl Nix {
             let _ = host::leave_mount_namespace().map(|()| hide());
             self.show(Some(file.path()))?.remove("max-jobs")
         };
-        match host::on_own_thread("settings", ask).ok().flatten() {
+        Ok(match host::on_own_thread("settings", ask)? {
             Some(slots) => slots.parse().ok().filter(|_| slots != UNHEARD_OF),
             None => self.job_slots(),
-        }
+        })
     }
 
     /// Where Nix makes its build directories. It may not exist yet.

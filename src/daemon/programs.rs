@@ -40,9 +40,9 @@ pub fn answer_of(command: &mut Command) -> Result<String> {
 fn answer_within(command: &mut Command, patience: Duration) -> Result<String> {
     let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let output = child.and_then(|child| {
-        let process = Process::open(child.id())?;
-        let watch = move || (!process.ends_within(patience)).then(|| process.signal(Signal::KILL));
-        std::thread::Builder::new().spawn(watch)?;
+        let process = Process::open(child.id()).ok();
+        let overdue = move || process.filter(|it| !it.ends_within(patience));
+        std::thread::Builder::new().spawn(|| overdue().map(|it| it.signal(Signal::KILL)))?;
         child.wait_with_output()
     });
     text_of(command, output)

@@ -30,7 +30,8 @@ pub fn serve_socket(path: &Path, agent: Handle, quotas: Quotas) -> io::Result<()
     let listener = sockets::listen(path, 0o666)?;
     tokio::spawn(async move {
         loop {
-            let stream = ClientStream::new(sockets::next_client(|| listener.accept()).await);
+            let stream =
+                ClientStream::new(sockets::next_client("D-Bus", || listener.accept()).await);
             tokio::spawn(serve_peer(stream, agent.clone(), quotas.clone()));
         }
     });

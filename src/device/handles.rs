@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use governor::device::DeviceNumber;
-use rustix::fs::{AtFlags, CWD, FileType};
+use rustix::fs::{CWD, FileType};
 
 /// A virtual machine lives on after the handle that made it is closed.
 const KVM: DeviceNumber = DeviceNumber { block: false, major: 10, minor: 232 };
@@ -62,7 +62,7 @@ fn handles_of_process(pid: u32, looks_left: &mut usize) -> Option<BTreeMap<Devic
 }
 
 pub(super) fn device_behind(link: &Path) -> Option<DeviceNumber> {
-    let file = crate::host::cached_stat(CWD, link, AtFlags::empty()).ok()?;
+    let file = crate::host::cached_stat(CWD, link).ok()?;
     let block = match FileType::from_raw_mode(file.stx_mode.into()) {
         FileType::CharacterDevice => false,
         FileType::BlockDevice => true,

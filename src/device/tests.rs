@@ -1,8 +1,8 @@
-use governor::device::DeviceNumber;
 use std::collections::BTreeSet;
 use std::fs;
 
 use governor::config::Config;
+use governor::device::DeviceNumber;
 use governor::feature::Needs;
 
 use super::*;

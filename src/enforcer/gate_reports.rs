@@ -54,7 +54,9 @@ impl Enforcer {
             }
             Report::Entering { id, group, visit } => (id, News::Entering(group, visit)),
             Report::Left { id, group } => (id, News::Left(group)),
-            Report::UnknownGroup { id, name } => (id, News::Notice(unknown_group(&name))),
+            Report::UnknownGroup { id, name } => {
+                (id, News::Notice(unknown_group(&name) + ", and list it in the host's `groups`"))
+            }
             Report::ProxyFull { id, feature, limit } => (id, News::Notice(full(&feature, limit))),
         };
         self.threads.tell_after_sample(Input::Build(id, news));

@@ -13,9 +13,9 @@ use tracing::warn;
 
 use super::{Build, Enforcer, Order, Site};
 use crate::gate::{Gate, JOBSERVER};
-use crate::host::{self, sockets};
+use crate::host::{self, ask, sockets};
 use crate::jobserver::{Followers, Jobserver, Listener, serve_build_control};
-use crate::message::{Threads, ask};
+use crate::message::Threads;
 
 pub(super) struct Jobs {
     slots: u64,

@@ -64,7 +64,7 @@ pub async fn serve(
                 }
                 not_before = Instant::now() + if is_stale { RETRY_INTERVAL } else { LEAST_INTERVAL };
             }
-            hook = sockets::next_client(|| listener.accept()) => {
+            hook = sockets::next_client("the fleet", || listener.accept()) => {
                 tokio::spawn(control::answer(hook, roster.members(), Arc::clone(&patience), roster.sharing.clone()));
             }
         }

@@ -18,7 +18,7 @@ use governor::history::{Entry, Key};
 use governor::{Id, Input};
 use tokio::sync::oneshot;
 
-use crate::message::ask;
+use crate::host::{ask, unix_milliseconds};
 use keeper::{Keeper, Order};
 
 pub const MAX_PAGE: u32 = 1000;
@@ -74,7 +74,7 @@ impl History {
 
     /// For builds of other hosts, whatever those say. The answer is how many were new.
     pub fn import(&self, entries: Vec<Entry>) -> Awaited<u32> {
-        let now_ms = crate::host::unix_milliseconds();
+        let now_ms = unix_milliseconds();
         let entries = entries.into_iter().filter_map(|entry| entry.made_safe(now_ms)).collect();
         ask(|reply| self.send(Order::Import(entries, reply)))
     }

@@ -9,7 +9,6 @@ use std::sync::Mutex;
 use governor::scheduler::Space;
 use procfs::process::MountInfos;
 use rustix::fs::{AtFlags, CWD, Statx, StatxFlags, statvfs, statx};
-use rustix::path::Arg;
 
 use super::{Process, lock};
 
@@ -25,7 +24,7 @@ pub fn disk_space(directory: &Path) -> io::Result<Space> {
 pub fn mount_point_of(path: &Path, process: &Process) -> Option<String> {
     /// By device, with the id of our mount. Reading the lists of mounts would slow each small build.
     static KNOWN: Mutex<BTreeMap<(u32, u32), (String, u64)>> = Mutex::new(BTreeMap::new());
-    let look = |path: &Path| cached_stat(CWD, path, AtFlags::empty()).ok();
+    let look = |path: &Path| cached_stat(CWD, path).ok();
     let is_in_sight = |(mount_point, id): &(String, u64)| {
         look(Path::new(mount_point)).is_some_and(|top| top.stx_mnt_id == *id)
     };
@@ -47,8 +46,9 @@ pub fn mount_point_of(path: &Path, process: &Process) -> Option<String> {
     Some(found.0)
 }
 
-/// A `statx` that asks no FUSE server, since that may be dead, or a build's own that never answers.
-pub fn cached_stat(directory: impl AsFd, name: impl Arg, flags: AtFlags) -> io::Result<Statx> {
-    let flags = flags | AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-    Ok(statx(directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)?)
+/// A file's kind, inode and mount, without asking a server that may be dead, or a build's own.
+/// CIFS would wait for its server if we wanted a size or a time too.
+pub fn cached_stat(directory: impl AsFd, name: &Path) -> io::Result<Statx> {
+    let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID;
+    Ok(statx(directory, name, AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, wanted)?)
 }

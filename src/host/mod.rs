@@ -30,6 +30,7 @@ use rustix::fs::OFlags;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::sync::oneshot;
 
 pub use alarm_clock::AlarmClock;
 pub use client_stream::{ClientStream, Descriptors};
@@ -100,6 +101,13 @@ pub fn firewall_knows_cgroups() -> bool {
 /// A thread that has panicked is no reason for the others to.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Sends at once, and returns the wait for the answer.
+pub fn ask<T>(send: impl FnOnce(oneshot::Sender<T>)) -> oneshot::Receiver<T> {
+    let (reply, answer) = oneshot::channel::<T>();
+    send(reply);
+    answer
 }
 
 /// Lets a task wait until `descriptor` is ready.

@@ -1,4 +1,4 @@
-//! Listening for clients, and for the kernel.
+//! Listening for clients and for the kernel, and sending descriptors.
 
 use std::fs;
 use std::io::{self, IoSlice};
@@ -21,19 +21,19 @@ pub fn listen(path: &Path, mode: u32) -> io::Result<UnixListener> {
     let draft = path.with_extension("new");
     let _ = fs::remove_file(&draft);
     let listener = UnixListener::bind(&draft).at(&draft)?;
-    fs::set_permissions(&draft, fs::Permissions::from_mode(mode))?;
-    fs::rename(&draft, path).map(|()| listener)
+    fs::set_permissions(&draft, fs::Permissions::from_mode(mode)).at(&draft)?;
+    fs::rename(&draft, path).at(path).map(|()| listener)
 }
 
 /// An error is waited out, since builds may have used up our descriptors only for a while.
-pub async fn next_client<Stream, Address, F>(accept: impl Fn() -> F) -> Stream
+pub async fn next_client<Stream, Address, F>(of: &str, accept: impl Fn() -> F) -> Stream
 where
     F: Future<Output = io::Result<(Stream, Address)>>,
 {
     loop {
         match accept().await {
             Ok((stream, _)) => return stream,
-            Err(error) => warn!("cannot accept a client: {error}"),
+            Err(error) => warn!("cannot accept a client of {of}: {error}"),
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
@@ -50,9 +50,14 @@ pub fn send(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> io::Re
     Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, flags)?)
 }
 
-/// A netlink socket in the protocol's first group, where the kernel sends its events.
-pub fn kernel_events(protocol: Protocol) -> io::Result<OwnedFd> {
+/// A netlink socket in the protocol's first group, where the kernel sends its events. None
+/// arrives before `prepare` has returned.
+pub fn kernel_events(
+    protocol: Protocol,
+    prepare: fn(&OwnedFd) -> io::Result<()>,
+) -> io::Result<OwnedFd> {
     let (kind, flags) = (SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
     let socket = rustix::net::socket_with(AddressFamily::NETLINK, kind, flags, Some(protocol))?;
+    prepare(&socket)?;
     Ok(rustix::net::bind(&socket, &SocketAddrNetlink::new(0, 1)).map(|()| socket)?)
 }

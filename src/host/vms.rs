@@ -16,8 +16,8 @@ pub enum Event {
 
 /// Only a process with `CAP_NET_ADMIN` could send these in the kernel's place.
 pub async fn listen(tell: impl Fn(Event)) -> io::Result<()> {
-    let socket = register(sockets::kernel_events(KOBJECT_UEVENT)?, Interest::READABLE)?;
-    let mut message = [0u8; 4096];
+    let socket = sockets::kernel_events(KOBJECT_UEVENT, |_| Ok(()))?;
+    let (socket, mut message) = (register(socket, Interest::READABLE)?, [0u8; 4096]);
     loop {
         match socket.async_io(Interest::READABLE, |mut file| file.read(&mut message)).await {
             Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => {}

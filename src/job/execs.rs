@@ -30,13 +30,11 @@ pub struct Execs(OwnedFd);
 impl Execs {
     /// Fails in a container, and for a user before Linux 6.6.
     pub fn listen() -> io::Result<Self> {
-        let socket = sockets::kernel_events(CONNECTOR)?;
+        let socket = sockets::kernel_events(CONNECTOR, keep_only_execs)?;
         let _ = sockopt::set_socket_recv_buffer_size_force(&socket, QUEUE_BYTES);
-        keep_only([ACKNOWLEDGEMENT, EXEC], &socket)?;
         let (length, done, data_length) = (40, libc::NLMSG_DONE as u16, 4u16);
         // A 16-bit field, and an empty one after it.
-        let pair =
-            |first: u16| u32::from(first) << if cfg!(target_endian = "big") { 16 } else { 0 };
+        let pair = |first: u16| u32::from_le(first.to_le().into());
         let request =
             [length, pair(done), 0, 0, PROCESS_CHANNEL, 1, 0, 0, pair(data_length), LISTEN];
         sockets::send(&socket, request.map(u32::to_ne_bytes).as_flattened(), &[])?;
@@ -84,14 +82,14 @@ impl Execs {
 
 /// Filters the socket, since the kernel also reports each fork and each exit.
 #[allow(unsafe_code)]
-fn keep_only(kinds: [u32; 2], socket: &OwnedFd) -> io::Result<()> {
+fn keep_only_execs(socket: &OwnedFd) -> io::Result<()> {
     let step = |code: u32, k: u32, jt: u8| libc::sock_filter { code: code as u16, jt, jf: 0, k };
     let is = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
     // A filter reads its words as big-endian.
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, KIND_AT as u32, 0),
-        step(is, kinds[0].to_be(), 2),
-        step(is, kinds[1].to_be(), 1),
+        step(is, ACKNOWLEDGEMENT.to_be(), 2),
+        step(is, EXEC.to_be(), 1),
         step(libc::BPF_RET | libc::BPF_K, 0, 0),
         step(libc::BPF_RET | libc::BPF_K, u32::MAX, 0),
     ];

@@ -63,9 +63,9 @@ where
     loop {
         let mut stream: Box<dyn Stream> = match &listener {
             Listener::Unix(unix) => {
-                Box::new(ClientStream::new(next_client(|| unix.accept()).await))
+                Box::new(ClientStream::new(next_client("build control", || unix.accept()).await))
             }
-            Listener::Tcp(tcp) => Box::new(next_client(|| tcp.accept()).await),
+            Listener::Tcp(tcp) => Box::new(next_client("build control", || tcp.accept()).await),
         };
         strangers.retain(|stranger| !stranger.is_finished());
         let too_many = strangers.len().saturating_sub(MAX_STRANGERS);

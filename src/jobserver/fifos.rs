@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use governor::scheduler::Appetite;
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 use tokio::task::JoinSet;
 
 use super::audit::{MOST_LOOKS, most_tokens_held};
@@ -33,7 +33,7 @@ pub struct Jobserver(Vec<Arc<Tokens>>);
 
 impl FifoIdentity {
     fn read(directory: impl AsFd, path: &Path) -> io::Result<Self> {
-        let file = host::cached_stat(directory, path, AtFlags::empty())?;
+        let file = host::cached_stat(directory, path)?;
         Ok(Self { device: (file.stx_dev_major, file.stx_dev_minor), inode: file.stx_ino })
     }
 

@@ -29,7 +29,7 @@ pub async fn serve(
     let listener = TcpListener::bind(address).await?;
     let (mut tasks, mut oldest_first) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     loop {
-        let stream = crate::host::sockets::next_client(|| listener.accept()).await;
+        let stream = crate::host::sockets::next_client("metrics", || listener.accept()).await;
         while tasks.try_join_next().is_some() {}
         oldest_first.retain(|task| !task.is_finished());
         // A real scrape is over at once, so the oldest connection is the least likely to be one.

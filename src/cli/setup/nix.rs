@@ -28,7 +28,7 @@ pub fn prepare(installer: &mut Installer, settings: &Nix, slots: u64) -> Result<
     let mut lines =
         "# Added by `buildgovernor setup`. Keep it last, so that it adds to the settings above.\n"
             .to_owned();
-    match settings.stated_job_slots().filter(|stated| !is_automatic(*stated, settings)) {
+    match settings.stated_job_slots()?.filter(|stated| !is_automatic(*stated, settings)) {
         None => lines += &format!("!include {}\n", Paths::system().nix_job_slots().display()),
         Some(few) if (1..slots).contains(&few) => installer.say(format_args!(
             "Nix has max-jobs = {few}, and a build that waits keeps its slot; take that out of its settings and run setup again, for {slots}"

@@ -104,7 +104,8 @@ fn start_file_system(
 
 async fn accept(listener: &UnixListener, shared: &Arc<Shared>, private: bool) -> Infallible {
     loop {
-        let (stream, shared) = (sockets::next_client(|| listener.accept()).await, shared.clone());
+        let stream = sockets::next_client("the gate", || listener.accept()).await;
+        let shared = shared.clone();
         tokio::spawn(async move {
             if let Err(error) = serve_connection(stream, &shared).await {
                 warn!("the gate lost the agent: {error}");

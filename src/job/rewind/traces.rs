@@ -12,7 +12,7 @@ use std::path::Path;
 
 use governor::tool::{BUILD_SYSTEMS, Call};
 use procfs::process::Io;
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, openat2};
 
 use super::require;
 use crate::host::{self, Process};
@@ -104,7 +104,7 @@ fn find(root: &OwnedFd, path: &Path, flags: OFlags) -> Option<Identity> {
 }
 
 fn identify(directory: impl std::os::fd::AsFd, path: &Path) -> Option<Identity> {
-    let file = host::cached_stat(directory, path, AtFlags::empty()).ok()?;
+    let file = host::cached_stat(directory, path).ok()?;
     let kind = FileType::from_raw_mode(file.stx_mode.into());
     Some((kind, (file.stx_dev_major, file.stx_dev_minor, file.stx_ino)))
 }
