@@ -41,7 +41,9 @@ stored! { Entry for Entry {
 stored! { Shortages for Shortages { memory: Vec<Spell>, cores: Vec<Spell> }}
 stored! { Spell for Spell { from_ms: u64, to_ms: u64, total: u64, own: u64 }}
 
-stored! { Job for JobSample { #[serde(flatten)] call: Call, #[serde(flatten)] shape: Shape }}
+stored! { Job for JobSample {
+    #[serde(flatten)] call: Call, #[serde(flatten)] shape: Shape, #[serde(default)] is_complete: bool,
+}}
 stored! { Call for Call { program: String, output: String }}
 stored! { Shape for Shape { peak_bytes: u64, half_way_bytes: u64, cpu_ms: u64 }}
 

@@ -125,7 +125,8 @@ fn the_packages_of_format_1_are_named_anew() {
 fn each_variant_keeps_its_jobs_and_a_new_one_gets_the_last() {
     let built = |variant| {
         let shape = Shape { peak_bytes: u64::from(variant), ..Shape::default() };
-        Entry { variant, jobs: vec![JobSample { shape, ..JobSample::default() }], ..entry("x", 1) }
+        let job = JobSample { shape, is_complete: variant == 9, ..JobSample::default() };
+        Entry { variant, jobs: vec![job], ..entry("x", 1) }
     };
     let mut database = Database::open(None).unwrap();
     database.add(&[built(9), built(5)]).unwrap();
@@ -149,7 +150,7 @@ fn format_2_opens_whole() {
         (sample.build_directory_bytes, sample.output_bytes, sample.vms),
         (70 << 20, 4096, 3)
     );
-    assert_eq!(jobs, [JobSample { call, shape }]);
+    assert_eq!(jobs, [JobSample { call, shape, is_complete: false }]);
     assert_eq!((sample.floor_bytes, sample.job_bytes), (7_000_000, 90_000_000));
     assert_eq!(database.jobs_of(&Key::new("nix", 0, "hello")), jobs);
 }

@@ -66,10 +66,10 @@ fn possible(it: Sample) -> Sample {
     }
 }
 
-fn possible_job(JobSample { mut call, mut shape }: JobSample) -> JobSample {
+fn possible_job(JobSample { mut call, mut shape, is_complete }: JobSample) -> JobSample {
     (call.program, call.output) = (label(&call.program), label(&call.output));
     shape.peak_bytes = shape.peak_bytes.min(MOST_BYTES);
     shape.half_way_bytes = shape.half_way_bytes.min(shape.peak_bytes);
     shape.cpu_ms = shape.cpu_ms.min(MOST_MS);
-    JobSample { call, shape }
+    JobSample { call, shape, is_complete }
 }

@@ -17,6 +17,9 @@ const LEAST_TELLING_MS: u64 = 100;
 pub struct JobSample {
     pub call: Call,
     pub shape: Shape,
+    /// Whether it has run in a build that succeeded. Otherwise it may have been killed half way, or
+    /// while it was held, and its shape is only the least that it needs.
+    pub is_complete: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -35,8 +38,8 @@ pub(crate) struct Usual(BTreeMap<String, Shape>);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct JobHistory {
     /// From its package's last build.
-    earlier: BTreeMap<Call, Shape>,
-    finished: BTreeMap<Call, Shape>,
+    earlier: BTreeMap<Call, JobSample>,
+    finished: BTreeMap<Call, JobSample>,
     siblings: Usual,
 }
 
@@ -75,47 +78,57 @@ impl Usual {
 
 impl JobHistory {
     pub fn recall(&mut self, earlier: Vec<JobSample>) {
-        self.earlier = earlier.into_iter().map(|job| (job.call, job.shape)).collect();
+        self.earlier = by_call(earlier);
     }
 
-    /// Calls that cannot be told apart count as the largest of them.
     pub fn add(&mut self, call: &Call, shape: Shape) {
         self.siblings.add(&call.program, shape);
-        let kept = self.finished.entry(call.clone()).or_default();
-        *kept = kept.blend(shape, u64::max);
+        raise(&mut self.finished, JobSample { call: call.clone(), shape, is_complete: false });
         if self.finished.len() > 2 * JOBS_KEPT {
-            let kept = most_telling(std::mem::take(&mut self.finished), JOBS_KEPT);
-            self.finished = kept.into_iter().map(|job| (job.call, job.shape)).collect();
+            self.finished = by_call(most_telling(std::mem::take(&mut self.finished)));
         }
     }
 
     /// What this very call used before. One with no name, such as `clang @file`, is never known.
     pub fn known(&self, call: &Call) -> Option<Shape> {
-        let shape = self.earlier.get(call).or(self.finished.get(call));
-        shape.copied().filter(|_| !call.output.is_empty())
+        let job = self.earlier.get(call).filter(|it| it.is_complete).or(self.finished.get(call));
+        job.map(|job| job.shape).filter(|_| !call.output.is_empty())
     }
 
-    pub fn guess(&self, program: &str, on_host: &Usual) -> Shape {
-        *self.siblings.0.get(program).or(on_host.0.get(program)).unwrap_or(&Shape::FIRST_GUESS)
+    pub fn guess(&self, call: &Call, on_host: &Usual) -> Shape {
+        let usual = self.siblings.0.get(&call.program).or(on_host.0.get(&call.program));
+        let least = self.earlier.get(call).filter(|_| !call.output.is_empty());
+        let least = least.map_or_else(Shape::default, |job| job.shape);
+        usual.unwrap_or(&Shape::FIRST_GUESS).blend(least, u64::max)
     }
 
-    /// The jobs to store. A build that was cut short keeps those of the build before it. Its own may
-    /// have been killed half way, so they can only raise the earlier sizes.
+    /// The jobs to store. A build that was cut short keeps those of the build before it, and can
+    /// only raise their sizes.
     pub fn summary(&self, is_complete: bool) -> Vec<JobSample> {
         let mut all = if is_complete { BTreeMap::new() } else { self.earlier.clone() };
-        for (call, shape) in &self.finished {
-            let kept = all.entry(call.clone()).or_default();
-            *kept = kept.blend(*shape, u64::max);
+        for job in self.finished.values() {
+            raise(&mut all, JobSample { is_complete, ..job.clone() });
         }
-        most_telling(all, JOBS_KEPT)
+        most_telling(all)
     }
 }
 
+fn by_call(jobs: Vec<JobSample>) -> BTreeMap<Call, JobSample> {
+    jobs.into_iter().map(|job| (job.call.clone(), job)).collect()
+}
+
+/// Calls that cannot be told apart count as the largest of them.
+fn raise(jobs: &mut BTreeMap<Call, JobSample>, job: JobSample) {
+    let shape = job.shape;
+    let kept = jobs.entry(job.call.clone()).or_insert(job);
+    kept.shape = kept.shape.blend(shape, u64::max);
+}
+
 /// The largest and the longest by turns, so the first two set a build's peak and its length.
-fn most_telling(jobs: BTreeMap<Call, Shape>, count: usize) -> Vec<JobSample> {
-    let mut left = Vec::from_iter(jobs.into_iter().map(|(call, shape)| JobSample { call, shape }));
+fn most_telling(jobs: BTreeMap<Call, JobSample>) -> Vec<JobSample> {
+    let mut left: Vec<JobSample> = jobs.into_values().collect();
     let mut kept: Vec<JobSample> = Vec::new();
-    while kept.len() < count {
+    while kept.len() < JOBS_KEPT {
         let measure = |it: &Shape| if kept.len() % 2 == 0 { it.peak_bytes } else { it.cpu_ms };
         let next = (0..left.len()).min_by_key(|index| Reverse(measure(&left[*index].shape)));
         let Some(index) = next else { break };
@@ -136,6 +149,10 @@ mod tests {
         Shape { peak_bytes: mebibytes * MIB, half_way_bytes: 0, cpu_ms }
     }
 
+    fn complete(output: &str, shape: Shape) -> JobSample {
+        JobSample { call: call(output), shape, is_complete: true }
+    }
+
     #[test]
     fn of_very_many_jobs_the_largest_and_the_longest_are_kept() {
         let mut history = JobHistory::default();
@@ -147,10 +164,24 @@ mod tests {
     #[test]
     fn only_a_build_that_succeeds_lowers_the_size_of_a_job() {
         let mut history = JobHistory::default();
-        history.recall(vec![JobSample { call: call("a.c"), shape: shape(900, 5000) }]);
+        history.recall(vec![complete("a.c", shape(900, 5000))]);
         history.add(&call("a.c"), shape(100, 500));
         let stored = [false, true].map(|is_complete| history.summary(is_complete)[0].shape);
         assert_eq!(stored, [shape(900, 5000), shape(100, 500)]);
+    }
+
+    #[test]
+    fn a_job_of_a_build_that_was_cut_short_only_raises_a_guess() {
+        let (mut first, mut second) = (JobHistory::default(), JobHistory::default());
+        first.recall(vec![complete("old.c", shape(50, 500))]);
+        for (output, mebibytes) in [("old.c", 60), ("small.c", 1), ("large.c", 900)] {
+            first.add(&call(output), shape(mebibytes, 10));
+        }
+        second.recall(first.summary(false));
+        let known = ["old.c", "small.c", "large.c"].map(|output| second.known(&call(output)));
+        assert_eq!(known, [Some(shape(60, 500)), None, None]);
+        let guess = |output| second.guess(&call(output), &Usual::default()).peak_bytes;
+        assert_eq!([guess("small.c"), guess("large.c")], [guess("new.c"), 900 * MIB]);
     }
 
     #[test]
@@ -158,10 +189,10 @@ mod tests {
         let (mut history, mut on_host) = (JobHistory::default(), Usual::default());
         on_host.add("cc1", shape(30, 1000));
         history.add(&call("conftest.c"), shape(5, 10));
-        assert_eq!(history.guess("cc1", &on_host), shape(30, 1000));
+        assert_eq!(history.guess(&call("new.c"), &on_host), shape(30, 1000));
         history.add(&call("a.c"), shape(70, 1000));
-        assert_eq!(history.guess("cc1", &on_host), shape(70, 1000));
-        history.recall(vec![JobSample { call: call("b.c"), shape: shape(900, 1) }]);
+        assert_eq!(history.guess(&call("new.c"), &on_host), shape(70, 1000));
+        history.recall(vec![complete("b.c", shape(900, 1))]);
         assert_eq!(history.known(&call("b.c")), Some(shape(900, 1)));
         assert_eq!([true, false].map(|complete| history.summary(complete).len()), [2, 3]);
         history.add(&call(""), shape(5, 10));

@@ -59,7 +59,7 @@ impl Play {
         let sample = |&(mebibytes, length): &(u64, u64)| {
             let (peak_bytes, cpu_ms) = (mebibytes * MIB, length * SOONEST_LOOK.as_millis() as u64);
             let shape = Shape { peak_bytes, half_way_bytes: peak_bytes / 2, cpu_ms };
-            JobSample { call: Self::call(mebibytes, length), shape }
+            JobSample { call: Self::call(mebibytes, length), shape, is_complete: true }
         };
         self.world.tell(build, News::JobsRecalled(jobs.iter().map(sample).collect()));
     }
@@ -157,6 +157,14 @@ impl Play {
         };
         inputs.extend([Input::Sampled(readings), Input::Tick]);
         self.step(inputs);
+    }
+
+    /// For the only build. Its jobs die first, as when its client goes. Returns what is stored of them.
+    fn interrupt(&mut self, build: Id) -> Vec<JobSample> {
+        let dead = std::mem::take(&mut self.processes).into_keys();
+        self.step(dead.map(|pid| Input::Job(pid, JobNews::Ended)).collect());
+        self.world.tell(build, News::Ended(Some(Box::default())));
+        self.world.finished.pop().unwrap().jobs
     }
 
     /// Returns the most memory that the builds had together.
@@ -318,6 +326,23 @@ fn unknown_jobs_that_cannot_be_rewound_fit_into_a_declaration() {
     let id = play.world.nix("p", "mem:4");
     play.start_as(id, &[(1500, 150); 64], Birth::default());
     assert!(play.finish() <= 4 * GIB && play.rewound == 0);
+}
+
+#[test]
+fn jobs_still_fit_after_a_build_that_was_interrupted() {
+    let jobs = Vec::from_iter((150..214).map(|length| (1500, length)));
+    for samples in [1, 5, 20, 60, 140] {
+        let mut play = Play::new("cpu:64 mem:64");
+        let first = play.world.nix("p", "mem:4");
+        play.start_as(first, &jobs, Birth::default());
+        (0..samples).for_each(|_| play.pass());
+        let stored = play.interrupt(first);
+        let second = play.world.nix("p", "mem:4");
+        play.world.tell(second, News::JobsRecalled(stored));
+        play.start_as(second, &jobs, Birth::default());
+        let most = play.finish();
+        assert!(most <= 4 * GIB, "{} MiB, if interrupted after {samples} samples", most / MIB);
+    }
 }
 
 #[test]

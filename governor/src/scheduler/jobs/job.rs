@@ -104,7 +104,7 @@ impl Job {
 
     pub fn expect(&mut self, of_build: &JobHistory, on_host: &Usual) {
         let (call, known) = (&self.birth.call, of_build.known(&self.birth.call));
-        self.expected = known.unwrap_or_else(|| of_build.guess(&call.program, on_host));
+        self.expected = known.unwrap_or_else(|| of_build.guess(call, on_host));
         self.is_known = known.is_some();
     }
 
