@@ -68,21 +68,7 @@ pub fn add_sample(history: &mut Vec<Sample>, sample: Sample) {
 
 /// The memory for a build that runs this many processes at a time. `history` is newest first.
 pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
-    let needs = |complete: bool| -> Vec<u64> {
-        let samples = history.iter().filter(|sample| sample.is_complete() == complete);
-        samples.map(|sample| sample.memory_with(jobs)).collect()
-    };
-    let (successes, cut_short) = (needs(true), needs(false));
-    let of_successes = match successes[..] {
-        [] => None,
-        // The first of all stands until two disagree with it, or one tiny sample would undo it.
-        [last, first] => Some(last.max(first)),
-        [last, ..] => Some(last.max(without_outlier(successes))),
-    };
-    let usual = match of_successes {
-        Some(least) => least.max(without_outlier([cut_short, vec![least]].concat())),
-        None => cut_short.into_iter().max()?,
-    };
+    let usual = usual(history, |sample| Some(sample.memory_with(jobs)))?;
     let kills = history.iter().filter(|sample| sample.ran_out_of_memory()).count() as u64;
     // A kill says only that it needs more than it had, until a build gets to the end.
     let unfinished = history.iter().take_while(|sample| !sample.is_complete());
@@ -108,10 +94,24 @@ fn has_measured_success(history: &[Sample]) -> bool {
     history.iter().any(|it| it.is_complete() && it.output_bytes > 0)
 }
 
-/// The largest amount in `history`, but for an outlier. The newest always counts in full.
+/// For an amount that is 0 where it was not measured. The newest always counts in full.
 fn most(history: &[Sample], amount: fn(&Sample) -> u64) -> u64 {
-    let seen = history.iter().map(amount).filter(|amount| *amount > 0);
-    without_outlier(seen.collect()).max(history.first().map_or(0, amount))
+    let usual = usual(history, |sample| Some(amount(sample)).filter(|amount| *amount > 0));
+    usual.max(history.first().map(amount)).unwrap_or(0)
+}
+
+/// The largest amount in `history`, but for an outlier. Only successes can make a success one.
+fn usual(history: &[Sample], amount: impl Fn(&Sample) -> Option<u64>) -> Option<u64> {
+    let [successes, cut_short]: [Vec<u64>; 2] = [true, false].map(|complete| {
+        history.iter().filter(|it| it.is_complete() == complete).filter_map(&amount).collect()
+    });
+    let least = match successes[..] {
+        [] => return cut_short.into_iter().max(),
+        // The first of all stands until two disagree with it, or one tiny sample would undo it.
+        [last, first] => last.max(first),
+        [last, ..] => last.max(without_outlier(successes)),
+    };
+    Some(least.max(without_outlier([cut_short, vec![least]].concat())))
 }
 
 /// The largest, but no more than `MOST_OUTLYING` times the next.

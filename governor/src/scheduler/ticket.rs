@@ -92,6 +92,11 @@ impl Ticket {
         self.estimate.stated(MEM).is_some()
     }
 
+    /// Whether a build of its package has succeeded. Any other may have stopped far short of its peak.
+    pub fn is_known(&self) -> bool {
+        self.duration().is_some()
+    }
+
     /// The most jobs that it has memory for, if that is fewer than the host has cores.
     pub fn job_limit(&self) -> Option<u64> {
         self.prediction?.job_limit

@@ -144,7 +144,7 @@ impl Governor {
     fn has_memory_for(&self, grant: Id, ticket: &Ticket) -> bool {
         let cap = self.scheduler.grant(grant).and_then(|grant| grant.cap(MEM));
         cap.filter(|_| ticket.is_pooled()).is_none_or(|cap| {
-            let is_known_to_fit = ticket.prediction.is_some() && ticket.estimate.get(MEM) <= cap;
+            let is_known_to_fit = ticket.is_known() && ticket.estimate.get(MEM) <= cap;
             is_known_to_fit || cap >= self.scheduler.capacity().get(MEM) / 2
         })
     }

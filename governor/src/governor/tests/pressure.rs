@@ -16,8 +16,7 @@ struct Growth {
 }
 
 /// Returns those that met their kill limit, or the pool's limit alone.
-fn play(cores: u64, mut builds: Vec<Growth>, restart_every: u64) -> Vec<usize> {
-    let mut world = World::new(&format!("cpu:{cores} mem:1"));
+fn play(mut world: World, mut builds: Vec<Growth>, restart_every: u64) -> Vec<usize> {
     let ids = Vec::from_iter((0..builds.len()).map(|index| world.nix(&format!("p{index}"), "")));
     let mut killed = Vec::new();
     for round in 1.. {
@@ -69,18 +68,34 @@ fn cores() -> impl Strategy<Value = u64> {
     prop_oneof![Just(4), Just(64)]
 }
 
+fn small_world(cores: u64) -> World {
+    World::new(&format!("cpu:{cores} mem:1"))
+}
+
 proptest! {
     #![proptest_config(crate::seeded(40))]
 
     #[test]
     fn no_unknown_build_of_up_to_two_thirds_of_the_pool_is_lost(cores in cores(), builds in builds(), restart_every in 200..2000u64) {
-        prop_assert_eq!(play(cores, builds, restart_every), Vec::<usize>::new());
+        prop_assert_eq!(play(small_world(cores), builds, restart_every), Vec::<usize>::new());
+    }
+
+    #[test]
+    fn no_such_build_is_lost_for_having_been_cut_short_before(cores in cores(), builds in builds(), parts in prop::array::uniform16(30..100u64), outcome in prop::sample::select(vec![Outcome::Failed, Outcome::Stopped, Outcome::Ended, Outcome::OutOfMemory])) {
+        let mut world = small_world(cores);
+        let builds = Vec::from_iter(builds.into_iter().map(|it| Growth { peak: 680 * MIB - it.peak / 2, ..it }));
+        for (index, (build, percent)) in builds.iter().zip(parts).enumerate() {
+            let id = world.nix(&format!("p{index}"), "");
+            world.grow(id, build.peak * percent / 100);
+            world.end(id, outcome);
+        }
+        prop_assert_eq!(play(world, builds, u64::MAX), Vec::<usize>::new());
     }
 
     #[test]
     fn a_runaway_is_the_only_one_killed(cores in cores(), mut builds in builds(), index: usize, step in 1..8u64) {
         let index = index % builds.len();
         builds[index] = Growth { peak: u64::MAX / 2, step: step * MIB, samples: 1 };
-        prop_assert_eq!(play(cores, builds, u64::MAX), [index]);
+        prop_assert_eq!(play(small_world(cores), builds, u64::MAX), [index]);
     }
 }

@@ -177,6 +177,21 @@ fn a_sandbox_whose_parent_ends_as_it_joins_goes_back_into_the_line() {
 }
 
 #[test]
+fn only_a_success_shows_that_a_sandbox_fits_in_the_grant_of_a_command_that_awaits_it() {
+    for outcome in [Outcome::Succeeded, Outcome::Stopped] {
+        let mut world = World::new("mem:8 licence:1");
+        let earlier = world.nix("p", "");
+        world.grow(earlier, 300 * MIB);
+        world.end(earlier, outcome);
+        let command = world.run("command", "mem:1 licence:1");
+        let sandbox = world.nix("p", "licence:1");
+        world.tell(sandbox, News::Awaited(vec![command]));
+        let is_refused = world.said.values().flatten().any(|it| it.starts_with("can never finish"));
+        assert_eq!(is_refused, outcome == Outcome::Stopped, "{:?}", world.said);
+    }
+}
+
+#[test]
 fn a_lease_is_granted_only_once_it_is_recorded() {
     let mut world = World::new("mem:1");
     let acquire = Command::Acquire(1, request("lease", "mem:768M"), None);

@@ -62,7 +62,7 @@ impl Member {
     /// It is neither active nor growing until its `Track` says so.
     pub fn new(id: Id, usage: Reading, grant: &Grant, was_frozen: bool, now: Duration) -> Self {
         let (size, estimate) = (usage.resident + usage.swapped, grant.held.get(MEM));
-        let is_unforeseen = grant.ticket.prediction.is_none() || size > estimate + estimate / 2;
+        let is_unforeseen = !grant.ticket.is_known() || size > estimate + estimate / 2;
         let is_unpredictable = grant.ticket.is_pooled() && is_unforeseen;
         let work = usage.cpu_time + now.saturating_sub(grant.holding.since);
         Self { id, usage, size, estimate, is_unpredictable, was_frozen, work, ..Self::default() }

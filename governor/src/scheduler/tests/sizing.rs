@@ -5,7 +5,9 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::feature::{GIB, MIB};
-use crate::history::{DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_memory};
+use crate::history::{
+    DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_disk, estimate_memory, estimate_vms,
+};
 
 fn submit(
     scheduler: &mut Scheduler,
@@ -176,6 +178,24 @@ proptest! {
             }
             prop_assert!(estimate(&history) >= last_success);
             prop_assert!(history.len() <= 3 * SAMPLES_USED);
+        }
+    }
+
+    #[test]
+    fn no_build_that_is_cut_short_lowers_the_disk_or_the_vms_of_successes(builds in prop::collection::vec((any::<bool>(), 1..4000u64, prop::array::uniform3(0..12u32)), 1..30)) {
+        let estimates = |history: &[Sample]| {
+            let [build_directory, outputs] = estimate_disk(history).unwrap_or_default();
+            [build_directory, outputs, estimate_vms(history, false)]
+        };
+        let (mut history, mut last_success) = (Vec::new(), [0; 3]);
+        for (succeeds, mebibytes, powers) in builds {
+            let amounts @ [build_directory_bytes, output_bytes, vms] = powers.map(|power| 1 << power);
+            let outcome = if succeeds { Outcome::Succeeded } else { Outcome::Ended };
+            add_sample(&mut history, Sample { build_directory_bytes, output_bytes, vms, outcome, ..sample(mebibytes, 1) });
+            last_success = if succeeds { amounts } else { last_success };
+            let successes = Vec::from_iter(history.iter().copied().filter(Sample::is_complete));
+            let (least, all) = (estimates(&successes), estimates(&history));
+            prop_assert!((0..3).all(|it| all[it] >= least[it].max(last_success[it])), "{least:?} became {all:?}");
         }
     }
 
