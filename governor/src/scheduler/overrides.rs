@@ -49,8 +49,10 @@ impl Overrides {
 
     pub fn describe(&self, now: Duration) -> Vec<String> {
         let in_force = self.in_force();
+        let left =
+            |end: Duration| whole_seconds(end.saturating_sub(now).max(Duration::from_secs(1)));
         let describe = |((name, _), word): ((&str, u64), String)| match self.passing.get(name) {
-            Some((_, until)) => format!("{word} for {}", whole_seconds(until.saturating_sub(now))),
+            Some((_, until)) => format!("{word} for {}", left(*until)),
             None => word,
         };
         in_force.iter().zip(in_force.words()).map(describe).collect()
@@ -69,6 +71,7 @@ mod tests {
         overrides.set(&cpu(16), Some(second(60)));
         assert_eq!((overrides.in_force(), overrides.expired(second(59))), (cpu(16), vec![]));
         assert_eq!(overrides.describe(second(15)), ["cpu:16 for 45s"]);
+        assert_eq!(overrides.describe(Duration::from_millis(59_900)), ["cpu:16 for 1s"]);
         overrides.end_passing(&overrides.expired(second(60))[0]);
         assert_eq!(overrides.in_force(), cpu(4));
         overrides.set(&Amounts::default(), None);
