@@ -61,6 +61,11 @@ fn check_eight_wide_packages() {
     let median =
         median_runnable_compilers(|| drop(client(&names, Nothing, script).wait().succeeded()));
     assert!(median <= 3, "{median}");
+    // Only a success makes a package known.
+    let is_known = |it: &&serde_json::Value| it["outcome"] == "succeeded" && it["job_bytes"] != 0;
+    wait_until("history has them", || {
+        agent::history(8).iter().rev().take(8).filter(is_known).count() == 8
+    });
 }
 
 fn check_one_ledger_with_nix_and_run() {
