@@ -85,7 +85,7 @@ stored! { #[serde(default)] Ticket for Ticket {
 stored! { Needs for Needs { base: Demand, groups: BTreeMap<String, Demand> }}
 stored! { #[serde(default)] Prediction for Prediction {
     duration: Option<Duration>, cpu_time: Option<Duration>, time_alone: Option<Duration>,
-    job_limit: Option<u64>, largest_job: u64,
+    job_limit: Option<u64>, largest_job: u64, is_outgrown: bool,
 }}
 stored! { Turn for Turn {
     user: u32, #[serde(default)] weight: u32, priority: i32, arrived: Duration, rank: i64,

@@ -283,9 +283,10 @@ fn keep_jobs(connection: &Connection, entry: &Entry) -> rusqlite::Result<()> {
     let Some(key) = entry.key().filter(|_| !entry.jobs.is_empty()) else { return Ok(()) };
     let values =
         params![key.package, key.source, key.owner.unwrap_or(0), key.variant, json_of(&entry.jobs)];
-    // Another host sends a whole list only with its package's last build.
-    let is_whole = entry.learned_from.is_empty() || entry.jobs.len() > JOBS_IN_A_ROW;
-    let or = if is_whole { "REPLACE" } else { "IGNORE" };
+    // Another host sends a whole list only with its package's last build. If that was cut short,
+    // it has not kept what our list knows.
+    let is_whole = entry.jobs.len() > JOBS_IN_A_ROW && entry.sample.is_complete();
+    let or = if is_whole || entry.learned_from.is_empty() { "REPLACE" } else { "IGNORE" };
     let statement = format!("INSERT OR {or} INTO package_jobs VALUES (NULL, ?, ?, ?, ?, ?)");
     connection.execute(&statement, values).map(drop)
 }

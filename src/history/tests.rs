@@ -165,8 +165,11 @@ fn a_package_keeps_the_jobs_of_its_last_build_and_each_build_its_first_two() {
     let entries =
         [[9, 8, 7], [3, 2, 1]].map(|peaks| Entry { jobs: peaks.map(job).into(), ..entry("x", 1) });
     database.add(&[&entries[..], &[entry("x", 1)]].concat()).unwrap();
+    let mut failed = Entry { learned_from: "ssh://other".into(), ..entries[0].clone() };
+    failed.sample.outcome = Outcome::Failed;
+    database.add(&[failed]).unwrap();
     assert_eq!(database.jobs_of(&key), entries[1].jobs);
-    assert_eq!(database.page(u64::MAX, 3).unwrap()[2].jobs, entries[0].jobs[..2]);
+    assert_eq!(database.page(u64::MAX, 4).unwrap()[3].jobs, entries[0].jobs[..2]);
     let others = (0..MOST_JOB_LISTS)
         .map(|number| Entry { jobs: vec![job(1)], ..entry(&number.to_string(), 1) });
     database.add(&Vec::from_iter(others)).unwrap();

@@ -49,13 +49,17 @@ impl Sample {
     }
 }
 
-/// Keeps `history` short and newest first. Only a success makes older samples leave; any other
-/// sample can push out only a smaller one of its own kind.
+/// Keeps `history` short and newest first. Only a success makes older samples leave, and only
+/// successes count against a success. Any other sample can push out only a smaller one of its kind.
 pub fn add_sample(history: &mut Vec<Sample>, sample: Sample) {
     history.reserve_exact(1);
     history.insert(0, sample);
     if sample.is_complete() {
-        return history.truncate(SAMPLES_USED);
+        let (mut all, mut successes): (usize, usize) = (0, 0);
+        return history.retain(|it| {
+            (all, successes) = (all + 1, successes + usize::from(it.is_complete()));
+            (if it.is_complete() { successes } else { all }) <= SAMPLES_USED
+        });
     }
     let is_alike =
         |it: &Sample| !it.is_complete() && it.ran_out_of_memory() == sample.ran_out_of_memory();
@@ -76,6 +80,14 @@ pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
     let doubled = killed.map(|sample| sample.memory_with(jobs).saturating_mul(2));
     let estimate = with_margin(usual).saturating_add((usual / 4).saturating_mul(kills));
     Some(doubled.fold(estimate, u64::max).max(LEAST_ESTIMATE))
+}
+
+/// Whether a build since the last success, if there is one, was cut short beyond the peak of every
+/// success. Nothing then says how much more the package needs.
+pub fn is_outgrown(history: &[Sample]) -> bool {
+    let successes = history.iter().filter(|it| it.is_complete());
+    let most = successes.map(|it| with_margin(it.peak_bytes)).max().unwrap_or(0);
+    history.iter().take_while(|it| !it.is_complete()).any(|it| it.peak_bytes > most)
 }
 
 /// The space for its build directory and its outputs. Nothing, until a measured success.

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::with_margin;
 use crate::feature::MIB;
 use crate::tool::Call;
 
@@ -17,8 +18,8 @@ const LEAST_TELLING_MS: u64 = 100;
 pub struct JobSample {
     pub call: Call,
     pub shape: Shape,
-    /// Whether it has run in a build that succeeded. Otherwise it may have been killed half way, or
-    /// while it was held, and its shape is only the least that it needs.
+    /// Whether its shape comes from a build that succeeded. Otherwise it may have been killed half
+    /// way, or while it was held, and its shape is only the least that it needs.
     pub is_complete: bool,
 }
 
@@ -92,14 +93,18 @@ impl JobHistory {
     /// What this very call used before. One with no name, such as `clang @file`, is never known.
     pub fn known(&self, call: &Call) -> Option<Shape> {
         let job = self.earlier.get(call).filter(|it| it.is_complete).or(self.finished.get(call));
-        job.map(|job| job.shape).filter(|_| !call.output.is_empty())
+        job.filter(|_| !call.output.is_empty()).map(|job| self.raised(call, job.shape))
     }
 
     pub fn guess(&self, call: &Call, on_host: &Usual) -> Shape {
         let usual = self.siblings.0.get(&call.program).or(on_host.0.get(&call.program));
-        let least = self.earlier.get(call).filter(|_| !call.output.is_empty());
-        let least = least.map_or_else(Shape::default, |job| job.shape);
-        usual.unwrap_or(&Shape::FIRST_GUESS).blend(least, u64::max)
+        self.raised(call, *usual.unwrap_or(&Shape::FIRST_GUESS))
+    }
+
+    /// To what the call has reached in the last build, however that ended.
+    fn raised(&self, call: &Call, shape: Shape) -> Shape {
+        let earlier = self.earlier.get(call).filter(|_| !call.output.is_empty());
+        earlier.map_or(shape, |job| shape.blend(job.shape, u64::max))
     }
 
     /// The jobs to store. A build that was cut short keeps those of the build before it, and can
@@ -119,8 +124,9 @@ fn by_call(jobs: Vec<JobSample>) -> BTreeMap<Call, JobSample> {
 
 /// Calls that cannot be told apart count as the largest of them.
 fn raise(jobs: &mut BTreeMap<Call, JobSample>, job: JobSample) {
-    let shape = job.shape;
+    let JobSample { shape, is_complete, .. } = job;
     let kept = jobs.entry(job.call.clone()).or_insert(job);
+    kept.is_complete &= is_complete || shape.peak_bytes <= with_margin(kept.shape.peak_bytes);
     kept.shape = kept.shape.blend(shape, u64::max);
 }
 
@@ -173,15 +179,20 @@ mod tests {
     #[test]
     fn a_job_of_a_build_that_was_cut_short_only_raises_a_guess() {
         let (mut first, mut second) = (JobHistory::default(), JobHistory::default());
-        first.recall(vec![complete("old.c", shape(50, 500))]);
-        for (output, mebibytes) in [("old.c", 60), ("small.c", 1), ("large.c", 900)] {
+        first.recall(["old.c", "grown.c"].map(|output| complete(output, shape(56, 500))).into());
+        for (output, mebibytes) in
+            [("old.c", 60), ("grown.c", 99), ("small.c", 1), ("large.c", 900)]
+        {
             first.add(&call(output), shape(mebibytes, 10));
         }
         second.recall(first.summary(false));
-        let known = ["old.c", "small.c", "large.c"].map(|output| second.known(&call(output)));
-        assert_eq!(known, [Some(shape(60, 500)), None, None]);
+        let known =
+            ["old.c", "grown.c", "small.c", "large.c"].map(|output| second.known(&call(output)));
+        assert_eq!(known, [Some(shape(60, 500)), None, None, None]);
         let guess = |output| second.guess(&call(output), &Usual::default()).peak_bytes;
         assert_eq!([guess("small.c"), guess("large.c")], [guess("new.c"), 900 * MIB]);
+        second.add(&call("large.c"), shape(20, 10));
+        assert_eq!(second.known(&call("large.c")), Some(shape(900, 10)), "another of that name");
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Prediction, Scheduler, Ticket, Turn};
 use crate::feature::{CPU, Feature, MEM, MIB, Needs};
-use crate::history::{DEFAULT_ESTIMATE, Sample, estimate_memory};
+use crate::history::{DEFAULT_ESTIMATE, Sample, estimate_memory, is_outgrown};
 
 /// On a small host the default shrinks, so that it alone never holds back this many builds.
 const UNKNOWN_BUILDS_THAT_ALWAYS_FIT: u64 = 16;
@@ -32,6 +32,7 @@ impl Scheduler {
             duration: median(history, |sample| sample.duration_ms.saturating_sub(sample.frozen_ms)),
             cpu_time: median(history, |sample| sample.cpu_ms),
             time_alone: median(history, Sample::time_alone_ms),
+            is_outgrown: is_outgrown(history),
             job_limit: None,
             largest_job: history.iter().map(|sample| sample.job_bytes).max().unwrap_or(0),
         };

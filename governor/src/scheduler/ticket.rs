@@ -47,6 +47,8 @@ pub struct Prediction {
     pub duration: Option<Duration>,
     pub cpu_time: Option<Duration>,
     pub time_alone: Option<Duration>,
+    /// The estimate comes from a build that was cut short, and so is only the least that it needs.
+    pub is_outgrown: bool,
     pub job_limit: Option<u64>,
     /// It comes on top of the estimate, which is for the floor.
     pub largest_job: u64,
@@ -92,9 +94,9 @@ impl Ticket {
         self.estimate.stated(MEM).is_some()
     }
 
-    /// Whether a build of its package has succeeded. Any other may have stopped far short of its peak.
+    /// Whether its estimate comes from builds that succeeded.
     pub fn is_known(&self) -> bool {
-        self.duration().is_some()
+        self.prediction.is_some_and(|it| it.duration.is_some() && !it.is_outgrown)
     }
 
     /// The most jobs that it has memory for, if that is fewer than the host has cores.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use governor::feature::{CPU, Feature, GIB, MEM, MIB, spell_amount};
 use governor::history::{
-    Entry, Outcome, Role, Sample, add_sample, estimate_memory, had_all, pattern_for,
+    Entry, Outcome, Role, Sample, add_sample, estimate_memory, had_all, is_outgrown, pattern_for,
 };
 use governor::text::{join, label, size};
 use wildmatch::WildMatch;
@@ -98,7 +98,7 @@ fn fitting_size(Package { builds, last, .. }: &Package<'_>) -> Option<(u64, u64)
             cap > last.granted_bytes
                 && (last.sample.ran_out_of_memory() || last.has_passed_its_cap())
         }
-        false => was_killed || estimate >= offered / SHARE_WORTH_A_RULE,
+        false => was_killed || (estimate >= offered / SHARE_WORTH_A_RULE && !is_outgrown(&samples)),
     };
     // The host ran out, so it may have been killed at any part of its size.
     let is_size_unknown = last.observed.is_some() && last.sample.ran_out_of_memory();
@@ -191,6 +191,9 @@ mod tests {
             entry("hello-2.12", 100 * MIB, Outcome::Succeeded),
             entry("llvm-19.1", 10 * GIB, Outcome::Succeeded),
             Entry { was_declared: true, ..entry("ruled-1", 10 * GIB, Outcome::Succeeded) },
+            entry("interrupted-1", 4 * GIB, Outcome::Stopped),
+            entry("outgrown-1", 2 * GIB, Outcome::Succeeded),
+            entry("outgrown-2", 4 * GIB, Outcome::Failed),
             entry("too-large-1", 32 * GIB, Outcome::OutOfMemory),
             entry("llvm-src-19.1", MIB, Outcome::Succeeded),
             entry("llvm-19.1.tar.xz", MIB, Outcome::Succeeded),

@@ -117,7 +117,7 @@ impl Governor {
                 (memory, format!("{}; other programs leave only {}", needs(MEM), size(*room)))
             }
             Obstacle::Restrained(Restraint::Unknowns) => {
-                (memory, "its size is unknown, and other such builds may still grow".into())
+                (memory, "it has no history, and other such builds may still grow".into())
             }
         };
         (cause.to_owned(), details)

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::MemoryKill;
-use crate::history::Outcome;
+use crate::history::{DEFAULT_ESTIMATE, Outcome, Sample};
 use crate::scheduler::SOONEST_LOOK;
 
 /// Grows by `step` at each sample, up to `peak`, and ends after `samples` more.
@@ -72,6 +72,19 @@ fn small_world(cores: u64) -> World {
     World::new(&format!("cpu:{cores} mem:1"))
 }
 
+#[test]
+fn a_large_build_that_was_cut_short_does_not_wait_for_a_small_unknown_one() {
+    let mut world = small_world(4);
+    let earlier = world.nix("large", "");
+    world.grow(earlier, 400 * MIB);
+    world.end(earlier, Outcome::Stopped);
+    let small = world.run("small", "");
+    world.grow(small, 5 * MIB);
+    world.pass(SOONEST_LOOK);
+    let large = world.nix("large", "");
+    assert_eq!(world.runnable(), [small, large]);
+}
+
 proptest! {
     #![proptest_config(crate::seeded(40))]
 
@@ -81,12 +94,15 @@ proptest! {
     }
 
     #[test]
-    fn no_such_build_is_lost_for_having_been_cut_short_before(cores in cores(), builds in builds(), parts in prop::array::uniform16(30..100u64), outcome in prop::sample::select(vec![Outcome::Failed, Outcome::Stopped, Outcome::Ended, Outcome::OutOfMemory])) {
+    fn no_such_build_is_lost_for_having_been_cut_short_before(cores in cores(), builds in builds(), parts in prop::array::uniform16(1..100u64), outcome in prop::sample::select(vec![Outcome::Failed, Outcome::Stopped, Outcome::Ended, Outcome::OutOfMemory]), was_small_once: bool) {
         let mut world = small_world(cores);
         let builds = Vec::from_iter(builds.into_iter().map(|it| Growth { peak: 680 * MIB - it.peak / 2, ..it }));
         for (index, (build, percent)) in builds.iter().zip(parts).enumerate() {
+            if was_small_once {
+                world.learn(&format!("p{index}"), Sample { peak_bytes: 120 * MIB, ..Sample::default() });
+            }
             let id = world.nix(&format!("p{index}"), "");
-            world.grow(id, build.peak * percent / 100);
+            world.grow(id, DEFAULT_ESTIMATE + (build.peak - DEFAULT_ESTIMATE) * percent / 100);
             world.end(id, outcome);
         }
         prop_assert_eq!(play(world, builds, u64::MAX), Vec::<usize>::new());

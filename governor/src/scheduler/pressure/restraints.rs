@@ -59,7 +59,7 @@ impl Ladder {
             let unused = grant.held.get(MEM).saturating_sub(track.map_or(0, |track| track.allowed));
             promised += unused;
             has_progress |= self.has_progress || track.is_none();
-            if !grant.ticket.is_known() && track.is_none() {
+            if grant.ticket.prediction.is_none() && track.is_none() {
                 unseen_unknowns += unused.max(self.plan.pool_bytes / SMALL_PART);
             }
         }
@@ -144,7 +144,9 @@ impl Restraints {
             Some(Restraint::Pressure)
         } else if let Some(room) = self.host_room.filter(|room| estimate > *room) {
             Some(Restraint::ForeignMemory(room))
-        } else if !ticket.is_known() && self.newcomer_room.is_some_and(|room| estimate > room) {
+        } else if ticket.prediction.is_none()
+            && self.newcomer_room.is_some_and(|room| estimate > room)
+        {
             Some(Restraint::Unknowns)
         } else {
             self.no_core.filter(|_| ticket.needs.base.amount(CPU).is_none())

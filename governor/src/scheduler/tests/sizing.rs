@@ -177,25 +177,27 @@ proptest! {
                 prop_assert!(estimate_memory(&history, 4) >= before, "{history:?}");
             }
             prop_assert!(estimate(&history) >= last_success);
-            prop_assert!(history.len() <= 3 * SAMPLES_USED);
+            prop_assert!(history.len() < 4 * SAMPLES_USED);
         }
     }
 
     #[test]
-    fn no_build_that_is_cut_short_lowers_the_disk_or_the_vms_of_successes(builds in prop::collection::vec((any::<bool>(), 1..4000u64, prop::array::uniform3(0..12u32)), 1..30)) {
+    fn no_estimate_is_under_what_the_successes_alone_give(builds in prop::collection::vec((any::<bool>(), prop::array::uniform4(0..12u32)), 1..30)) {
         let estimates = |history: &[Sample]| {
             let [build_directory, outputs] = estimate_disk(history).unwrap_or_default();
-            [build_directory, outputs, estimate_vms(history, false)]
+            [estimate_memory(history, 4).unwrap_or(0), build_directory, outputs, estimate_vms(history, false)]
         };
-        let (mut history, mut last_success) = (Vec::new(), [0; 3]);
-        for (succeeds, mebibytes, powers) in builds {
-            let amounts @ [build_directory_bytes, output_bytes, vms] = powers.map(|power| 1 << power);
+        let (mut history, mut successes) = (Vec::new(), Vec::new());
+        for (succeeds, powers) in builds {
+            let [mebibytes, build_directory_bytes, output_bytes, vms] = powers.map(|power| 1 << power);
             let outcome = if succeeds { Outcome::Succeeded } else { Outcome::Ended };
-            add_sample(&mut history, Sample { build_directory_bytes, output_bytes, vms, outcome, ..sample(mebibytes, 1) });
-            last_success = if succeeds { amounts } else { last_success };
-            let successes = Vec::from_iter(history.iter().copied().filter(Sample::is_complete));
+            let built = Sample { build_directory_bytes, output_bytes, vms, outcome, ..sample(mebibytes, 1) };
+            add_sample(&mut history, built);
+            if succeeds {
+                add_sample(&mut successes, built);
+            }
             let (least, all) = (estimates(&successes), estimates(&history));
-            prop_assert!((0..3).all(|it| all[it] >= least[it].max(last_success[it])), "{least:?} became {all:?}");
+            prop_assert!((0..4).all(|it| all[it] >= least[it]), "{least:?} became {all:?}");
         }
     }
 
