@@ -354,6 +354,21 @@ fn unknown_jobs_that_have_all_printed_a_warning_fit_into_a_declaration() {
 }
 
 #[test]
+fn jobs_that_were_rewound_and_then_print_a_warning_fit_into_a_declaration() {
+    let mut play = Play::new("cpu:64 mem:64");
+    let id = play.world.nix("p", "mem:4");
+    let largest = play.start(id, &[(3900, 400)])[0];
+    play.start(id, &Vec::from_iter((400..432).map(|length| (1500, length))));
+    while play.processes.contains_key(&largest) {
+        play.pass();
+    }
+    assert!(play.rewound > 0);
+    play.refuses_rewinds = true;
+    let most = play.finish();
+    assert!(most <= 4 * GIB, "{} MiB", most / MIB);
+}
+
+#[test]
 fn no_job_starts_beside_one_that_needs_the_last_of_the_pool() {
     let mut play = Play::new("cpu:2 mem:256M");
     let (large, other) = (play.world.nix("large", ""), play.world.nix("other", ""));

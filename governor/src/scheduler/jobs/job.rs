@@ -79,6 +79,8 @@ pub(crate) struct Job {
     pub expected: Shape,
     /// Whether that comes from this very call, and is not a guess.
     pub is_known: bool,
+    /// All that is known of it is how far it had come when it was rewound.
+    is_cut_short: bool,
     /// It was rewound though no other job was in its way, so it must wait for this much room.
     pub least_room: u64,
     pub was_cornered: bool,
@@ -152,6 +154,7 @@ impl Job {
             return;
         };
         if self.has_begun() {
+            self.is_cut_short = !self.is_foreseen();
             let cpu_ms = self.expected.cpu_ms.max(self.progress().as_millis() as u64);
             self.expected = Shape { peak_bytes: self.expected_peak(), cpu_ms, ..self.expected };
             self.is_known = true;
@@ -221,12 +224,15 @@ impl Job {
     /// even if it can be rewound, because one printed warning rules a rewind out.
     pub fn most_needed(&self, room: u64) -> u64 {
         let peak = self.expected_peak();
-        let is_foreseen = self.is_known && self.peak_bytes <= 2 * self.expected.peak_bytes;
-        match (is_foreseen, self.birth.can_repeat) {
+        match (self.is_foreseen(), self.birth.can_repeat) {
             (true, _) => peak,
             (false, true) => peak.max(LARGEST_COMPILE.min(room / 2)),
             (false, false) => (3 * peak).max(room / 2),
         }
+    }
+
+    fn is_foreseen(&self) -> bool {
+        self.is_known && !self.is_cut_short && self.peak_bytes <= 2 * self.expected.peak_bytes
     }
 
     /// The CPU time that it is expected to need still.
