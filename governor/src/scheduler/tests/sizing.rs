@@ -177,7 +177,7 @@ proptest! {
                 prop_assert!(estimate_memory(&history, 4) >= before, "{history:?}");
             }
             prop_assert!(estimate(&history) >= last_success);
-            prop_assert!(history.len() < 4 * SAMPLES_USED);
+            prop_assert!(history.len() <= 3 * SAMPLES_USED);
         }
     }
 
