@@ -13,7 +13,7 @@ use std::time::Duration;
 pub use patience::Patience;
 
 use crate::feature::{Amounts, CPU, MEM, spell_rounded};
-use crate::history::{Key, Recent, Sample, estimate_memory, package_of};
+use crate::history::{Key, Recent, Sample, estimate_memory, package_of, since_last_success};
 use crate::text::roughly;
 use crate::{HostView, Source};
 
@@ -105,7 +105,7 @@ impl Size {
         let floor = estimate_memory(&Vec::from_iter(samples.iter().map(Sample::floor)), 1);
         let largest_job = samples.iter().map(|sample| sample.job_bytes).max().unwrap_or(0);
         // It may have been killed in a job, which is no part of its floor.
-        let unfinished = samples.iter().take_while(|sample| !sample.is_complete());
+        let unfinished = since_last_success(samples);
         let killed = unfinished.filter(|it| it.ran_out_of_memory()).map(|it| it.peak_bytes * 2);
         let last_success = samples.iter().find(|sample| sample.is_complete());
         Self {

@@ -70,13 +70,17 @@ pub fn add_sample(history: &mut Vec<Sample>, sample: Sample) {
     }
 }
 
+/// All of `history`, if it has no success.
+pub fn since_last_success(history: &[Sample]) -> impl Iterator<Item = &Sample> {
+    history.iter().take_while(|sample| !sample.is_complete())
+}
+
 /// The memory for a build that runs this many processes at a time. `history` is newest first.
 pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
     let usual = usual(history, |sample| Some(sample.memory_with(jobs)))?;
     let kills = history.iter().filter(|sample| sample.ran_out_of_memory()).count() as u64;
     // A kill says only that it needs more than it had, until a build gets to the end.
-    let unfinished = history.iter().take_while(|sample| !sample.is_complete());
-    let killed = unfinished.filter(|sample| sample.ran_out_of_memory());
+    let killed = since_last_success(history).filter(|sample| sample.ran_out_of_memory());
     let doubled = killed.map(|sample| sample.memory_with(jobs).saturating_mul(2));
     let estimate = with_margin(usual).saturating_add((usual / 4).saturating_mul(kills));
     Some(doubled.fold(estimate, u64::max).max(LEAST_ESTIMATE))
@@ -87,7 +91,7 @@ pub fn estimate_memory(history: &[Sample], jobs: u64) -> Option<u64> {
 pub fn is_outgrown(history: &[Sample]) -> bool {
     let successes = history.iter().filter(|it| it.is_complete());
     let most = successes.map(|it| with_margin(it.peak_bytes)).max().unwrap_or(0);
-    history.iter().take_while(|it| !it.is_complete()).any(|it| it.peak_bytes > most)
+    since_last_success(history).any(|it| it.peak_bytes > most)
 }
 
 /// The space for its build directory and its outputs. Nothing, until a measured success.

@@ -15,7 +15,7 @@ mod verdict;
 pub use entry::{Entry, Key, Point};
 pub use estimate::{
     DEFAULT_ESTIMATE, SAMPLES_USED, add_sample, estimate_disk, estimate_memory, estimate_vms,
-    had_all, is_outgrown, with_margin,
+    had_all, is_outgrown, since_last_success, with_margin,
 };
 pub use jobs::{JOBS_KEPT, JobSample, Shape};
 pub(crate) use jobs::{JobHistory, Usual};

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use governor::feature::{CPU, Feature, GIB, MEM, MIB, spell_amount};
 use governor::history::{
     Entry, Outcome, Role, Sample, add_sample, estimate_memory, had_all, is_outgrown, pattern_for,
+    since_last_success,
 };
 use governor::text::{join, label, size};
 use wildmatch::WildMatch;
@@ -90,7 +91,7 @@ fn fitting_size(Package { builds, last, .. }: &Package<'_>) -> Option<(u64, u64)
     let was_killed = samples.iter().any(|sample| sample.outcome == Outcome::OutOfMemory);
     let cap = estimate.saturating_add(estimate / 4).min(offered);
     let cap = cap.next_multiple_of(if cap > 4 * GIB { GIB } else { 64 * MIB }).min(offered);
-    let mut unfinished = samples.iter().take_while(|sample| !sample.is_complete());
+    let mut unfinished = since_last_success(&samples);
     let is_too_large =
         unfinished.any(|it| it.ran_out_of_memory() && had_all(it.peak_bytes, offered));
     let is_wanted = match last.was_declared {
